@@ -1,0 +1,1 @@
+"""Multi-token-prediction speculative decoding on MLX."""

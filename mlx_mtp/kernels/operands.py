@@ -1,0 +1,71 @@
+"""What the kernel operations take, besides plain arrays."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache
+
+
+class Weight(NamedTuple):
+    """A linear layer's `(outputs, inputs)` matrix: plain, or in MLX's affine quantisation."""
+
+    matrix: mx.array
+    bias: mx.array | None = None
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    bits: int = 0  # 0 when not quantised
+    group_size: int = 0
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last axis."""
+
+    gain: mx.array
+    eps: float
+
+
+class DeltaRows(NamedTuple):
+    """What some rows write into a gated-delta state."""
+
+    keys: mx.array  # (1, rows, key heads, key size)
+    values: mx.array  # (1, rows, value heads, value size)
+    decay: mx.array  # (1, rows, value heads), float32
+    beta: mx.array  # (1, rows, value heads)
+
+    def first(self, count: int) -> "DeltaRows":
+        return DeltaRows(*(part[:, :count] for part in self))
+
+
+class PickRule(NamedTuple):
+    """How a token is picked from logits. The fields mean what they mean in mlx-lm."""
+
+    temp: float = 0.0
+    top_p: float = 0.0
+    min_p: float = 0.0
+    min_tokens_to_keep: int = 1
+    top_k: int = 0
+
+    @property
+    def filters(self) -> bool:
+        return self.temp > 0 and (0 < self.top_p < 1 or self.min_p > 0 or self.top_k > 0)
+
+
+class TailCache(KVCache):
+    """A few provisional rows that follow those of `prefix`, which stays untouched.
+
+    A buffer that a queued operation still reads cannot be written in place, so chained draft
+    steps that appended to the head's own cache would copy all of it each time.
+    """
+
+    step = 16
+
+    def __init__(self, prefix: Any) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+
+def next_position(cache: Any) -> Any:
+    """The position of the next row that `cache` takes: an int, or an array for a batch."""
+    if cache is None:
+        return 0
+    return cache.prefix.offset + cache.offset if type(cache) is TailCache else cache.offset

@@ -1,0 +1,160 @@
+"""The kernel interface. Each operation is defined here in plain MLX operations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import mlx.core as mx
+from mlx_lm.models import activations, gated_delta
+from mlx_lm.models.base import scaled_dot_product_attention
+
+from .operands import DeltaRows, Norm, PickRule, TailCache, Weight, next_position
+from .picking import filtered, gumbel
+
+Rope = Callable[..., mx.array]
+
+
+class Kernels:
+    """Stock MLX: the oracle of the conformance suite, and every backend's fallback.
+
+    A backend overrides the operations it has, and calls `super()` for shapes it does not take.
+    All operations are lazy.
+    """
+
+    name = "stock"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model shares its kernels."""
+        return self
+
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return mx.fast.rms_norm(x, norm.gain, norm.eps)
+
+    def linear(
+        self,
+        x: mx.array,
+        weights: Sequence[Weight],
+        norm: Norm | None = None,
+        residual: mx.array | None = None,
+    ) -> list[mx.array]:
+        """`residual + weight(norm(x))` for each weight. `x` is `(..., inputs)`."""
+        if norm is not None:
+            x = self.rms_norm(x, norm)
+        outputs = [self.matmul(x, weight) for weight in weights]
+        return outputs if residual is None else [residual + y for y in outputs]
+
+    def matmul(self, x: mx.array, weight: Weight) -> mx.array:
+        """`linear` for one weight with nothing folded in."""
+        matrix, bias, scales, biases, bits, group_size = weight
+        if scales is None:
+            return x @ matrix.T if bias is None else mx.addmm(bias, x, matrix.T)
+        y = mx.quantized_matmul(x, matrix, scales, biases, group_size=group_size, bits=bits)
+        return y if bias is None else y + bias
+
+    def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
+        """`silu(gate(n)) * up(n)`, where `n` is `norm(x)`."""
+        return activations.swiglu(*self.linear(x, (gate, up), norm))
+
+    def attention(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        cache: Any,
+        head_size: int,
+        rope: Rope,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        """Turn queries and keys, append to mlx-lm's `cache` (if any), and attend over all of it.
+
+        The inputs and the result are `(batch, rows, heads * head_size)`.
+        """
+        batch, rows = queries.shape[:2]
+        queries, keys, values = (
+            x.reshape(batch, rows, -1, head_size).transpose(0, 2, 1, 3)
+            for x in (queries, keys, values)
+        )
+        position = next_position(cache)
+        queries, keys = rope(queries, offset=position), rope(keys, offset=position)
+        if cache is not None:
+            keys, values = cache.update_and_fetch(keys, values)
+        out = self.attend(queries, keys, values, cache, scale, mask)
+        return out.transpose(0, 2, 1, 3).reshape(batch, rows, -1)
+
+    def attend(
+        self,
+        queries: mx.array,
+        keys: Any,
+        values: Any,
+        cache: Any,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        """The last step of `attention`, on `(batch, heads, rows, head_size)`.
+
+        `keys` and `values` are what `cache` handed out: triples if it is quantised.
+        """
+        if type(cache) is TailCache:
+            return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
+        return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
+
+    def gated_delta(
+        self,
+        state: mx.array,
+        past: DeltaRows | None,
+        kept: int,
+        queries: mx.array,
+        rows: DeltaRows,
+        commit: bool,
+    ) -> tuple[mx.array, mx.array]:
+        """Apply the first `kept` rows of `past` to `state`, then run `rows` from there.
+
+        Returns the outputs of `rows`, and the state after them if `commit`, else before them.
+        `state` is `(1, value heads, value size, key size)` in float32.
+        """
+        if past is not None and kept:
+            past = past.first(kept)
+            _, state = _delta_rule(past.keys, past, state)
+        out, after = _delta_rule(queries, rows, state)
+        return out, after if commit else state
+
+    def pick(
+        self, logits: mx.array, rule: PickRule, keys: Sequence[int], ids: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
+        """`argmax(filtered logprobs / temp + gumbel(key, id))` for each row of `logits`.
+
+        `keys` has a 64-bit noise key per row. `ids` (uint32) names the columns of a trimmed
+        vocabulary. Returns uint32 token ids, and the unfiltered log-probabilities in float32.
+        """
+        scores = logits.astype(mx.float32)
+        logprobs = scores - mx.logsumexp(scores, axis=-1, keepdims=True)
+        if rule.temp > 0:
+            columns = mx.arange(logits.shape[-1], dtype=mx.uint32) if ids is None else ids
+            scores = filtered(logprobs, rule) / rule.temp + gumbel(columns, keys)
+        best = mx.argmax(scores, axis=-1)
+        return best if ids is None else ids[best], logprobs
+
+    def draft_pick(
+        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
+    ) -> mx.array:
+        """`pick` on the logits `weight(x)` of one row: `(1, inputs)` gives `(1,)`."""
+        return self.pick(self.matmul(x, weight), rule, (key,), ids)[0]
+
+
+def _delta_rule(queries: mx.array, rows: DeltaRows, state: mx.array) -> tuple[mx.array, mx.array]:
+    # The conditions under which mlx-lm uses its own Metal kernel.
+    on_metal = mx.default_device() == mx.gpu and mx.metal.is_available()
+    if on_metal and queries.shape[-1] % 32 == 0:
+        return gated_delta.gated_delta_kernel(queries, *rows, state)
+    return gated_delta.gated_delta_ops(queries, *rows, state)
+
+
+def _attend_with_prefix(
+    query: mx.array, keys: mx.array, values: mx.array, prefix: Any, scale: float
+) -> mx.array:
+    """One row's attention over two buffers. Joining the scores spares a copy of the buffers."""
+    early_keys, early_values = prefix.keys_and_values()
+    grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1]) * scale
+    scores = mx.concatenate([grouped @ k.swapaxes(-1, -2) for k in (early_keys, keys)], axis=-1)
+    early, late = mx.split(mx.softmax(scores, axis=-1, precise=True), [prefix.offset], axis=-1)
+    return (early @ early_values + late @ values).reshape(query.shape)
