@@ -1,0 +1,53 @@
+"""What all backends share: deciding, call by call, between a kernel and stock MLX."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .reference import Kernels
+
+# Calls are grouped into bands, each named by the size at which it is checked.
+ROW_BANDS = (1, 2, 3, 4, 8, 16, 32)
+CONTEXT_BANDS = (256, 4096, 16384)
+
+Launch = tuple[int, ...]  # a kernel's launch settings, whose meaning is the kernel's own
+
+
+class Case(NamedTuple):
+    """Calls that run the same code at about the same cost."""
+
+    op: str  # the method of `Kernels`
+    shape: tuple[Any, ...]  # types, formats and sizes: everything but the rows and the context
+    rows: int
+    context: int = 0
+
+
+def row_band(rows: int) -> int:
+    """The smallest band that holds `rows`. The last band holds all larger counts."""
+    return rows if rows <= 4 else 8 if rows <= 8 else 16 if rows <= 16 else 32
+
+
+def context_band(tokens: int) -> int:
+    return 256 if tokens <= 1024 else 4096 if tokens <= 8192 else 16384
+
+
+class Backend(Kernels):
+    """Kernels for one kind of device.
+
+    An operation names its `Case`, asks `choose`, and calls `super()` if the answer is None.
+    """
+
+    # Changes with the kernels' sources, so that verdicts on older ones lapse.
+    version: str
+
+    def __init__(self) -> None:
+        self.plan: dict[Case, Launch | None] = {}
+
+    def launches(self, case: Case) -> Sequence[Launch]:
+        """The settings worth trying, the likeliest to win first. Empty if no kernel takes it."""
+        raise NotImplementedError
+
+    def choose(self, case: Case) -> Launch | None:
+        """The settings to run `case` with, or None for stock MLX."""
+        if case not in self.plan:
+            self.plan[case] = next(iter(self.launches(case)), None)
+        return self.plan[case]
