@@ -1,0 +1,1 @@
+"""The Metal sources, installed as `mlx_mtp.metal_sources`."""

@@ -1,0 +1,20 @@
+// y (..., outputs) = x (..., inputs) times the transpose of matrix (outputs, inputs), for few rows.
+//
+// A threadgroup computes WIDTH outputs of every row, so the weights are read and unpacked once
+// whatever the row count. ROWS up to 4 selects the vector form; linear.h has the lane mappings.
+#include "linear.h"
+
+threadgroup float sums[sums_size<ROWS, WIDTH>()];
+const Share my = share_of(
+    x_shape, x_ndim, matrix_shape[0], threadgroup_position_in_grid.y * WIDTH,
+    simdgroups_per_threadgroup, simdgroup_index_in_threadgroup, thread_index_in_simdgroup);
+
+partial_sums<T, BITS, GROUP, ROWS, WIDTH>(sums, x, matrix, scales, biases, my);
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+for (uint at = my.simd * 32 + my.lane; at < my.rows * WIDTH; at += my.simds * 32) {
+  const uint output = my.first + at % WIDTH;
+  if (output < my.outputs) {
+    y[at / WIDTH * my.outputs + output] = T(total_sum<ROWS, WIDTH>(sums, at, my.simds));
+  }
+}

@@ -1,0 +1,38 @@
+"""The Metal backend: which calls go to which kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import mlx.core as mx
+
+from ..backend import Backend, Case, Launch, row_band
+from ..operands import Weight
+from . import linear, sources
+from .sources import Kernel, spec
+
+_LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
+    "matmul": linear.launches,
+}
+
+
+class MetalKernels(Backend):
+    name = "metal"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.version = sources.version()
+        self._matmul = self.build(**spec("matmul", "x matrix scales biases", "y"))
+
+    def build(self, **spec: Any) -> Kernel:
+        """Make a kernel object. MLX compiles each variant when it first runs."""
+        return cast(Kernel, mx.fast.metal_kernel(**spec))
+
+    def launches(self, case: Case) -> Sequence[Launch]:
+        return _LAUNCHES[case.op](case) if case.op in _LAUNCHES else ()
+
+    def matmul(self, x: mx.array, weight: Weight) -> mx.array:
+        case = Case("matmul", linear.shape(x, weight), row_band(x.size // x.shape[-1]))
+        if (launch := self.choose(case)) is None:
+            return super().matmul(x, weight)
+        y = linear.run(self._matmul, case, launch, x, *linear.buffers(weight))
+        return y if weight.bias is None else y + weight.bias

@@ -1,0 +1,18 @@
+"""Runs the Metal kernels' real sources on an x86-64 Linux CPU. See docs/metal.md."""
+
+from .backend import LoggedKernels, metal_backend, on_metal, require_emulator
+from .errors import CompileError, KernelFault
+from .kernel import EmulatedKernel
+from .log import Log, Record
+
+__all__ = [
+    "CompileError",
+    "EmulatedKernel",
+    "KernelFault",
+    "Log",
+    "LoggedKernels",
+    "Record",
+    "metal_backend",
+    "on_metal",
+    "require_emulator",
+]

@@ -1,0 +1,96 @@
+"""Seeded calls of the kernel operations, and their comparison with the reference."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mtp.kernels import Kernels, Weight
+from mlx_mtp.kernels.backend import Launch
+
+from .backend import LoggedKernels, metal_backend, on_metal
+
+# Of the largest value. The kernels work in float32 and round once.
+TOLERANCE = {mx.float32: 2e-5, mx.float16: 6e-4, mx.bfloat16: 4.2e-3, mx.uint32: 0}
+
+
+class Call(NamedTuple):
+    op: str
+    args: tuple[Any, ...]
+
+    def on(self, kernels: Kernels) -> list[mx.array]:
+        result = getattr(kernels, self.op)(*self.args)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def expected(self) -> list[mx.array]:
+        """The reference's answer in float32, on the CPU."""
+        with mx.stream(mx.cpu):
+            return Call(self.op, _widened(self.args)).on(Kernels())
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, mx.array):
+        # A new array even from float32: mlx-lm's quantised attention scales its queries in place.
+        return value.astype(mx.float32) * 1 if mx.issubdtype(value.dtype, mx.floating) else value
+    if isinstance(value, tuple | list):
+        parts = map(_widened, value)
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return value
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: mx.Dtype, scale: float = 1.0) -> mx.array:
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return mx.array(values * np.float32(scale)).astype(dtype)
+
+
+def weight(seed: int, outputs: int, inputs: int, dtype: mx.Dtype, bits: int, group: int) -> Weight:
+    matrix = normal(seed, (outputs, inputs), dtype, inputs**-0.5)
+    if not bits:
+        return Weight(matrix)
+    packed, scales, biases = mx.quantize(matrix, group, bits)
+    return Weight(packed, None, scales, biases, bits, group)
+
+
+def linear(
+    op: str, dtype: mx.Dtype, bits: int, group: int, rows: int, outputs: int, inputs: int
+) -> Call:
+    """A call of `matmul` or `swiglu`."""
+    seeds = (1, 2) if op == "swiglu" else (1,)
+    weights = (weight(seed, outputs, inputs, dtype, bits, group) for seed in seeds)
+    return Call(op, (normal(0, (1, rows, inputs), dtype), *weights))
+
+
+def assert_close(got: list[mx.array], expected: list[mx.array]) -> None:
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.shape == theirs.shape
+        error = float(mx.abs(ours.astype(mx.float32) - theirs).max())
+        allowed = TOLERANCE[ours.dtype] * float(mx.abs(theirs).max())
+        assert error <= allowed, f"wrong result: off by {error}, over {allowed}"
+
+
+def each_launch(kernels: LoggedKernels, call: Call) -> Iterator[Launch]:
+    """Plan each launch of the call's case in turn, with an empty log."""
+    kernels.plan.clear()
+    call.on(kernels)
+    (case,) = kernels.plan
+    assert kernels.launches(case), f"no kernel takes {case}"
+    for launch in kernels.launches(case):
+        kernels.plan[case] = launch
+        kernels.log.clear()
+        yield launch
+
+
+def check(call: Call) -> None:
+    """Every launch must match the reference, copy nothing large, and ignore the thread order."""
+    expected = call.expected()
+    with metal_backend() as kernels, metal_backend(skewed=True) as skewed:
+        for _ in each_launch(kernels, call):
+            got = call.on(kernels)
+            assert kernels.log.kernels[0] == call.op
+            assert not kernels.log.large_copies
+            assert_close(got, expected)
+            if not on_metal():
+                skewed.plan = kernels.plan
+                same = map(mx.array_equal, got, call.on(skewed))
+                assert all(same), "the result depends on the thread order"

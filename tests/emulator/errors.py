@@ -1,0 +1,9 @@
+"""What the emulator raises."""
+
+
+class CompileError(Exception):
+    """The source breaks a rule of Metal, or uses something that the shim lacks."""
+
+
+class KernelFault(Exception):
+    """The launch broke a limit, or the kernel misbehaved while running."""

@@ -1,0 +1,105 @@
+"""The emulator refuses what Metal refuses, catches faults, and counts what is read."""
+
+import mlx.core as mx
+import pytest
+from emulator import CompileError, EmulatedKernel, KernelFault, metal_backend, require_emulator
+from emulator.calls import linear
+
+
+@pytest.fixture(autouse=True)
+def _needs_emulator():
+    require_emulator()
+
+
+def snippet(source, header="", threads=1, **options):
+    """Inputs: `x` is 0..15, `small` is 0..3, and `s` is the scalar 2. `out` has one float."""
+    spec = {"input_names": ["x", "small", "s"], "output_names": ["out"], "header": header}
+    kernel = EmulatedKernel(name="snippet", source=source, **spec, **options)
+    (out,) = kernel(
+        inputs=[mx.arange(16.0), mx.arange(4.0), 2.0],
+        output_shapes=[(1,)],
+        output_dtypes=[mx.float32],
+        grid=(threads, 1, 1),
+        threadgroup=(threads, 1, 1),
+    )
+    return out.item(), kernel.bytes_read
+
+
+@pytest.mark.parametrize(
+    ("message", "source", "header"),
+    [
+        ("explicit address space", "float a[2]; float* p = a;", ""),
+        ("explicit address space", "", "template <class T> void f(const T* p) {}"),
+        ("address space|cannot initialize", "const device float* p = small;", ""),
+        ("read-only", "x[0] = 1;", ""),
+        ("constant address space", "", "constexpr int N = 4;"),
+        ("non-kernel function", "", "void f() { threadgroup float a[4]; }"),
+        ("double", "double d = x[0];", ""),
+        ("long long", "long long n = 0;", ""),
+        ("no implicit conversion", "bfloat b = x[0];", ""),
+        ("cannot initialize", "float4 v = half4(1);", ""),
+        ("ambiguous", "out[0] = max(1, thread_position_in_grid.x);", ""),
+        ("lambdas", "auto f = [](int a) { return a; };", ""),
+        ("goto", "goto end; end: out[0] = 1;", ""),
+        ("derived", "", "struct A {}; struct B : A {};"),
+        ("copy bits", "float4 v = (float4)int4(1);", ""),
+        ("vector comparison", "auto v = float4(1) > float4(s);", ""),
+        ("comma", "float4 v = (float4)(1, 2, 3, 4);", ""),
+        ("ASCII", "// \u00e9", ""),
+        ("redefinition", "", "template <class T> struct Limits {};"),
+        ("error", "int fragment = 1;", ""),
+    ],
+)
+def test_rejects_what_metal_rejects(message, source, header):
+    with pytest.raises(CompileError, match=message):
+        snippet(source, header)
+
+
+def test_accepts_the_legal_forms():
+    source = """
+        float a[2] = {1, s};
+        thread float* p = a;
+        auto q = small;
+        bfloat b = bfloat(1.5);
+        out[0] = float4(half4(p[1])).x + q[3] + float(b) + TABLE[int(x[1])];"""
+    assert snippet(source, "constant float TABLE[2] = {5, 6};\n")[0] == 12.5
+
+
+@pytest.mark.parametrize(
+    ("message", "source", "threads"),
+    [
+        ("misaligned", "float4 v = *(const device float4*)(x + 1); out[0] = v.x;", 1),
+        ("array index", "float a[2] = {s, s}; out[0] = a[int(s)];", 1),
+        ("out-of-bounds read .* of x .*snippet.metal:1", "out[0] = x[8 * int(s)];", 1),
+        ("signed overflow", "out[0] = int(s) * 2000000000;", 1),
+        ("32768", "threadgroup float a[8448]; a[int(s)] = 1; out[0] = a[2];", 1),
+        ("1024", "out[0] = 1;", 1025),
+        ("data race", "out[0] = thread_position_in_grid.x;", 33),
+    ],
+)
+def test_catches_faults(message, source, threads):
+    with pytest.raises(KernelFault, match=message):
+        snippet(source, threads=threads)
+
+
+def test_skewed_reverses_the_threads():
+    source = "out[0] = thread_index_in_simdgroup;"
+    assert [snippet(source, threads=32, skewed=s)[0] for s in (False, True)] == [31, 0]
+
+
+def test_counts_bytes_over_all_threads():
+    total, read = snippet("out[0] = simd_sum(x[thread_index_in_simdgroup % 16]);", threads=32)
+    assert (total, read) == (240, {"x": 128, "small": 0, "s": 0})
+
+
+def test_logs_copies_and_compilations():
+    x, weight = linear("matmul", mx.float16, 0, 0, 2, 8, 64).args
+    with metal_backend() as kernels:
+        kernels.matmul(x, weight)
+        assert not kernels.log.copies
+        kernels.matmul(x[..., :32], weight._replace(matrix=weight.matrix[:, :32]))
+        assert kernels.log.copies == {("matmul", n) for n in ("x", "matrix", "scales", "biases")}
+        assert ("matmul", "matrix") in kernels.log.large_copies
+        assert kernels.log.compilations == 1
+        kernels.matmul(mx.concatenate([x, x], axis=1), weight)
+        assert kernels.log.compilations == 2
