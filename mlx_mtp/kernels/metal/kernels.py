@@ -6,12 +6,13 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ..backend import Backend, Case, Launch, row_band
-from ..operands import Weight
+from ..operands import Norm, Weight
 from . import linear, sources
 from .sources import Kernel, spec
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "matmul": linear.launches,
+    "swiglu": linear.launches,
 }
 
 
@@ -22,6 +23,8 @@ class MetalKernels(Backend):
         super().__init__()
         self.version = sources.version()
         self._matmul = self.build(**spec("matmul", "x matrix scales biases", "y"))
+        pair = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
+        self._swiglu = self.build(**spec("swiglu", f"x {pair}", "y"))
 
     def build(self, **spec: Any) -> Kernel:
         """Make a kernel object. MLX compiles each variant when it first runs."""
@@ -36,3 +39,11 @@ class MetalKernels(Backend):
             return super().matmul(x, weight)
         y = linear.run(self._matmul, case, launch, x, *linear.buffers(weight))
         return y if weight.bias is None else y + weight.bias
+
+    def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
+        if norm is not None:
+            x = self.rms_norm(x, norm)
+        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(x.size // x.shape[-1]))
+        if (launch := self.choose(case)) is None:
+            return super().swiglu(x, gate, up)
+        return linear.run(self._swiglu, case, launch, x, *linear.buffers(gate), *linear.buffers(up))

@@ -7,11 +7,9 @@ import mlx.core as mx
 
 from ..backend import Case, Launch
 from ..operands import Weight
-from .sources import FLOATS, Kernel
+from .sources import BITS, FLOATS, GROUP_SIZES, Kernel
 
 VECTOR, MATRIX = 0, 1
-BITS = (4, 8)
-GROUP_SIZES = (32, 64, 128)
 
 # The count of SIMD-groups is read at run time, so only a new form or width compiles again. The
 # threadgroup memory of linear.h holds 8 of them in the vector form and 4 in the matrix form.
@@ -33,6 +31,12 @@ def shape(x: mx.array, weight: Weight) -> tuple[Any, ...]:
     # The kernels trust the sizes, so a mismatch is left for stock MLX to report.
     fits = matrix.ndim == 2 and matrix.shape[1] * 32 == x.shape[-1] * (bits or 32)
     return x.dtype, bits, group_size, matrix.shape[0], x.shape[-1], same and fits
+
+
+def pair_shape(x: mx.array, gate: Weight, up: Weight) -> tuple[Any, ...]:
+    first = shape(x, gate)
+    fusable = first == shape(x, up) and gate.bias is None and up.bias is None
+    return *first[:-1], first[-1] and fusable
 
 
 def takes(shape: tuple[Any, ...]) -> bool:

@@ -12,7 +12,11 @@ import mlx.core as mx
 
 Kernel = Callable[..., list[mx.array]]
 
-FLOATS = (mx.float16, mx.bfloat16, mx.float32)  # the types that the sources are written for
+# The formats that runs.h unpacks.
+FLOATS = (mx.float16, mx.bfloat16, mx.float32)
+BITS = (4, 8)
+GROUP_SIZES = (32, 64, 128)
+
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 
 
