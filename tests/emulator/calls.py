@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from mlx_mtp.kernels import Kernels, Weight
 from mlx_mtp.kernels.backend import Launch
@@ -59,6 +60,25 @@ def linear(
     seeds = (1, 2) if op == "swiglu" else (1,)
     weights = (weight(seed, outputs, inputs, dtype, bits, group) for seed in seeds)
     return Call(op, (normal(0, (1, rows, inputs), dtype), *weights))
+
+
+def attend(
+    dtype: mx.Dtype,
+    bits: int,
+    group: int,
+    rows: int,
+    heads: tuple[int, int, int],
+    tokens: int,
+    mask: Any = "causal",
+) -> Call:
+    """`heads` is the query heads, the KV heads and their size. Rejected rows left NaN behind."""
+    query_heads, kv_heads, size = heads
+    cache = QuantizedKVCache(group, bits) if bits else KVCache()
+    cache.update_and_fetch(*(normal(seed, (1, kv_heads, tokens, size), dtype) for seed in (1, 2)))
+    cache.update_and_fetch(*[mx.full((1, kv_heads, 2, size), mx.nan, dtype)] * 2)
+    cache.trim(2)
+    queries = normal(0, (1, query_heads, rows, size), dtype, 2.0)
+    return Call("attend", (queries, *cache.keys_and_values(), cache, size**-0.5, mask))
 
 
 def assert_close(got: list[mx.array], expected: list[mx.array]) -> None:

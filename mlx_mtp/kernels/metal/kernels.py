@@ -7,12 +7,13 @@ import mlx.core as mx
 
 from ..backend import Backend, Case, Launch, row_band
 from ..operands import Norm, Weight
-from . import linear, sources
+from . import attention, linear, sources, stock_attention
 from .sources import Kernel, spec
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "matmul": linear.launches,
     "swiglu": linear.launches,
+    "attend": attention.launches,
 }
 
 
@@ -25,6 +26,11 @@ class MetalKernels(Backend):
         self._matmul = self.build(**spec("matmul", "x matrix scales biases", "y"))
         pair = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
         self._swiglu = self.build(**spec("swiglu", f"x {pair}", "y"))
+        cache = "keys key_scales key_biases values value_scales value_biases"
+        self._attend = (
+            self.build(**spec("attend", f"queries {cache} tokens span scale causal", "partial")),
+            self.build(**spec("attend_merge", "partial", "out")),
+        )
 
     def build(self, **spec: Any) -> Kernel:
         """Make a kernel object. MLX compiles each variant when it first runs."""
@@ -47,3 +53,21 @@ class MetalKernels(Backend):
         if (launch := self.choose(case)) is None:
             return super().swiglu(x, gate, up)
         return linear.run(self._swiglu, case, launch, x, *linear.buffers(gate), *linear.buffers(up))
+
+    def attend(
+        self,
+        queries: mx.array,
+        keys: Any,
+        values: Any,
+        cache: Any,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        case = attention.case(queries, keys, values, cache, mask)
+        if (launch := self.choose(case)) is not None:
+            causal = mask is not None
+            return attention.run(self._attend, case, launch, queries, cache, scale, causal)
+        stock = super().attend
+        parts = stock_attention.parts(queries, keys, values, mask)
+        outputs = [stock(q, k, v, cache, scale, m) for q, k, v, m in parts]
+        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)

@@ -1,0 +1,139 @@
+// Attention of few rows over one span of the context. attend_merge.metal joins the spans.
+//   queries       (1, heads, rows, D)
+//   keys, values  (1, KV heads, capacity, D), plain or quantised; `tokens` of them are filled
+//   partial       (heads, rows, spans, D + 4): the unnormalised output, the top score and the sum
+//                 of exp(score - top), then padding that keeps the next entry aligned
+//
+// The rows of all query heads of a KV head are packed into TILES tiles of 8 queries, so one read of
+// a key or value serves them all. The grid is (span, KV head, batch of tiles). A threadgroup walks
+// its span in blocks of 64 tokens, and its SIMDS SIMD-groups divide each step differently:
+//   scores   by token, so each key goes from device memory straight into one lane's registers;
+//   softmax  by tile, four lanes to a query, which keep its running top and sum;
+//   output   by column, so each value also goes to one lane, and the accumulators are divided.
+// Only scores pass through threadgroup memory.
+#include "fragments.h"
+
+constexpr int BLOCK = 64;
+constexpr int PITCH = BLOCK + 4;  // spreads a tile's queries over the memory banks
+constexpr int OCTETS = D / (32 * SIMDS);  // of a value, per lane
+constexpr int OWNED = (TILES + SIMDS - 1) / SIMDS;  // tiles whose softmax a SIMD-group does
+threadgroup float scores[8 * TILES * PITCH];
+threadgroup float fades[8 * TILES];
+
+const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
+const uint row = fragment_row(lane), pair = fragment_pair(lane);
+const uint3 place = threadgroup_position_in_grid;
+const uint rows = uint(queries_shape[2]);
+const uint packed = uint(queries_shape[1] / keys_shape[1]) * rows;
+const uint first = place.z * (8 * TILES);
+const uint live = min(packed - first, uint(8 * TILES));
+const uint first_query = place.y * packed + first;
+const uint first_token = place.y * uint(keys_shape[2]);
+const uint begin = place.x * uint(span), end = min(begin + uint(span), uint(tokens));
+
+// The top starts finite: a query may see nothing of the last span, and -inf + inf is NaN.
+float top[OWNED], total[OWNED];
+uint visible[OWNED];
+UNROLL for (int i = 0; i < OWNED; i++) {
+  const uint later_rows = rows - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % rows;
+  visible[i] = min(end, uint(tokens) - (causal ? later_rows : 0u));
+  top[i] = -FLT_MAX;
+  total[i] = 0.0f;
+}
+float2 out[TILES][4 * OCTETS] = {};
+
+for (uint block = begin; block < end; block += BLOCK) {
+  const uint filled = min(end - block, uint(BLOCK));
+
+  // Tokens past the end repeat the last one: the buffer may hold anything there, even NaN.
+  for (uint at = 8 * simd; at < filled; at += 8 * SIMDS) {
+    const uint token = first_token + min(block + at + row, end - 1);
+    float2 sum[TILES] = {};
+    for (uint d = 0; d < D / 64; d++) {
+      const Run<T, BITS, 16> key = load_run<T, BITS, GROUP, 16>(
+          keys, key_scales, key_biases, token * (D / 16) + 4 * d + pair);
+      const Octet even = unpack_octet(key, 0), odd = unpack_octet(key, 1);
+      UNROLL for (uint t = 0; t < TILES; t++) {
+        if (8 * t < live) {
+          const uint left = first_query + min(8 * t + 2 * pair, live - 1);
+          const uint right = first_query + min(8 * t + 2 * pair + 1, live - 1);
+          multiply_octets(
+              sum[t], even, odd, load_octet(queries, left * (D / 8) + 8 * d + row),
+              load_octet(queries, right * (D / 8) + 8 * d + row));
+        }
+      }
+    }
+    UNROLL for (uint t = 0; t < TILES; t++) {
+      scores[(8 * t + 2 * pair) * PITCH + at + row] = sum[t].x * scale;
+      scores[(8 * t + 2 * pair + 1) * PITCH + at + row] = sum[t].y * scale;
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  UNROLL for (int i = 0; i < OWNED; i++) {
+    const uint tile = simd + i * SIMDS, query = 8 * tile + lane / 4;
+    if (8 * tile < live) {
+      threadgroup float* own = scores + query * PITCH + lane % 4;
+      float score[BLOCK / 4];
+      float highest = top[i];
+      UNROLL for (int j = 0; j < BLOCK / 4; j++) {
+        score[j] = -INFINITY;
+        if (block + 4 * j + lane % 4 < visible[i]) score[j] = own[4 * j];
+        highest = max(highest, score[j]);
+      }
+      highest = max(highest, simd_shuffle_xor(highest, ushort(1)));
+      highest = max(highest, simd_shuffle_xor(highest, ushort(2)));
+      float added = 0.0f;
+      UNROLL for (int j = 0; j < BLOCK / 4; j++) {
+        const float weight = metal::fast::exp(score[j] - highest);
+        own[4 * j] = weight;
+        added += weight;
+      }
+      const float fade = metal::fast::exp(top[i] - highest);
+      total[i] = fma(total[i], fade, sum_lanes<4>(added));
+      top[i] = highest;
+      if (lane % 4 == 0) fades[query] = fade;
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    if (8 * t < live) {
+      const float fade = fades[8 * t + row];
+      UNROLL for (int j = 0; j < 4 * OCTETS; j++) out[t][j] *= fade;
+    }
+  }
+  for (uint at = 0; at < filled; at += 8) {
+    const uint token = first_token + min(block + at + row, end - 1);
+    const Run<T, BITS, 8 * OCTETS> value = load_run<T, BITS, GROUP, 8 * OCTETS>(
+        values, value_scales, value_biases, (token * SIMDS + simd) * 4 + pair);
+    Octet columns[OCTETS];
+    UNROLL for (int i = 0; i < OCTETS; i++) columns[i] = unpack_octet(value, i);
+    UNROLL for (uint t = 0; t < TILES; t++) {
+      if (8 * t < live) {
+        const threadgroup float* own = scores + (8 * t + row) * PITCH + at + 2 * pair;
+        const float2 weights = float2(own[0], own[1]);
+        UNROLL for (int j = 0; j < 8 * OCTETS; j += 2) {
+          const float2 two = float2(columns[j / 8].at[j % 8], columns[j / 8].at[j % 8 + 1]);
+          multiply_add(out[t][j / 2], weights, two);
+        }
+      }
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // the next block overwrites the scores
+}
+
+const uint pitch = threadgroups_per_grid.x * (D + 4);
+device float* entries = partial + size_t(first_query) * pitch + place.x * (D + 4);
+UNROLL for (uint t = 0; t < TILES; t++) {
+  if (8 * t + row < live) {
+    device float2* to = (device float2*)(entries + (8 * t + row) * pitch);
+    UNROLL for (int j = 0; j < 4 * OCTETS; j++) to[(4 * simd + pair) * 4 * OCTETS + j] = out[t][j];
+  }
+}
+UNROLL for (int i = 0; i < OWNED; i++) {
+  const uint query = 8 * (simd + i * SIMDS) + lane / 4;
+  if (query < live && lane % 4 == 0) {
+    *(device float4*)(entries + query * pitch + D) = float4(top[i], total[i], 0.0f, 0.0f);
+  }
+}

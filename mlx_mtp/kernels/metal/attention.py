@@ -1,0 +1,104 @@
+"""Launches the attention kernels. A launch is `(tokens per span, most tiles per threadgroup)`."""
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache, QuantizedKVCache
+
+from ..backend import Case, Launch, context_band, row_band
+from .sources import BITS, FLOATS, GROUP_SIZES, Kernel
+
+HEAD_SIZES = (64, 128, 192, 256, 512)
+
+# Short spans fill the GPU, and long ones write less for the merge. A span that is fixed within a
+# band, rather than a share of the context, gives a row the same bits whatever follows it.
+_SPANS = {256: (64, 128), 4096: (256, 128, 512), 16384: (512, 256, 1024)}
+
+
+def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Case:
+    batch, heads, rows, size = queries.shape
+    bits, group_size = 0, 0
+    if isinstance(keys, mx.array):
+        plain = type(cache) is KVCache and keys.dtype == values.dtype == queries.dtype
+    else:
+        bits, group_size = cache.bits, cache.group_size
+        plain = (
+            type(cache) is QuantizedKVCache and keys[1].dtype == values[1].dtype == queries.dtype
+        )
+        keys, values = keys[0], values[0]
+    _, kv_heads, tokens, width = keys.shape
+    taken = (
+        plain
+        and not isinstance(mask, mx.array)
+        and batch == 1
+        and heads % kv_heads == 0
+        and keys.shape == values.shape
+        and width * 32 == size * (bits or 32)
+        and rows <= tokens == cache.offset
+    )
+    shape = queries.dtype, bits, group_size, heads, kv_heads, size, taken
+    return Case("attend", shape, row_band(rows), context_band(tokens))
+
+
+def _tiles(case: Case) -> int:
+    """Tiles of 8 queries per KV head, at the band's most rows."""
+    heads, kv_heads = case.shape[3:5]
+    return -(-heads // kv_heads * case.rows // 8)
+
+
+def launches(case: Case) -> tuple[Launch, ...]:
+    dtype, bits, group_size, _, _, size, taken = case.shape
+    known = bits == 0 or (bits in BITS and group_size in GROUP_SIZES)
+    if not (taken and known and dtype in FLOATS and size in HEAD_SIZES and case.rows <= 16):
+        return ()
+    # At most 64 accumulators a lane. Half that reads the cache again, but keeps more threads busy.
+    most = 8 if size <= 256 else 4
+    spans = _SPANS[case.context]
+    lighter = ((spans[0], most // 2),) if _tiles(case) > most // 2 else ()
+    return *((span, most) for span in spans), *lighter
+
+
+@functools.cache
+def _layout(case: Case, most_tiles: int) -> tuple[list[tuple[str, Any]], int, int]:
+    """The template arguments, and a threadgroup's threads and queries."""
+    dtype, bits, group_size, _, _, size, _ = case.shape
+    batches = -(-_tiles(case) // most_tiles)
+    tiles, simds = -(-_tiles(case) // batches), min(size // 32, 8)
+    template = {"T": dtype, "BITS": bits, "GROUP": group_size, "D": size}
+    return [*template.items(), ("TILES", tiles), ("SIMDS", simds)], 32 * simds, 8 * tiles
+
+
+def run(
+    kernels: tuple[Kernel, Kernel],
+    case: Case,
+    launch: Launch,
+    queries: mx.array,
+    cache: Any,
+    scale: float,
+    causal: bool,
+) -> mx.array:
+    attend, merge = kernels
+    dtype, bits, _, heads, kv_heads, size, _ = case.shape
+    span, most_tiles = launch
+    template, threads, packed = _layout(case, most_tiles)
+    rows, spans = queries.shape[2], -(-cache.offset // span)
+    # Whole buffers: the slices that the cache hands out are strided, and would be copied.
+    stored = (*cache.keys, *cache.values) if bits else (cache.keys,) * 3 + (cache.values,) * 3
+    partial = attend(
+        inputs=[queries, *stored, cache.offset, span, float(scale), int(causal)],
+        template=template,
+        grid=(threads * spans, kv_heads, -(-heads // kv_heads * rows // packed)),
+        threadgroup=(threads, 1, 1),
+        output_shapes=[(heads, rows, spans, size + 4)],
+        output_dtypes=[mx.float32],
+    )
+    (out,) = merge(
+        inputs=partial,
+        template=template[:1],
+        grid=(size, rows, heads),
+        threadgroup=(64, 1, 1),
+        output_shapes=[(1, rows, heads, size)],
+        output_dtypes=[dtype],
+    )
+    return out.transpose(0, 2, 1, 3)

@@ -1,0 +1,96 @@
+"""Packed-row attention against the reference, and the stock calls that stand in for it."""
+
+import mlx.core as mx
+import pytest
+from emulator import metal_backend
+from emulator.calls import Call, assert_close, attend, check, normal
+from mlx_lm.models.cache import KVCache
+
+from mlx_mtp.kernels import TailCache
+from mlx_mtp.kernels.metal import stock_attention
+
+F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
+QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "group", "rows", "heads", "tokens", "mask"),
+    [
+        (BF16, 0, 0, 4, QWEN, 139, "causal"),
+        (F16, 4, 64, 4, QWEN, 130, "causal"),  # two rows see nothing of the last span
+        (BF16, 8, 64, 13, (6, 1, 256), 77, "causal"),
+        (F16, 0, 0, 3, GEMMA_SLIDING, 70, "causal"),
+        (BF16, 0, 0, 4, GEMMA_FULL, 67, "causal"),
+        (F16, 8, 128, 5, (8, 1, 512), 21, None),
+        (F32, 0, 0, 16, (9, 3, 64), 16, "causal"),
+        (F32, 4, 32, 1, (1, 1, 64), 1, None),
+        (F16, 0, 0, 2, (3, 1, 192), 1031, "causal"),
+        (BF16, 4, 128, 2, (2, 1, 128), 8200, "causal"),
+    ],
+    ids=str,
+)
+def test_attend(dtype, bits, group, rows, heads, tokens, mask):
+    check(attend(dtype, bits, group, rows, heads, tokens, mask))
+
+
+def test_scores_past_the_range_of_exp():
+    queries, *rest = attend(F32, 0, 0, 4, (4, 2, 64), 200).args
+    check(Call("attend", (queries * 20, *rest)))
+
+
+def test_a_growing_context_neither_recompiles_nor_copies():
+    cache = KVCache()
+    with metal_backend() as kernels:
+        for seed, added in enumerate((4, 4, 248, 4, 900)):
+            new = normal(seed, (1, 2, added, 64), F32)
+            stored = cache.update_and_fetch(new, -new)
+            call = Call("attend", (normal(9, (1, 4, 4, 64), F32), *stored, cache, 0.1, "causal"))
+            assert_close(call.on(kernels), call.expected())
+        assert kernels.log.kernels == ["attend", "attend_merge"] * 5
+        assert (kernels.log.compilations, kernels.log.copies) == (2, set())
+
+
+def test_a_row_has_the_same_bits_whatever_follows_it():
+    queries, _, _, cache, scale, mask = attend(F32, 0, 0, 4, (4, 2, 64), 130).args
+    with metal_backend() as kernels:
+        four = kernels.attend(queries, *cache.keys_and_values(), cache, scale, mask)
+        cache.trim(3)
+        one = kernels.attend(queries[:, :, :1], *cache.keys_and_values(), cache, scale, None)
+        assert len(kernels.log) == 4
+        assert mx.array_equal(four[:, :, :1], one)
+
+
+@pytest.mark.parametrize("kind", ["array mask", "no cache", "tail", "head size", "prefill"])
+def test_other_calls_go_to_stock(kind):
+    rows = {"tail": 1, "prefill": 17}.get(kind, 12)
+    heads = (12, 2, 96 if kind == "head size" else 64)
+    queries, keys, values, cache, scale, mask = attend(F32, 0, 0, rows, heads, 40).args
+    if kind == "array mask":
+        mask = normal(3, (rows, 40), F32) > -1
+    elif kind == "no cache":
+        cache, mask = None, None
+    elif kind == "tail":
+        cache = TailCache(cache)
+        keys, values = cache.update_and_fetch(keys[:, :, :2], values[:, :, :2])
+    call = Call("attend", (queries, keys, values, cache, scale, mask))
+    with metal_backend() as kernels:
+        assert_close(call.on(kernels), call.expected())
+        assert not kernels.log
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "expected"),
+    [
+        (QWEN, 5, [5]),
+        (QWEN, 6, [3, 3]),
+        (QWEN, 16, [4, 4, 4, 4]),
+        (QWEN, 17, [17]),
+        (GEMMA_SLIDING, 9, [4, 5]),
+        (GEMMA_FULL, 8, [8]),  # never fused, so splitting gains nothing
+        ((64, 1, 64), 2, [2]),
+    ],
+)
+def test_stock_calls_stay_under_the_fused_kernels_limits(heads, rows, expected):
+    queries, keys, values, *_ = attend(F16, 0, 0, rows, heads, 20).args
+    parts = stock_attention.parts(queries, keys, values, "causal")
+    assert [(q.shape[2], mask) for q, _, _, mask in parts] == [(n, "causal") for n in expected]
