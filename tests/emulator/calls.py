@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
-from mlx_mtp.kernels import Kernels, Weight
+from mlx_mtp.kernels import DeltaRows, Kernels, Weight
 from mlx_mtp.kernels.backend import Launch
 
 from .backend import LoggedKernels, metal_backend, on_metal
@@ -79,6 +79,25 @@ def attend(
     cache.trim(2)
     queries = normal(0, (1, query_heads, rows, size), dtype, 2.0)
     return Call("attend", (queries, *cache.keys_and_values(), cache, size**-0.5, mask))
+
+
+def gated_delta(
+    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int, int], kept: int | None, commit: bool
+) -> Call:
+    """`heads` is the key heads, the value heads and their sizes. `kept` is of 4 past rows."""
+    key_heads, value_heads, key_size, size = heads
+
+    def written(seed: int, count: int) -> DeltaRows:
+        keys = normal(seed, (1, count, key_heads, key_size), dtype, key_size**-0.5)
+        # Slices of wider arrays, as in a model.
+        values = normal(seed + 1, (1, count, value_heads + 1, size), dtype)[:, :, 1:]
+        gates = mx.sigmoid(normal(seed + 2, (1, count, 2 * value_heads), mx.float32))
+        return DeltaRows(keys, values, gates[..., ::2], gates[..., 1::2].astype(dtype))
+
+    state = normal(0, (1, value_heads, size, key_size), mx.float32)
+    queries = normal(1, (1, rows, key_heads, key_size), dtype, key_size**-0.5)
+    past = None if kept is None else written(2, 4)
+    return Call("gated_delta", (state, past, kept or 0, queries, written(5, rows), commit))
 
 
 def assert_close(got: list[mx.array], expected: list[mx.array]) -> None:

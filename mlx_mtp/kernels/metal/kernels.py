@@ -6,14 +6,15 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ..backend import Backend, Case, Launch, row_band
-from ..operands import Norm, Weight
-from . import attention, linear, sources, stock_attention
+from ..operands import DeltaRows, Norm, Weight
+from . import attention, delta, linear, sources, stock_attention
 from .sources import Kernel, spec
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "matmul": linear.launches,
     "swiglu": linear.launches,
     "attend": attention.launches,
+    "gated_delta": delta.launches,
 }
 
 
@@ -31,6 +32,9 @@ class MetalKernels(Backend):
             self.build(**spec("attend", f"queries {cache} tokens span scale causal", "partial")),
             self.build(**spec("attend_merge", "partial", "out")),
         )
+        rows = "keys past_keys values decay beta past_values past_decay past_beta"
+        inputs = f"state queries {rows} kept commit"
+        self._gated_delta = self.build(**spec("gated_delta", inputs, "out saved", contiguous=False))
 
     def build(self, **spec: Any) -> Kernel:
         """Make a kernel object. MLX compiles each variant when it first runs."""
@@ -71,3 +75,16 @@ class MetalKernels(Backend):
         parts = stock_attention.parts(queries, keys, values, mask)
         outputs = [stock(q, k, v, cache, scale, m) for q, k, v, m in parts]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
+
+    def gated_delta(
+        self,
+        state: mx.array,
+        past: DeltaRows | None,
+        kept: int,
+        queries: mx.array,
+        rows: DeltaRows,
+        commit: bool,
+    ) -> tuple[mx.array, mx.array]:
+        if (launch := self.choose(delta.case(state, queries, rows))) is None:
+            return super().gated_delta(state, past, kept, queries, rows, commit)
+        return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
