@@ -6,8 +6,8 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ..backend import Backend, Case, Launch, row_band
-from ..operands import DeltaRows, Norm, Weight
-from . import attention, delta, linear, sources, stock_attention
+from ..operands import DeltaRows, Norm, PickRule, Weight
+from . import attention, delta, draft, linear, sources, stock_attention
 from .sources import Kernel, spec
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
@@ -15,6 +15,7 @@ _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "swiglu": linear.launches,
     "attend": attention.launches,
     "gated_delta": delta.launches,
+    "draft_pick": draft.launches,
 }
 
 
@@ -35,6 +36,11 @@ class MetalKernels(Backend):
         rows = "keys past_keys values decay beta past_values past_decay past_beta"
         inputs = f"state queries {rows} kept commit"
         self._gated_delta = self.build(**spec("gated_delta", inputs, "out saved", contiguous=False))
+        inputs = "x matrix scales biases ids key temp"
+        self._draft_pick = (
+            self.build(**spec("draft_pick", inputs, "scores columns")),
+            self.build(**spec("draft_merge", "scores columns ids", "token")),
+        )
 
     def build(self, **spec: Any) -> Kernel:
         """Make a kernel object. MLX compiles each variant when it first runs."""
@@ -88,3 +94,11 @@ class MetalKernels(Backend):
         if (launch := self.choose(delta.case(state, queries, rows))) is None:
             return super().gated_delta(state, past, kept, queries, rows, commit)
         return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
+
+    def draft_pick(
+        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
+    ) -> mx.array:
+        case = draft.case(x, weight, rule, ids)
+        if (launch := self.choose(case)) is None:
+            return super().draft_pick(x, weight, rule, key, ids)
+        return draft.run(self._draft_pick, case, launch, x, weight, rule.temp, key, ids)
