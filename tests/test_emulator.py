@@ -82,6 +82,18 @@ def test_catches_faults(message, source, threads):
         snippet(source, threads=threads)
 
 
+def test_a_barrier_of_one_launch_does_not_hide_a_race_in_the_next():
+    source = """
+        threadgroup float shared[2];
+        const uint simd = simdgroup_index_in_threadgroup;
+        shared[simd] = s + simd;
+        threadgroup_barrier(mem_flags::FENCE);
+        if (simd == 0) out[0] = shared[1];"""
+    assert snippet(source.replace("FENCE", "mem_threadgroup"), threads=64)[0] == 3
+    with pytest.raises(KernelFault, match="data race"):
+        snippet(source.replace("FENCE", "mem_none"), threads=64)
+
+
 def test_skewed_reverses_the_threads():
     source = "out[0] = thread_index_in_simdgroup;"
     assert [snippet(source, threads=32, skewed=s)[0] for s in (False, True)] == [31, 0]

@@ -14,6 +14,7 @@ from .backend import LoggedKernels, metal_backend, on_metal
 
 # Of the largest value. The kernels work in float32 and round once.
 TOLERANCE = {mx.float32: 2e-5, mx.float16: 6e-4, mx.bfloat16: 4.2e-3, mx.uint32: 0}
+STOCK_TOLERANCE = 1e-2  # stock MLX may multiply float32 as TF32 on a GPU
 
 
 class Call(NamedTuple):
@@ -109,11 +110,12 @@ def draft_pick(
     return Call("draft_pick", (x, head, PickRule(temp), noise_key, ids if trimmed else None))
 
 
-def assert_close(got: list[mx.array], expected: list[mx.array]) -> None:
+def assert_close(got: list[mx.array], expected: list[mx.array], stock: bool = False) -> None:
     for ours, theirs in zip(got, expected, strict=True):
         assert ours.shape == theirs.shape
         error = float(mx.abs(ours.astype(mx.float32) - theirs).max())
-        allowed = TOLERANCE[ours.dtype] * float(mx.abs(theirs).max())
+        tolerance = STOCK_TOLERANCE if stock and on_metal() else TOLERANCE[ours.dtype]
+        allowed = tolerance * float(mx.abs(theirs).max())
         assert error <= allowed, f"wrong result: off by {error}, over {allowed}"
 
 

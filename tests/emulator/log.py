@@ -26,7 +26,7 @@ class Log(list[Record]):
 
     @property
     def copies(self) -> set[tuple[str, str]]:
-        """Each `(kernel, input)` that was copied."""
+        """Each `(kernel, input)` that was copied implicitly."""
         return {(record.kernel, name) for record in self for name in record.copied}
 
     @property

@@ -1,0 +1,82 @@
+"""Counts the bytes that each kernel reads. `PYTHONPATH=.:tests python -m emulator.traffic`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from . import calls
+from .backend import metal_backend
+from .calls import Call
+
+ROWS = (1, 2, 3, 4, 8, 16)
+BF16 = mx.bfloat16
+
+
+class Workload(NamedTuple):
+    call: Callable[[int], Call]  # of so many rows
+    large: slice  # the arguments that hold the weights, the cache or the state
+    rows: tuple[int, ...] = ROWS
+
+
+def _linear(op: str, bits: int) -> Workload:
+    return Workload(lambda rows: calls.linear(op, BF16, bits, 64, rows, 64, 5120), slice(1, 3))
+
+
+def _attend(bits: int, heads: tuple[int, int, int]) -> Workload:
+    return Workload(lambda rows: calls.attend(BF16, bits, 64, rows, heads, 128), slice(1, 3))
+
+
+WORKLOADS = {
+    "matmul, 4-bit": _linear("matmul", 4),
+    "matmul, 8-bit": _linear("matmul", 8),
+    "matmul, 16-bit": _linear("matmul", 0),
+    "swiglu, 4-bit": _linear("swiglu", 4),
+    "attend, Qwen, 16-bit": _attend(0, (6, 1, 256)),
+    "attend, Qwen, 4-bit": _attend(4, (6, 1, 256)),
+    "attend, Gemma full, 16-bit": _attend(0, (8, 1, 512)),
+    "gated_delta": Workload(
+        lambda rows: calls.gated_delta(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
+    ),
+    "draft_pick, 4-bit": Workload(
+        lambda _: calls.draft_pick(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
+    ),
+}
+
+
+def least(workload: Workload) -> int:
+    """Each byte of the weights, the filled cache or the state, once."""
+    leaves = dict(tree_flatten(workload.call(1).args[workload.large])).values()
+    return sum(x.nbytes for x in leaves if isinstance(x, mx.array))
+
+
+def counted(workload: Workload, rows: int) -> int:
+    """The bytes of those that the default launch loads, summed over its threads."""
+    call = workload.call(rows)
+    with metal_backend() as kernels:
+        call.on(kernels)
+        if not kernels.log:  # one row of a linear is left to stock: run the kernel all the same
+            case = next(iter(kernels.plan))
+            kernels.plan[case] = kernels.launches(case._replace(rows=2))[0]
+            call.on(kernels)
+        read = kernels.log[0].bytes_read
+    large = ("matrix", "scales", "biases", "state")
+    cached = ("keys", "values") if call.op == "attend" else ()
+    return sum(count for name, count in read.items() if name.endswith(large + cached))
+
+
+def main() -> None:
+    print("| kernel | least bytes |", " | ".join(f"rows: {rows}" for rows in ROWS), "|")
+    print("|---" * (2 + len(ROWS)) + "|")
+    for name, workload in WORKLOADS.items():
+        floor = least(workload)
+        cells = [
+            f"{counted(workload, rows) / floor:.2f}" if rows in workload.rows else ""
+            for rows in ROWS
+        ]
+        print(f"| {name} | {floor:,} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Each check of the kernel tests fails on a bug planted in a real source."""
+
+import mlx.core as mx
+import pytest
+from emulator import CompileError, KernelFault, calls, require_emulator, traffic
+
+from mlx_mtp.kernels.metal import sources
+
+F16, F32 = mx.float16, mx.float32
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+CALLS = {
+    "matmul": lambda: calls.linear("matmul", F16, 4, 32, 2, 37, 1312),
+    "few scales": lambda: calls.linear("matmul", F16, 4, 64, 2, 3, 128),
+    "attend": lambda: calls.attend(F32, 0, 0, 2, (2, 1, 64), 1031),
+    "delta": lambda: calls.gated_delta(F32, 3, (2, 6, 24, 37), 2, False),
+    "draft": lambda: calls.draft_pick(F32, 4, 333, 64, 2.0, True),
+}
+# name: (call, file, old text, new text, the message of the check that catches it)
+BUGS = {
+    "read past the end": ("matmul", "linear.h", "my.outputs - 1", "my.outputs", "bounds read"),
+    "write past the end": ("matmul", "matmul.metal", "y[at", "y[1 + at", "bounds write"),
+    "unwritten output": ("matmul", "matmul.metal", "output <", "output + 1 <", "never written"),
+    "no barrier": ("matmul", "matmul.metal", BARRIER, "", "race|uninitialised"),
+    "no fence": ("matmul", "matmul.metal", "mem_threadgroup", "mem_none", "data race"),
+    "barrier in a branch": (
+        "matmul", "matmul.metal", BARRIER, f"{BARRIER} if (my.simd) {BARRIER}", "divergent barrier"
+    ),
+    "wrong unpacking": ("matmul", "runs.h", "0x5400u", "0x6400u", "wrong result"),
+    "no address space": ("matmul", "runs.h", "thread uint*", "uint*", "explicit address space"),
+    "device assumed": ("few scales", "runs.h", "S scales", "const device T* scales", "no matching"),
+    "scores overwritten early": ("attend", "attend.metal", f"{BARRIER}\n}}", "}", "data race"),
+    "rejected rows read": ("attend", "attend.metal", ", end - 1)", ", end)", "wrong result"),
+    "future rows seen": ("attend", "attend.metal", "? later_rows", "? 0u", "wrong result"),
+    "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
+    "rejected row kept": ("delta", "gated_delta.metal", "< uint(kept)", "<= uint(kept)", "wrong"),
+    "other noise": ("draft", "picking.h", "id ^ low", "id + low", "wrong result"),
+    "lanes disagree": (
+        "matmul", "linear.h", "if (my.lane % 8 == 0) sums[r * WIDTH + column + o] = total;",
+        "sums[r * WIDTH + column + o] = total * (1.0f + 2e-5f * float(my.lane % 8));",
+        "thread order",
+    ),
+}  # fmt: skip
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    require_emulator()
+
+    def replace(file, old, new):
+        text = sources._texts()[file]
+        assert old in text
+        monkeypatch.setitem(sources._texts(), file, text.replace(old, new))
+
+    return replace
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name, plant):
+    call, *edit, message = BUGS[name]
+    plant(*edit)
+    with pytest.raises((AssertionError, CompileError, KernelFault), match=message):
+        calls.check(CALLS[call]())
+
+
+def test_loading_weights_for_each_row_is_counted(plant):
+    reloaded = "unpack_octet(load_run<T, BITS, GROUP, 8>(w, scales, biases, starts[o] + run), 0)"
+    plant("linear.h", "sum[r][o], weights,", f"sum[r][o], {reloaded},")
+    workload = traffic.WORKLOADS["matmul, 16-bit"]
+    assert traffic.counted(workload, 4) > 1.1 * traffic.counted(workload, 1)
