@@ -33,10 +33,10 @@ const uint begin = place.x * uint(span), end = min(begin + uint(span), uint(toke
 
 // The top starts finite: a query may see nothing of the last span, and -inf + inf is NaN.
 float top[OWNED], total[OWNED];
-uint visible[OWNED];
+uint seen[OWNED];
 UNROLL for (int i = 0; i < OWNED; i++) {
   const uint later_rows = rows - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % rows;
-  visible[i] = min(end, uint(tokens) - (causal ? later_rows : 0u));
+  seen[i] = min(end, uint(tokens) - (causal ? later_rows : 0u));
   top[i] = -FLT_MAX;
   total[i] = 0.0f;
 }
@@ -78,7 +78,7 @@ for (uint block = begin; block < end; block += BLOCK) {
       float highest = top[i];
       UNROLL for (int j = 0; j < BLOCK / 4; j++) {
         score[j] = -INFINITY;
-        if (block + 4 * j + lane % 4 < visible[i]) score[j] = own[4 * j];
+        if (block + 4 * j + lane % 4 < seen[i]) score[j] = own[4 * j];
         highest = max(highest, score[j]);
       }
       highest = max(highest, simd_shuffle_xor(highest, ushort(1)));

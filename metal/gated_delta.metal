@@ -1,5 +1,5 @@
-// The gated delta rule with a deferred commit: applies the first `kept` rows of the past pass to the
-// state, then runs this pass's rows. The state saved is the one before those, unless `commit`.
+// The gated delta rule with a deferred commit: applies the first `kept` rows of the past pass to
+// the state, then runs this pass's rows. The state saved is the one before those, unless `commit`.
 //   state, saved    (1, heads, size, KEY_SIZE), float32
 //   queries, keys   (1, rows, key heads, KEY_SIZE)
 //   values, out     (1, rows, heads, size)

@@ -131,8 +131,10 @@ METAL_FUNC float total_sum(const threadgroup float* sums, uint at, uint simds) {
   return total;
 }
 
+// `shape` and `ndim` are those of x, whose leading axes all count as rows.
 METAL_FUNC Share share_of(
-    const constant int* shape, int ndim, int outputs, uint first, uint simds, uint simd, uint lane) {
+    const constant int* shape, int ndim, int outputs, uint first, uint simds, uint simd,
+    uint lane) {
   uint rows = 1;
   for (int axis = 0; axis < ndim - 1; axis++) rows *= uint(shape[axis]);
   const Share share = {rows, uint(shape[ndim - 1]), uint(outputs), first, simds, simd, lane};

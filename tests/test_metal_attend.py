@@ -74,7 +74,7 @@ def test_other_calls_go_to_stock(kind):
         keys, values = cache.update_and_fetch(keys[:, :, :2], values[:, :, :2])
     call = Call("attend", (queries, keys, values, cache, scale, mask))
     with metal_backend() as kernels:
-        assert_close(call.on(kernels), call.expected())
+        assert_close(call.on(kernels), call.expected(), stock=True)
         assert not kernels.log
 
 
@@ -82,7 +82,8 @@ def test_other_calls_go_to_stock(kind):
     ("heads", "rows", "expected"),
     [
         (QWEN, 5, [5]),
-        (QWEN, 6, [3, 3]),
+        (QWEN, 6, [6]),
+        ((32, 4, 128), 6, [3, 3]),
         (QWEN, 16, [4, 4, 4, 4]),
         (QWEN, 17, [17]),
         (GEMMA_SLIDING, 9, [4, 5]),

@@ -47,5 +47,5 @@ def test_a_deferred_commit_gives_the_bits_of_an_immediate_one():
 def test_other_calls_go_to_stock(rows, key_size):
     call = gated_delta(F32, rows, (2, 4, key_size, 16), 1, True)
     with metal_backend() as kernels:
-        assert_close(call.on(kernels), call.expected())
+        assert_close(call.on(kernels), call.expected(), stock=True)
         assert not kernels.log

@@ -16,7 +16,7 @@ VECTOR, MATRIX = 0, 1
 _BY_ROWS: dict[int, tuple[Launch, ...]] = {
     2: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 32, 4)),
     3: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8)),
-    4: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8), (MATRIX, 32, 4)),
+    4: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8), (VECTOR, 8, 4), (MATRIX, 32, 4)),
     8: ((MATRIX, 32, 4), (MATRIX, 32, 2), (MATRIX, 16, 4)),
     16: ((MATRIX, 16, 4), (MATRIX, 16, 2)),
 }

@@ -50,7 +50,7 @@ def version() -> str:
 def spec(name: str, inputs: str, outputs: str, contiguous: bool = True) -> dict[str, Any]:
     """The arguments of `mx.fast.metal_kernel` for `name`.metal, which is a function's body."""
     texts, body = _texts(), f"{name}.metal"
-    header = "".join(f'#line 1 "{file}"\n{texts[file]}' for file in _headers(body))
+    header = "".join(f'\n#line 1 "{file}"\n{texts[file]}' for file in _headers(body))
     return {
         "name": name,
         "input_names": inputs.split(),

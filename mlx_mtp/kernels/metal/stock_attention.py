@@ -18,6 +18,8 @@ def parts(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None
     whole = [(queries, keys, values, mask)]
     if not isinstance(keys, mx.array) or size not in _FUSED_HEAD_SIZES or rows > 16:
         return whole
+    if size == 256 and 6 <= rows <= 8 and not isinstance(mask, mx.array):
+        return whole  # MLX packs these queries itself, which beats a read of the cache for each
     most = min(_MOST_ROWS, _MOST_QUERIES * keys.shape[1] // heads)
     if not 0 < most < rows <= keys.shape[2] or values.shape[-1] != size:
         return whole
