@@ -1,4 +1,8 @@
-"""The error that bad input raises."""
+"""The error that bad input raises, and helpers that word it."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
 
 
 class MTPError(ValueError):
@@ -9,3 +13,27 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".: ") if lines else type(error).__name__
+
+
+def require_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, whole: bool = False
+) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    kind: type = Integral if whole else Real
+    number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
+    if low <= number <= high and abs(number) != math.inf:
+        return
+    limits = f" from {low} to {high}" if high < math.inf else f" of {low} or more"
+    wanted = f"a {'whole ' * whole}number{limits if low > -math.inf else ''}"
+    raise MTPError(f"{name} is {value!r}; use {wanted}")
+
+
+def require_mlx() -> None:
+    """On Linux, the mlx package is only a front end: an extra brings the library behind it."""
+    try:
+        import mlx.core  # noqa: F401
+    except ImportError as error:
+        raise MTPError(
+            f"MLX does not load ({first_line(error)}); on Linux, run "
+            'pip install ".[cpu]" in the checkout, or ".[cuda12]" or ".[cuda13]" for an NVIDIA GPU'
+        ) from None

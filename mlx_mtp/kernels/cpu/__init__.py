@@ -1,0 +1,6 @@
+"""The CPU backend: vectorised, threaded C++ kernels as lazy MLX operations."""
+
+from .build import BuildError
+from .launch import CpuKernels
+
+__all__ = ["BuildError", "CpuKernels"]

@@ -1,0 +1,129 @@
+// Puts a C function into MLX's lazy graph, as mx.fast.metal_kernel does for Metal source.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/primitives.h"
+#include "mlx/utils.h"
+#include "tensor.h"
+
+namespace mx = mlx::core;
+
+namespace {
+
+Tensor describe(const mx::array& a) {
+  Type type = a.dtype() == mx::float32    ? Type::f32
+              : a.dtype() == mx::float16  ? Type::f16
+              : a.dtype() == mx::bfloat16 ? Type::bf16
+                                          : Type::u32;
+  int64_t cols = a.shape(-1);
+  return {const_cast<void*>(a.data<void>()), cols ? int64_t(a.size()) / cols : 0, cols, type};
+}
+
+// Copies a strided block to `to` in row order, and returns the end of what it wrote.
+char* gather(char* to, const char* from, const int* shape, const int64_t* strides, int ndim, int item) {
+  if (ndim == 0 || (ndim == 1 && strides[0] == 1)) {
+    size_t bytes = size_t(item) * (ndim ? shape[0] : 1);
+    return static_cast<char*>(std::memcpy(to, from, bytes)) + bytes;
+  }
+  for (int i = 0; i < shape[0]; i++)
+    to = gather(to, from + i * strides[0] * item, shape + 1, strides + 1, ndim - 1, item);
+  return to;
+}
+
+void queue_copy(const mx::array& from, mx::array& to, mx::cpu::CommandEncoder& encoder) {
+  to.set_data(mx::allocator::malloc(to.nbytes()));
+  encoder.dispatch([to = to.data<char>(), from = from.data<char>(), shape = from.shape(),
+                    strides = from.strides(), item = from.itemsize()] {
+    gather(to, from, shape.data(), strides.data(), shape.size(), item);
+  });
+}
+
+class CpuKernel : public mx::Primitive {
+ public:
+  using Primitive::Primitive;
+
+  Kernel kernel;
+  std::vector<double> args;
+  uint64_t present = 0;  // a bit per input slot, clear where None was passed
+  int slots, threads;
+  bool updates;  // the output is the first input, with some of it overwritten
+
+  void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    auto& encoder = mx::cpu::get_command_encoder(stream());
+    // Only addresses go into the task. MLX keeps the buffers alive, and holding the arrays
+    // would stop the next pass from updating a KV cache in place.
+    std::vector<Tensor> tensors(slots);
+    auto input = inputs.begin();
+    for (int slot = 0; slot < slots; slot++) {
+      if (!(present >> slot & 1)) continue;
+      const mx::array& a = *input++;
+      if (updates && slot == 0) {
+        if (a.is_donatable() && a.flags().row_contiguous) outputs[0].copy_shared_buffer(a);
+        else queue_copy(a, outputs[0], encoder);
+      } else if (a.flags().row_contiguous) {
+        tensors[slot] = describe(a);
+      } else {
+        mx::array copy(a.shape(), a.dtype(), nullptr, {});
+        queue_copy(a, copy, encoder);
+        tensors[slot] = describe(copy);
+        encoder.add_temporary(std::move(copy));
+      }
+    }
+    for (auto& output : outputs) {
+      if (!updates) output.set_data(mx::allocator::malloc(output.nbytes()));
+      tensors.push_back(describe(output));
+    }
+    encoder.dispatch([tensors = std::move(tensors), kernel = kernel, args = args, slots = slots,
+                      threads = threads] {
+      kernel({tensors.data(), tensors.data() + slots, int(tensors.size()) - slots, args.data(), threads});
+    });
+  }
+
+  void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
+    throw std::runtime_error("mlx_mtp's CPU kernels cannot run on a GPU stream");
+  }
+  const char* name() const override { return "CpuKernel"; }
+};
+
+using Inputs = std::vector<std::optional<mx::array>>;
+using Outputs = std::vector<std::pair<std::vector<int>, mx::Dtype>>;
+
+// Without `outputs`, the kernel updates the first input: in place when nothing else holds it.
+std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const Outputs& outputs,
+                            std::vector<double> args) {
+  if (slots.size() > 64) throw std::invalid_argument("a CPU kernel takes at most 64 inputs");
+  auto op = std::make_shared<CpuKernel>(mx::to_stream(mx::Device(mx::Device::cpu)));
+  op->kernel = reinterpret_cast<Kernel>(kernel);
+  op->args = std::move(args);
+  op->slots = slots.size();
+  op->threads = threads;
+  op->updates = outputs.empty();
+
+  std::vector<mx::array> inputs;
+  for (size_t slot = 0; slot < slots.size(); slot++) {
+    if (!slots[slot]) continue;
+    op->present |= uint64_t(1) << slot;
+    inputs.push_back(std::move(*slots[slot]));
+  }
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
+  for (auto& [shape, dtype] : outputs) {
+    shapes.emplace_back(shape.begin(), shape.end());
+    dtypes.push_back(dtype);
+  }
+  if (op->updates) {
+    shapes.push_back(inputs[0].shape());
+    dtypes.push_back(inputs[0].dtype());
+  }
+  if (shapes.size() == 1) return {mx::array(std::move(shapes[0]), dtypes[0], op, std::move(inputs))};
+  return mx::array::make_arrays(std::move(shapes), dtypes, op, inputs);
+}
+
+}  // namespace
+
+NB_MODULE(mlx_mtp_bridge, module) { module.def("call", &call); }

@@ -1,0 +1,146 @@
+"""Compiles the CPU kernels and their bridge on first use, and keeps them in the cache folder."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+
+import mlx.core as mx
+
+from ...files import atomic_path, cache_folder
+
+log = logging.getLogger("mlx_mtp")
+
+T = TypeVar("T")
+
+HERE = Path(__file__).parent
+KERNEL_SOURCES = [HERE / f"{name}.cpp" for name in ("linear", "attention", "gated_delta", "pick")]
+COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
+# On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
+KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]
+NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+
+class BuildError(Exception):
+    """The kernels cannot be had. The message names the cause and the cure."""
+
+
+def load_kernels(target: str = NATIVE) -> tuple[ctypes.CDLL, str]:
+    """The kernel library for the compiler's `target` flag, and a hash of what it was made from."""
+    sources = [*KERNEL_SOURCES, *sorted(HERE.glob("*.h"))]
+    flags = [*KERNEL_FLAGS, *target.split()]
+    version = _digest(sources, *flags, _processor_features())
+    path = _built(f"kernels-{version}.so", KERNEL_SOURCES, flags, [])
+    return _opened(path, ctypes.CDLL), version
+
+
+@functools.cache
+def load_bridge() -> Callable[..., list[mx.array]]:
+    """The bridge's `call`, built against the installed MLX."""
+    try:
+        import nanobind
+    except ImportError:
+        raise BuildError('nanobind is missing; run pip install ".[cpu]" in the checkout') from None
+    mlx, bind = Path(mx.__file__).parent, Path(nanobind.__file__).parent
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
+        raise BuildError("Python's headers are missing; install them (python3-dev on Debian)")
+    includes = [mlx / "include", bind / "include", bind / "ext/robin_map/include", headers]
+    flags = ["-O2", "-DNDEBUG", "-DNB_DOMAIN=mlx", "-DNB_COMPACT_ASSERTIONS"]
+    version = _digest(
+        [HERE / "bridge.cpp", HERE / "tensor.h"],
+        *flags,
+        *map(metadata.version, ("mlx", "nanobind")),
+        sysconfig.get_config_var("SOABI"),
+    )
+    # No run path: the libmlx.so that mlx.core has loaded is the one to use.
+    path = _built(
+        f"bridge-{version}.so",
+        [HERE / "bridge.cpp", bind / "src/nb_combined.cpp"],
+        [*flags, *(f"-isystem{folder}" for folder in includes)],
+        [f"-L{mlx / 'lib'}", "-lmlx"],
+    )
+    call: Callable[..., list[mx.array]] = _opened(path, _import_bridge).call
+    try:
+        call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
+    except TypeError:
+        raise BuildError(
+            'this nanobind does not match this MLX; run pip install ".[cpu]" in the checkout'
+        ) from None
+    return call
+
+
+def _import_bridge(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("mlx_mtp_bridge", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _processor_features() -> str:
+    """Part of the cache key, since machines may share a home folder."""
+    found = re.search(r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[0] if found else platform.machine()
+
+
+def _digest(files: Sequence[Path], *facts: str) -> str:
+    text = "\0".join([*(file.read_text() for file in files), *facts])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _opened(path: Path, open_library: Callable[[str], T]) -> T:
+    try:
+        return open_library(str(path))
+    except (OSError, ImportError) as error:
+        raise BuildError(f"{path} does not load ({error}); delete it to rebuild") from None
+
+
+def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list[str]) -> Path:
+    path = cache_folder() / "cpu" / name
+    if path.exists():
+        return path
+    log.info("Compiling the CPU %s (once)...", name.partition("-")[0])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as work, atomic_path(path) as partial:
+            objects = [f"{work}/{source.stem}.o" for source in sources]
+            jobs = ([*flags, "-c", str(s), "-o", o] for s, o in zip(sources, objects, strict=True))
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(_compile, jobs))
+            _compile(["-shared", *objects, *libraries, "-o", str(partial)])
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to {path.parent} ({error.strerror}); make room or set MLX_MTP_CACHE"
+        ) from None
+    return path
+
+
+def _compile(arguments: list[str]) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    cure = "install g++ 12 or later, or name one in CXX"
+    try:
+        done = subprocess.run(
+            [*compiler, *COMMON_FLAGS, "-w", *arguments], capture_output=True, text=True
+        )
+    except OSError:
+        raise BuildError(f"found no C++ compiler; {cure}") from None
+    if done.returncode:
+        if "No space left" in done.stderr:
+            raise BuildError("the disk is full; make room and run this again")
+        reason = next((line for line in done.stderr.splitlines() if "error" in line), "no message")
+        raise BuildError(f"{compiler[0]} failed ({reason.strip()}); {cure}")

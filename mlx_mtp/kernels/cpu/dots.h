@@ -1,0 +1,121 @@
+// The core of the linear and attention kernels: a few float rows times the rows of a stored matrix.
+//
+// A tile of up to 4 rows by up to 4 outputs stays in registers, so each weight is read and decoded
+// once for all its rows. Every sum runs in one order, so a row gets the same bits in any tile.
+#pragma once
+
+#include "rows.h"
+
+constexpr int BLOCK = 2 * LANES;  // weights decoded at a time
+constexpr int TILE_ROWS = 4;
+
+struct Pair { Floats a, b; };
+
+// A format decodes one block. A `split` one yields its even weights, then its odd ones, which
+// needs no shuffle; the rows that it meets are put in that order once, by `arrange`.
+struct Float32 {
+  static constexpr int bits = 32;
+  static constexpr bool split = false;
+  static INLINE Pair decode(const char* p) { return {load(p), load(p + 4 * LANES)}; }
+};
+struct Float16 {
+  static constexpr int bits = 16;
+  static constexpr bool split = false;
+  static INLINE Pair decode(const char* p) { return {load_halves(p), load_halves(p + 2 * LANES)}; }
+};
+struct BFloat16 {
+  static constexpr int bits = 16;
+  static constexpr bool split = true;
+  static INLINE Pair decode(const char* p) {
+    Words both = load<Words>(p);
+    return {Floats(both << 16), Floats(both & 0xffff0000u)};
+  }
+};
+struct Affine8 {
+  static constexpr int bits = 8;
+  static constexpr bool split = false;
+  static INLINE Pair decode(const char* p) { return {to_floats(load_bytes(p)), to_floats(load_bytes(p + LANES))}; }
+};
+struct Affine4 {
+  static constexpr int bits = 4;
+  static constexpr bool split = true;
+  static INLINE Pair decode(const char* p) {
+    Ints both = load_bytes(p);
+    return {to_floats(both & 15), to_floats(both >> 4)};
+  }
+};
+
+template <class Function> void with_float_format(Type type, Function run) {
+  if (type == Type::f32) run(Float32{});
+  else if (type == Type::f16) run(Float16{});
+  else run(BFloat16{});
+}
+
+// Puts a row into the order in which the format decodes, or with `undo` back again.
+template <class Format, bool undo = false> void arrange(float* x, int64_t count) {
+  if constexpr (Format::split)
+    for (float* end = x + count; x < end; x += BLOCK) {
+      float block[BLOCK];
+      std::memcpy(block, x, sizeof block);
+      for (int i = 0; i < LANES; i++) {
+        if (undo) x[2 * i] = block[i], x[2 * i + 1] = block[LANES + i];
+        else x[i] = block[2 * i], x[LANES + i] = block[2 * i + 1];
+      }
+    }
+}
+
+// Consecutive matrix rows of `width` weights. Quantised ones have a scale and a bias per group.
+struct Matrix {
+  const char* weights;
+  int64_t width, group = width;
+  const float *scales = nullptr, *biases = nullptr;
+};
+
+template <class Format, int M, int N>
+INLINE void tile(const float* x, const Matrix& w, int64_t first, float* out, int64_t out_stride) {
+  constexpr bool quantised = Format::bits < 16;
+  constexpr int block_bytes = BLOCK * Format::bits / 8;
+  const int64_t width = w.width, row_bytes = width * Format::bits / 8;
+  const int64_t group = quantised ? w.group : width, groups = quantised ? uint32_t(width) / uint32_t(group) : 1;
+  const char* block = w.weights + first * row_bytes;
+  // The tile reads N rows side by side, which the hardware prefetcher follows badly.
+  const char* ahead = block + std::max<int64_t>(N * row_bytes, 4096);
+
+  Floats sums[M][N] = {};
+  for (int64_t g = 0; g < groups; g++) {
+    Floats scale[N], bias[N];
+    if constexpr (quantised) UNROLL for (int n = 0; n < N; n++) {
+      scale[n] = splat(w.scales[(first + n) * groups + g]);
+      bias[n] = splat(w.biases[(first + n) * groups + g]);
+    }
+    for (const float* end = x + group; x < end; x += BLOCK, block += block_bytes, ahead += N * block_bytes) {
+      UNROLL for (int line = 0; line < N * block_bytes; line += 64) __builtin_prefetch(ahead + line);
+      UNROLL for (int n = 0; n < N; n++) {
+        auto [a, b] = Format::decode(block + n * row_bytes);
+        if constexpr (quantised) a = a * scale[n] + bias[n], b = b * scale[n] + bias[n];
+        UNROLL for (int m = 0; m < M; m++) {
+          sums[m][n] += a * load(x + m * width);
+          sums[m][n] += b * load(x + m * width + LANES);
+        }
+      }
+    }
+  }
+  UNROLL for (int m = 0; m < M; m++)
+    UNROLL for (int n = 0; n < N; n++) out[m * out_stride + first + n] = sum(sums[m][n]);
+}
+
+template <class Format, int M>
+__attribute__((noinline)) void tiles(const float* x, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
+  constexpr int N = M <= 2 ? 4 : 2;  // 8 sums hide an FMA's latency and fit 16 registers
+  int64_t n = 0;
+  for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, out, out_stride);
+  for (; n < count; n++) tile<Format, M, 1>(x, w, n, out, out_stride);
+}
+
+// out[m][n] = x[m] . w[n], for `rows` arranged rows of x and `count` rows of w.
+template <class Format>
+void dots(const float* x, int64_t rows, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
+  constexpr decltype(&tiles<Format, 1>) by_rows[] = {tiles<Format, 1>, tiles<Format, 2>, tiles<Format, 3>, tiles<Format, 4>};
+  for (int64_t m = 0; m < rows; m += TILE_ROWS)
+    by_rows[std::min<int64_t>(TILE_ROWS, rows - m) - 1](x + m * w.width, w, count, out + m * out_stride, out_stride);
+}

@@ -1,0 +1,107 @@
+// Vectors of the host's native width, in the vector extensions that GCC and clang share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;  // NEON, SSE
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+template <class T = Floats> INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T> INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // ignores a NaN in b
+
+// One byte, or one float16, per lane. GCC needs the x86 instructions named.
+INLINE Ints load_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#else
+  return (load<int32_t>(from) + Ints{}) >> Ints{0, 8, 16, 24} & 255;
+#endif
+}
+INLINE Floats load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  typedef _Float16 Halves __attribute__((vector_size(2 * LANES)));
+  return __builtin_convertvector(load<Halves>(from), Floats);
+#endif
+}
+
+INLINE float sum(Floats x) {
+  typedef float Quad __attribute__((vector_size(16)));
+  union { Floats all; Quad quads[LANES / 4]; } parts = {x};
+  Quad q = parts.quads[0];
+  UNROLL for (int i = 1; i < LANES / 4; i++) q += parts.quads[i];
+  q += Quad{q[2], q[3], q[2], q[3]};
+  return q[0] + q[1];
+}
+
+// exp(x) to within 2 units in the last place: 0 below -87 or for NaN, and capped at exp(88).
+INLINE Floats exp(Floats x) {
+  Floats y = larger(splat(-87), x > 88 ? splat(88) : x);
+  Floats shifted = y * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 rounds to an integer
+  Floats n = shifted - 12582912.f;
+  Floats r = y - n * 0.693359375f + n * 2.12194440e-4f;  // y - n ln 2, with ln 2 in two parts
+  Floats series = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
+  return x >= -87 ? series * Floats((Words(shifted) + 127) << 23) : Floats{};
+}
+
+inline int64_t whole_vectors(int64_t count) { return (count + LANES - 1) / LANES * LANES; }
+
+// Replaces x by exp(x - its largest value), and returns that value and the sum.
+// The count is a multiple of LANES.
+inline std::pair<float, float> exponentiate(float* x, int64_t count) {
+  Floats tops = splat(-INFINITY), totals = {};
+  for (int64_t i = 0; i < count; i += LANES) tops = larger(tops, load(x + i));
+  float top = -INFINITY;
+  for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
+  for (int64_t i = 0; i < count; i += LANES) {
+    Floats e = exp(load(x + i) - top);
+    store(x + i, e);
+    totals += e;
+  }
+  return {top, sum(totals)};
+}
+
+// Working memory that is aligned for vectors and kept between calls.
+class Scratch {
+ public:
+  float* take(size_t count) {
+    if (vectors_.size() * LANES < count) vectors_.resize(count / LANES + 1);
+    return reinterpret_cast<float*>(vectors_.data());
+  }
+
+ private:
+  std::vector<Floats> vectors_;
+};
