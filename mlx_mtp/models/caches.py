@@ -1,0 +1,131 @@
+"""A model's caches, with the last pass provisional until it is known how much of it to keep."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import mlx.core as mx
+from mlx_lm.models.cache import (
+    CacheList,
+    ChunkedKVCache,
+    KVCache,
+    QuantizedKVCache,
+    RotatingKVCache,
+)
+
+from .delta_cache import DeltaCache
+
+
+class _Rollback(Protocol):
+    def begin(self, rows: int, provisional: bool) -> None: ...
+
+    def keep(self, count: int) -> None:
+        """End the pass, if one is open. A count of 0 also undoes one that an error cut short."""
+
+
+class _Trim:
+    """For caches that append: rows past the offset are never read."""
+
+    def __init__(self, cache: Any) -> None:
+        self.cache, self.start = cache, cache.offset
+
+    def begin(self, rows: int, provisional: bool) -> None:
+        self.start = self.cache.offset
+
+    def keep(self, count: int) -> None:
+        self.cache.trim(max(0, self.cache.offset - self.start - count))
+        self.start = self.cache.offset
+
+
+class _Window:
+    """For a sliding window. Several rows give it new buffers in time order; one goes in place."""
+
+    def __init__(self, cache: RotatingKVCache) -> None:
+        self.cache = cache
+        self.begin(0, False)
+
+    def begin(self, rows: int, provisional: bool) -> None:
+        self.start = self.cache.offset
+        self.before = self.cache.state if rows > 1 else None
+
+    def keep(self, count: int) -> None:
+        cache, extra = self.cache, self.cache.offset - self.start - count
+        if extra > 0 and self.before and count == 0:
+            cache.state = self.before
+        elif extra > 0:
+            cache.trim(extra)
+            if self.before:
+                cache.keys, cache.values = cache.keys[:, :, :-extra], cache.values[:, :, :-extra]
+        self.begin(0, False)
+
+
+class _Snapshot:
+    """For any other cache: a whole pass can be undone, but no part of one."""
+
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+        self.begin(0, False)
+
+    def begin(self, rows: int, provisional: bool) -> None:
+        fields = vars(self.cache).items()
+        self.before = {name: list(v) if isinstance(v, list) else v for name, v in fields}
+
+    def keep(self, count: int) -> None:
+        if count == 0:
+            vars(self.cache).update(self.before)
+        self.begin(0, False)
+
+
+def _leaves(caches: Any) -> Iterator[Any]:
+    for cache in caches:
+        yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
+
+
+def _rollback(cache: Any) -> _Rollback:
+    if isinstance(cache, DeltaCache):
+        return cache
+    if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache):
+        return _Trim(cache)
+    return _Window(cache) if type(cache) is RotatingKVCache else _Snapshot(cache)
+
+
+class Caches:
+    """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
+
+    def __init__(self, stock: list[Any], layers: list[Any]) -> None:
+        self._stock, self.layers = stock, layers
+        self._rollbacks = [_rollback(cache) for cache in _leaves(layers)]
+
+    @property
+    def length(self) -> int:
+        """Tokens held, or 0 if no layer counts them."""
+        return max((getattr(cache, "offset", 0) for cache in _leaves(self.layers)), default=0)
+
+    @property
+    def obstacle(self) -> str | None:
+        """The kind of cache, if any, that cannot take back part of a pass."""
+        stuck = (type(r.cache).__name__ for r in self._rollbacks if isinstance(r, _Snapshot))
+        return next(stuck, None)
+
+    def begin(self, rows: int, provisional: bool) -> None:
+        """Call before a pass. Only a `provisional` one may later be kept in part."""
+        for rollback in self._rollbacks:
+            rollback.begin(rows, provisional)
+
+    def keep(self, count: int) -> None:
+        for rollback in self._rollbacks:
+            rollback.keep(count)
+
+    def quantise(self, bits: int, group_size: int) -> None:
+        """Call between passes."""
+        for index, cache in enumerate(self.layers):
+            if hasattr(cache, "to_quantized"):
+                self.layers[index] = cache.to_quantized(group_size=group_size, bits=bits)
+        self._rollbacks = [_rollback(cache) for cache in _leaves(self.layers)]
+
+    def evaluate(self) -> None:
+        mx.eval([cache.state for cache in self.layers])
+
+    def settle(self) -> None:
+        self.layers = [c.settle() if isinstance(c, DeltaCache) else c for c in self.layers]
+        self._stock[:] = self.layers
+        self.evaluate()  # a lazy array could not be used from another thread

@@ -1,0 +1,20 @@
+"""What MTP needs to know about a family of models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import mlx.nn as nn
+
+
+@dataclass(frozen=True)
+class Family:
+    # The module that has `args`, `model` (the trunk) and, unless tied, `lm_head`.
+    text_model: Callable[[nn.Module], nn.Module]
+    # Builds the head's decoder layer from that module's `args`.
+    head_layer: Callable[..., nn.Module]
+    # mlx-lm's module classes, and the subclasses that run them on the kernels.
+    subclasses: Mapping[type, type]
+    # Whether those subclasses keep their recurrent state in a `DeltaCache`.
+    gated_delta: bool = False
+    # Where official files store a norm's gain minus 1: the mean below which a head's norm is so.
+    unshifted_below: Mapping[str, float] = field(default_factory=dict)

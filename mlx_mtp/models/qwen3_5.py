@@ -1,0 +1,69 @@
+"""Qwen3.5 and 3.6, dense: gated-delta layers, with gated full attention in every fourth."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import qwen3_5
+from mlx_lm.models.gated_delta import compute_g, normalize_qk
+
+from ..kernels import DeltaRows
+from .delta_cache import DeltaCache
+from .family import Family
+from .layers import add_feed_forward, add_projection, project
+
+
+class DecoderLayer(qwen3_5.DecoderLayer):
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if isinstance(cache, DeltaCache):
+            x = self._add_gated_delta(x, self["linear_attn"], cache)
+        elif self.is_linear or self.training:
+            return super().__call__(x, mask, cache)
+        else:
+            x = self._add_attention(x, self["self_attn"], mask, cache)
+        return add_feed_forward(self.kernels, x, self["post_attention_layernorm"], self["mlp"])
+
+    def _add_attention(self, x: mx.array, attn: nn.Module, mask: Any, cache: Any) -> mx.array:
+        layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
+        gated, keys, values = project(self.kernels, x, self["input_layernorm"], layers)
+        size = attn.head_dim
+        queries, gate = mx.split(mx.unflatten(gated, -1, (-1, 2 * size)), 2, axis=-1)
+        queries = attn["q_norm"](queries).flatten(-2)
+        keys = attn["k_norm"](mx.unflatten(keys, -1, (-1, size))).flatten(-2)
+        out = self.kernels.attention(
+            queries, keys, values, cache, size, attn["rope"], attn.scale, mask
+        )
+        return add_projection(self.kernels, x, attn["o_proj"], out * mx.sigmoid(gate.flatten(-2)))
+
+    def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: DeltaCache) -> mx.array:
+        layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]
+        mixed, gate, beta, decay = project(self.kernels, x, self["input_layernorm"], layers)
+        mixed = nn.silu(net["conv1d"](cache.extend_window(mixed, net.conv_kernel_size - 1)))
+        queries, keys, values = mx.split(mixed, [net.key_dim, 2 * net.key_dim], axis=-1)
+        queries, keys = (mx.unflatten(t, -1, (-1, net.head_k_dim)) for t in (queries, keys))
+        values, gate = (mx.unflatten(t, -1, (-1, net.head_v_dim)) for t in (values, gate))
+        queries, keys = normalize_qk(queries, keys, inv_scale=net.head_k_dim**-0.5, eps=1e-6)
+        decay = compute_g(net["A_log"], decay, net["dt_bias"])
+        out = cache.run(queries, DeltaRows(keys, values, decay, mx.sigmoid(beta)))
+        out = net["norm"](out, gate).flatten(-2)
+        if net.sharding_group is not None:
+            return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
+        return add_projection(self.kernels, x, net["out_proj"], out)
+
+
+QWEN3_5 = Family(
+    text_model=lambda model: model.language_model,
+    head_layer=lambda args: qwen3_5.DecoderLayer(args, args.full_attention_interval - 1),
+    subclasses={qwen3_5.DecoderLayer: DecoderLayer},
+    gated_delta=True,
+    # One cut-off for all would be wrong both ways: the official means run from -0.7 to 1.9.
+    unshifted_below={
+        "pre_fc_norm_embedding.weight": 0.0,
+        "pre_fc_norm_hidden.weight": 0.0,
+        "layers.0.input_layernorm.weight": 0.5,
+        "layers.0.post_attention_layernorm.weight": 1.0,
+        "layers.0.self_attn.q_norm.weight": 1.25,
+        "layers.0.self_attn.k_norm.weight": 1.25,
+        "norm.weight": 2.1,
+    },
+)

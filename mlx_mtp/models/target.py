@@ -1,0 +1,111 @@
+"""The target: one view of any mlx-lm model, for the loop and the drafters."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import llama, qwen3_5
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
+
+from ..checkpoints import StoredHead
+from ..kernels import Kernels
+from .caches import Caches
+from .delta_cache import DeltaCache
+from .family import Family
+from .head import Head, build_head, quantise_head
+from .layers import install
+from .llama import LLAMA
+from .output import DraftOutput, trimmed_output
+from .qwen3_5 import QWEN3_5
+
+FAMILIES: dict[type, Family] = {llama.Model: LLAMA, qwen3_5.Model: QWEN3_5}
+
+
+@dataclass
+class Attachment:
+    """What `load` keeps on a model, outside its parameters. Shared by all its generations."""
+
+    kernels: Kernels
+    context_size: int | None = None
+    installed: bool = True
+    head: Head | None = None
+    draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
+    why_no_head: str = ""
+    vocab_size: int = 0  # found on first use
+    learnt: dict[str, Any] = field(default_factory=dict)  # what one generation leaves to the next
+
+
+def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
+    """Put the model on the kernels."""
+    family = FAMILIES.get(type(model))
+    install(model, kernels, family.subclasses if family else {})
+    model.mtp = Attachment(kernels, context_size)
+    return model.mtp
+
+
+def attach_head(model: nn.Module, stored: StoredHead) -> None:
+    """Give its head to an attached model of one of the `FAMILIES`."""
+    family, target = FAMILIES[type(model)], Target(model)
+    text = family.text_model(model)
+    head = build_head(family, text.args, stored, text.model.norm.weight.dtype)
+    if any(hasattr(module, "bits") for module in text.model.layers[-1].modules()):
+        quantise_head(head)
+    output = None
+    if stored.draft_vocab is not None:
+        ids = stored.draft_vocab
+        if ids.ndim != 1 or not ids.size or ids.min() < 0 or ids.max() >= text.args.vocab_size:
+            raise stored.misfit("it drafts tokens outside this model's vocabulary")
+        output = trimmed_output(target.output_layer, ids, quantise=hasattr(head.fc, "bits"))
+    install(head, target.kernels, family.subclasses)
+    mx.eval(head.state, output)
+    model.mtp.head, model.mtp.draft_output = head, output
+
+
+class Target:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(getattr(model, "mtp", None), Attachment):
+            why = "the model came from another loader; load it with mlx_mtp.load"
+            model.mtp = Attachment(Kernels(), installed=False, why_no_head=why)
+        self.model = model
+        self.attachment: Attachment = model.mtp
+        self.kernels = self.attachment.kernels
+        self._family = FAMILIES.get(type(model)) if self.attachment.installed else None
+        self._text = self._family.text_model(model) if self._family else model
+
+    @property
+    def vocab_size(self) -> int:
+        if not self.attachment.vocab_size:  # from a graph that is never run: configs vary too much
+            logits, _ = self(mx.zeros(1, mx.uint32), self.caches(make_prompt_cache(self.model)))
+            self.attachment.vocab_size = logits.shape[-1]
+        return self.attachment.vocab_size
+
+    def caches(self, stock: list[Any]) -> Caches:
+        """Wrap a list of mlx-lm's caches for one generation."""
+        deferred = self._family is not None and self._family.gated_delta
+        layers = [
+            DeltaCache(cache, self.kernels) if deferred and type(cache) is ArraysCache else cache
+            for cache in stock
+        ]
+        return Caches(stock, layers)
+
+    def __call__(self, tokens: mx.array, caches: Caches) -> tuple[mx.array, mx.array | None]:
+        """Logits of shape `(rows, vocabulary)`, and in a known family the states behind them.
+
+        Both are lazy, so the logits of a prefill chunk cost nothing.
+        """
+        if self._family is None:
+            return self.model(tokens[None], cache=caches.layers).squeeze(0), None
+        hidden = self._text.model(tokens[None], caches.layers)
+        return self.logits(hidden.squeeze(0)), hidden
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        return self._text.model.embed_tokens(tokens[None])
+
+    @property
+    def output_layer(self) -> nn.Module:
+        return self._text.get("lm_head") or self._text.model.embed_tokens
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        layer = self.output_layer
+        return getattr(layer, "as_linear", layer)(hidden)
