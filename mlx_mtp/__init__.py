@@ -1,1 +1,26 @@
-"""Multi-token-prediction speculative decoding on MLX."""
+"""Multi-token-prediction speculative decoding on MLX, in place of mlx-lm's three functions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import MTPError, require_mlx
+
+if TYPE_CHECKING:
+    from .api import generate, stream_generate
+    from .loading import load
+
+__all__ = ["MTPError", "generate", "load", "stream_generate"]
+
+# Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
+_HOMES = {"generate": ".api", "stream_generate": ".api", "load": ".loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_mlx()
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,68 @@
+"""The `mlx_mtp` command. Each subcommand imports MLX only when it runs."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from ..errors import MTPError, first_line
+from .generate import generate
+
+__all__ = ["main"]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="mlx-mtp")
+def cli() -> None:
+    """Multi-token-prediction speculative decoding on MLX."""
+
+
+cli.add_command(generate)
+
+
+def main() -> NoReturn:
+    """Run the command, and end any failure that a user can cause with one line."""
+    log = logging.getLogger("mlx_mtp")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Or transformers would say that it found no PyTorch, and that a long prompt is long.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        with cli.make_context("mlx_mtp", sys.argv[1:]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.exceptions.NoArgsIsHelpError as usage:
+        click.echo(usage.format_message(), err=True)
+        sys.exit(2)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "mlx_mtp"
+        _fail(f"{error.format_message().rstrip('.')}; see '{command} --help'", 2)
+    except MTPError as error:
+        _fail(str(error), 1)
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _leave(128 + signal.SIGPIPE)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cure = "make room on the disk" if full else "check the path and its permissions"
+        _fail(f"{first_line(error)}; {cure}", 1)
+    sys.exit(0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"error: {' '.join(message.splitlines())}", err=True)
+    _leave(status)
+
+
+def _leave(status: int) -> NoReturn:
+    # Python flushes stdout as it exits, which would fail again on a closed pipe or a full disk.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)

@@ -1,0 +1,59 @@
+"""`mlx_mtp generate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import MTPError, require_mlx
+from . import options
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """mlx-lm's --extra-eos-token takes several values, which click has no form for."""
+        flag, spread = "--extra-eos-token", list[str]()
+        for arg in args:
+            spread += [flag, arg] if spread[-2:-1] == [flag] and arg[:1] != "-" else [arg]
+        return super().parse_args(ctx, spread)
+
+
+@click.command(cls=_Command)
+@options.model_options
+@click.option("--prompt", "-p", default="hello", help="The message; '-' reads standard input.")
+@click.option("--system-prompt", help="A system message for the chat template.")
+@click.option("--prefill-response", help="Text that the reply starts with.")
+@click.option("--ignore-chat-template", is_flag=True, help="Use the prompt as it is.")
+@click.option("--use-default-chat-template", is_flag=True, hidden=True, expose_value=False)
+@click.option(
+    "--chat-template-config", type=options.json_object, metavar="JSON", help="Template arguments."
+)
+@click.option("--max-tokens", "-m", default=100, show_default=True, help="-1 for no limit.")
+@click.option("--stop", multiple=True, help="End before this text. May be repeated.")
+@click.option("--extra-eos-token", multiple=True, help="Further tokens that end the text.")
+@options.drafting_options
+@options.sampling_options
+@options.cache_options
+@click.option("--prompt-cache-file", metavar="FILE", help="A file from mlx_lm.cache_prompt.")
+@click.option("--quantize-activations", "-qa", is_flag=True, help="As in mlx-lm.")
+@click.option("--draft-model", hidden=True)
+@click.option("--verbose", type=bool, default=True, help="False prints only the text.")
+@click.option("--show-drafts", is_flag=True, help="Colour the tokens from accepted drafts.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the text.")
+@click.option(
+    "--trace", type=click.Path(dir_okay=False, path_type=Path), help="Write a JSON line per cycle."
+)
+def generate(
+    verbose: bool, show_drafts: bool, as_json: bool, trace: Path | None, **flags: Any
+) -> None:
+    """Generate text. It goes to standard output, and statistics to standard error."""
+    if flags.pop("draft_model"):
+        raise MTPError("--draft-model is not supported, since the MTP head drafts; leave it out")
+    require_mlx()
+    from .output import print_json, print_text, traced
+    from .request import responses_for
+
+    with traced(responses_for(flags), trace) as responses:
+        last = print_json(responses) if as_json else print_text(responses, show_drafts)
+    if verbose:
+        click.echo(last.summary(), err=True)

@@ -1,0 +1,104 @@
+"""Options and value types that several commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def depth(text: str) -> int | str:
+    if text.lower() == "auto":
+        return "auto"
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a depth: use auto, or 0 or more drafts")
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError('it must be a JSON object, such as {"key": 1}')
+    return value
+
+
+def logit_bias(text: str) -> dict[int, Any]:
+    return {int(token): bias for token, bias in json_object(text).items()}
+
+
+model_options = together(
+    click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
+    click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
+    click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
+)
+
+drafting_options = together(
+    click.option(
+        "--depth",
+        "--num-draft-tokens",
+        "--spec-draft-n-max",
+        "depth",
+        type=depth,
+        default="auto",
+        show_default=True,
+        metavar="auto|N",
+        help="Drafts per cycle; 0 is plain decoding.",
+    ),
+    click.option(
+        "--drafter",
+        type=click.Choice(["auto", "mtp", "ngram"], case_sensitive=False),
+        default="auto",
+        help="Where drafts come from: the head, earlier text, or both.",
+    ),
+    click.option(
+        "--kernels",
+        type=click.Choice(["auto", "stock"], case_sensitive=False),
+        default="auto",
+        help="'stock' uses none of mlx_mtp's kernels.",
+    ),
+)
+
+sampling_options = together(
+    click.option("--temp", type=float, help="Temperature; the default of 0 is greedy."),
+    click.option("--top-p", type=float, help="Keep the likeliest tokens up to this probability."),
+    click.option("--top-k", type=int, help="Keep this many of the likeliest tokens."),
+    click.option("--min-p", type=float, help="Drop tokens under this share of the likeliest."),
+    click.option("--min-tokens-to-keep", type=int, help="Tokens that --min-p cannot drop."),
+    click.option("--xtc-probability", type=float, help="Chance of excluding the top choices."),
+    click.option("--xtc-threshold", type=float, help="Probability that makes a top choice."),
+    click.option("--seed", type=int, help="One seed gives one text, at any depth."),
+    click.option("--logit-bias", type=logit_bias, metavar="JSON", help='Such as {"42": -5}.'),
+    *(
+        option
+        for kind in ("repetition", "presence", "frequency")
+        for option in (
+            click.option(f"--{kind}-penalty", type=float, help="As in mlx-lm."),
+            click.option(f"--{kind}-context-size", type=int, help="Tokens it sees. [default: 20]"),
+        )
+    ),
+)
+
+cache_options = together(
+    click.option("--prefill-step-size", type=int, help="Prompt tokens per pass. [default: 2048]"),
+    click.option("--max-kv-size", type=int, help="Keep only so many tokens in the KV cache."),
+    click.option("--kv-bits", type=int, help="Quantise the KV cache to this many bits."),
+    click.option("--kv-group-size", type=int, help="Its group size. [default: 64]"),
+    click.option("--quantized-kv-start", type=int, help="Tokens before it starts. [default: 5000]"),
+)

@@ -1,0 +1,10 @@
+"""The decode loop and what hangs off it. It knows no family and no device."""
+
+from .drafting import Drafting
+from .loop import decode
+from .options import Options
+from .sequence import Sequence
+from .stats import Stats
+from .text import TextStream
+
+__all__ = ["Drafting", "Options", "Sequence", "Stats", "TextStream", "decode"]

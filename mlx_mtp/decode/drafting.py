@@ -1,0 +1,140 @@
+"""Joins the drafters, the controller and the statistics, and times each cycle."""
+
+import logging
+import time
+
+import mlx.core as mx
+
+from ..drafters import Drafter, HeadDrafter, NgramDrafter
+from ..errors import MTPError
+from ..models import Caches, Target
+from ..sampling import Pick, Sampler
+from .controller import PLAIN, Choice, Controller, Memory
+from .options import Options
+from .stats import Cycle, Stats
+
+log = logging.getLogger("mlx_mtp")
+
+LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
+MAX_CONSUMER_SHARE = (
+    0.25  # of a cycle; the device works on meanwhile, so longer pauses hide its time
+)
+
+
+class Drafting:
+    def __init__(
+        self, target: Target, sampler: Sampler, caches: Caches, prompt: list[int], options: Options
+    ) -> None:
+        self.stats = Stats(target.kernels.name)
+        drafters, self.stats.mtp_off = _drafters(target, sampler, caches, prompt, options)
+        self._drafters = {drafter.name: drafter for drafter in drafters}
+        self._memory = target.attachment.learnt.setdefault("controller", Memory())
+        fixed = None if options.depth == "auto" else int(options.depth)
+        self._controller = Controller(self._memory, caches.length + len(prompt), fixed)
+        self._picked = 0
+        self._choice: Choice | None = None
+        self._drafts: mx.array | None = None
+        self._began = self._paused = 0.0
+        self._timed = False
+        self._unreported: list[tuple[Cycle, mx.array | None]] = []
+
+    def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
+        for drafter in self._drafters.values():
+            drafter.prefill(hidden, following)
+
+    def propose(
+        self, hidden: mx.array | None, picks: list[Pick], max_depth: int
+    ) -> mx.array | None:
+        """End the cycle that gave `picks`, and queue the next one's drafts, if it has any."""
+        self._end_cycle(len(picks) - 1)
+        self._picked += len(picks)
+        for drafter in self._drafters.values():
+            drafter.read(hidden, picks)
+
+        choice = self._choose(max_depth)
+        if choice.depth and picks[-1].known_id is None:
+            # A plain pass is still running. Its token may change the odds, and its time is its own.
+            _ = picks[-1].id
+            choice = self._choose(max_depth)
+            self._choice = None
+        # A plain cycle's time is only seen while the passes follow one another without a gap.
+        self._timed = bool(choice.depth) or self._choice == PLAIN
+        self._choice, self._began, self._paused = choice, time.perf_counter(), 0.0
+        drafts = None
+        if choice.drafter:
+            drafts = self._drafters[choice.drafter].propose(choice.depth)
+            mx.async_eval(drafts)
+        self._unreported.append((Cycle(self._picked, choice.drafter, []), drafts))
+        return drafts
+
+    def count(self, pick: Pick, generated: int) -> None:
+        """Enter a token into the statistics as it is handed over, so that a stop cuts them too."""
+        stats = self.stats
+        if self._unreported and self._unreported[0][0].position < generated:
+            cycle, drafts = self._unreported.pop(0)
+            cycle.drafts = [] if drafts is None else drafts.tolist()  # type: ignore[assignment]
+            stats.trace.append(cycle)
+            stats.cycles += 1
+            stats.drafted += len(cycle.drafts)
+            cycle.ms = cycle.ms or self._elapsed() * 1000
+        if pick.from_draft:
+            stats.trace[-1].accepted += 1
+            stats.accepted += 1
+
+    def pause(self, seconds: float) -> None:
+        """The consumer held the generator for so long."""
+        self._paused += seconds
+
+    def leave(self, caches: Caches) -> None:
+        for drafter in self._drafters.values():
+            drafter.leave(caches)
+
+    def _choose(self, max_depth: int) -> Choice:
+        odds = {name: drafter.odds() for name, drafter in self._drafters.items()}
+        return self._controller.choose(odds, max_depth)
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._began - self._paused
+
+    def _end_cycle(self, accepted: int) -> None:
+        if self._choice is None:
+            return
+        seconds = self._elapsed()
+        if self._unreported:
+            self._unreported[-1][0].ms = seconds * 1000
+        timed = self._timed and self._paused < MAX_CONSUMER_SHARE * seconds
+        self._controller.observe(self._choice, accepted, seconds if timed else None)
+        if self._choice.drafter == HeadDrafter.name and self._memory.note_first_draft(accepted > 0):
+            log.warning(
+                "Hardly any of the head's drafts are accepted, so it may belong to another model; "
+                "name this model's own with --head."
+            )
+
+
+def _drafters(
+    target: Target, sampler: Sampler, caches: Caches, prompt: list[int], options: Options
+) -> tuple[list[Drafter], str | None]:
+    """The drafters to use, and why the head is not among them if it is not."""
+    attachment = target.attachment
+    if options.depth == 0:
+        return [], "the depth is 0"
+    if options.drafter == "mtp" and attachment.head is None:
+        raise MTPError(f"cannot draft with MTP: {attachment.why_no_head}")
+    if caches.obstacle:
+        why = f"this model's {caches.obstacle} cannot be rolled back"
+        if (options.depth, options.drafter) != ("auto", "auto"):
+            raise MTPError(f"cannot draft: {why}; use depth 0")
+        return [], _said_once(target, f"{attachment.why_no_head} (and {why})")
+    if options.drafter == "ngram":
+        return [NgramDrafter(prompt)], "the drafter is ngram"
+    copier = [NgramDrafter(prompt, LONG_MATCH)] if options.drafter == "auto" else []
+    if attachment.head is None:
+        return [*copier], _said_once(target, attachment.why_no_head)
+    return [HeadDrafter(target, sampler, caches), *copier], None
+
+
+def _said_once(target: Target, why: str) -> str:
+    if target.attachment.learnt.get("said") != why:
+        target.attachment.learnt["said"] = why
+        log.warning("MTP is off: %s.", why)
+    return why

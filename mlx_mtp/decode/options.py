@@ -1,0 +1,48 @@
+"""The options of one generation, other than sampling's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import MTPError, require_number
+
+MAX_DEPTH = 15  # the few-row kernels take up to 16 rows
+DRAFTERS = ("auto", "mtp", "ngram")
+
+
+@dataclass
+class Options:
+    max_tokens: int = 256
+    depth: int | str = "auto"
+    drafter: str = "auto"
+    stop: str | Sequence[str] | None = None
+    prompt_cache: list[Any] | None = None
+    prefill_step_size: int = 2048
+    max_kv_size: int | None = None
+    kv_bits: int | None = None
+    kv_group_size: int = 64
+    quantized_kv_start: int = 5000
+    prompt_progress_callback: Callable[[int, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        require_number("max_tokens", self.max_tokens, -1, whole=True)
+        if self.max_tokens == 0:
+            raise MTPError("max_tokens is 0; use 1 or more, or -1 for no limit")
+        if self.depth != "auto" and self.depth not in range(MAX_DEPTH + 1):
+            raise MTPError(f"depth is {self.depth!r}; use 'auto' or a number from 0 to {MAX_DEPTH}")
+        if self.drafter not in DRAFTERS:
+            raise MTPError(f"drafter is {self.drafter!r}; use one of {', '.join(DRAFTERS)}")
+        if not all(isinstance(stop, str) and stop for stop in self.stops):
+            raise MTPError("a stop string is empty or not text; give each at least one character")
+        require_number("prefill_step_size", self.prefill_step_size, 1, whole=True)
+        require_number("quantized_kv_start", self.quantized_kv_start, 0, whole=True)
+        if self.kv_bits not in (None, 2, 3, 4, 5, 6, 8):
+            raise MTPError(f"kv_bits is {self.kv_bits!r}; use 2, 3, 4, 5, 6 or 8")
+        if self.kv_group_size not in (32, 64, 128):
+            raise MTPError(f"kv_group_size is {self.kv_group_size!r}; use 32, 64 or 128")
+        if self.max_kv_size is not None:
+            require_number("max_kv_size", self.max_kv_size, 8, whole=True)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

@@ -1,0 +1,56 @@
+"""What a generation's drafting did."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Cycle:
+    """One pass of the model. `drafts[i]` was the guess at generated token `position + i`."""
+
+    position: int
+    drafter: str | None
+    drafts: list[int]
+    accepted: int = 0
+    ms: float = 0.0
+
+
+@dataclass
+class Stats:
+    """Running totals, shared by all the responses of one call."""
+
+    backend: str
+    mtp_off: str | None = None  # why the head does not draft, if it does not
+    cycles: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    trace: list[Cycle] = field(default_factory=list, repr=False)
+
+    @property
+    def depths(self) -> dict[int, int]:
+        """How many cycles ran at each depth."""
+        return dict(sorted(Counter(len(cycle.drafts) for cycle in self.trace).items()))
+
+    @property
+    def acceptance(self) -> list[float]:
+        """By draft position: of the cycles that drafted so far, the share that kept that draft."""
+        shares = []
+        for position in range(max(self.depths, default=0)):
+            reached = [cycle for cycle in self.trace if len(cycle.drafts) > position]
+            shares.append(sum(cycle.accepted > position for cycle in reached) / len(reached))
+        return shares
+
+    def summary(self) -> str:
+        """The lines that follow a generation."""
+        lines = [f"MTP is off: {self.mtp_off}"] if self.mtp_off else []
+        if self.drafted:
+            by_position = " ".join(f"{share:.0%}" for share in self.acceptance)
+            lines.append(
+                f"Drafts: {self.accepted} of {self.drafted} accepted; by position: {by_position}"
+            )
+        elif self.cycles and not self.mtp_off:
+            lines.append("Drafts: none, since none was expected to pay")
+        if self.cycles:
+            depths = ", ".join(f"{count} at depth {depth}" for depth, count in self.depths.items())
+            lines.append(f"Cycles: {depths}")
+        return "\n".join([*lines, f"Kernels: {self.backend}"])

@@ -1,0 +1,102 @@
+"""Drafts with the model's MTP head."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache
+
+from ..kernels import TailCache
+from ..models import Caches, DraftOutput, Target, rows_of, weight_of
+from ..sampling import Pick, Sampler
+from .base import Drafter
+
+MAX_BACKLOG = 256  # passes held unread while nothing is drafted
+MAX_STEP_ROWS = 4  # beyond this, only the last row goes through the whole layer
+
+# Token ids run roughly from common to rare, so the first rows of a large output matrix serve most
+# text at a fraction of the cost. Text that strays beyond them more often gets the whole matrix.
+COMMON_TOKENS = 65536
+MAX_RARE_SHARE, RARE_SHARE_MEMORY = 0.05, 64
+
+# The head's cache and the model's length at its end, by the last cache of a caller's prompt_cache.
+_left_behind: WeakKeyDictionary[Any, tuple[Any, KVCache, int]] = WeakKeyDictionary()
+
+
+class HeadDrafter(Drafter):
+    """Row `i` of the head's cache comes from the model's state at `i` and the token at `i + 1`."""
+
+    name = "mtp"
+
+    def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
+        assert target.attachment.head is not None
+        self._target, self._head, self._sampler = target, target.attachment.head, sampler
+        self._length = caches.length
+        self._cache = KVCache()
+        head, cache, length = _left_behind.pop(caches.layers[-1], (None, None, 0))
+        if head is self._head:
+            cache.trim(max(0, length - self._length))
+            self._cache = cache
+        self._states: list[mx.array] = []
+        self._picks: list[Pick] = []
+        self._rare_share = 0.0
+
+    def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
+        assert hidden is not None
+        self._run(mx.array(following, mx.uint32), hidden)
+        mx.async_eval(self._cache.state)
+        self._note(following[-RARE_SHARE_MEMORY:])
+
+    def read(self, hidden: mx.array | None, picks: Sequence[Pick]) -> None:
+        assert hidden is not None
+        if len(self._states) >= MAX_BACKLOG:
+            self._run(*self._take_backlog())
+            mx.async_eval(self._cache.state)
+        self._states.append(hidden[:, : len(picks)])
+        self._picks += picks
+
+    def propose(self, depth: int) -> mx.array:
+        tokens, states = self._take_backlog()
+        if len(tokens) > MAX_STEP_ROWS:
+            self._run(tokens[:-1], states[:, :-1])
+            tokens, states = tokens[-1:], states[:, -1:]
+        state = self._run(tokens, states)[:, -1:]
+        output, tail = self._output(), TailCache(self._cache)
+        drafts: list[mx.array] = []
+        while True:
+            if output is None:
+                drafts.append(self._sampler.guess_from(self._target.logits(state[0]), None, drafts))
+            else:
+                drafts.append(self._sampler.guess(state[0], *output, drafts))
+            if len(drafts) == depth:
+                return mx.concatenate(drafts)
+            state = self._head(self._target.embed(drafts[-1]), state, tail)
+
+    def leave(self, caches: Caches) -> None:
+        if self._states:
+            self._run(*self._take_backlog())
+        mx.eval(self._cache.state)
+        _left_behind[caches.layers[-1]] = self._head, self._cache, self._length
+
+    def _run(self, tokens: mx.array, states: mx.array) -> mx.array:
+        """Append to the head's cache. Unless the result is used, only keys and values are made."""
+        self._length += len(tokens)
+        return self._head(self._target.embed(tokens), states, self._cache)
+
+    def _take_backlog(self) -> tuple[mx.array, mx.array]:
+        picks, states, self._picks, self._states = self._picks, self._states, [], []
+        self._note([pick.known_id for pick in picks if pick.known_id is not None])
+        return mx.concatenate([pick.token for pick in picks]), mx.concatenate(states, axis=1)
+
+    def _note(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._rare_share += ((token >= COMMON_TOKENS) - self._rare_share) / RARE_SHARE_MEMORY
+
+    def _output(self) -> DraftOutput | None:
+        if trimmed := self._target.attachment.draft_output:
+            return trimmed
+        weight = weight_of(self._target.output_layer)
+        if weight and len(weight.matrix) > COMMON_TOKENS and self._rare_share < MAX_RARE_SHARE:
+            weight = rows_of(weight, slice(COMMON_TOKENS))
+        return DraftOutput(weight) if weight else None

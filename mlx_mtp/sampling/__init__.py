@@ -1,0 +1,6 @@
+"""Picks the model's tokens, and lets a drafter guess them with the same noise."""
+
+from .sampler import Pick, Sampler
+from .settings import Settings, make_settings
+
+__all__ = ["Pick", "Sampler", "Settings", "make_settings"]

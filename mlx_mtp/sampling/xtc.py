@@ -1,0 +1,24 @@
+"""XTC: now and then, exclude the likeliest tokens."""
+
+import math
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..kernels import PickRule, filtered
+
+
+class Xtc(NamedTuple):
+    probability: float
+    threshold: float
+    spared: tuple[int, ...]
+
+    def apply(self, logprobs: mx.array, rule: PickRule, coins: list[float]) -> mx.array:
+        """Run the filters that mlx-lm runs before top-k. `coins` are uniform, one per row."""
+        logprobs = filtered(logprobs, rule._replace(top_k=0))
+        shares = mx.softmax(logprobs, axis=-1)
+        least_likely = mx.where(shares > self.threshold, shares, math.inf).min(-1, keepdims=True)
+        excluded = (shares > least_likely) & (mx.array(coins)[:, None] < self.probability)
+        if self.spared:
+            excluded[:, list(self.spared)] = False
+        return mx.where(excluded, -math.inf, logprobs)
