@@ -1,6 +1,13 @@
 import os
 
+import mlx_lm
 import pytest
+import tiny
+
+import mlx_mtp
+
+# Checking and timing the kernels on first use has tests of its own.
+os.environ["MLX_MTP_CHECK"] = "0"
 
 
 def pytest_sessionfinish(session):
@@ -9,3 +16,42 @@ def pytest_sessionfinish(session):
     if os.environ.get("CI") and reporter.stats.get("skipped"):
         reporter.write_line("\nerror: tests were skipped, which CI does not allow", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def qwen_folder(tmp_path_factory):
+    return tiny.write_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session", params=["llama", "qwen"])
+def folder(request):
+    """Each family's checkpoint in turn, in float32. Copy it before changing it."""
+    return request.getfixturevalue(f"{request.param}_folder")
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    """`(model, tokenizer)`, shared by all tests: load your own to change either."""
+    return mlx_mtp.load(llama_folder)
+
+
+@pytest.fixture(scope="session")
+def qwen(qwen_folder):
+    return mlx_mtp.load(qwen_folder)
+
+
+@pytest.fixture(scope="session")
+def loaded(folder):
+    """Each family's `(model, tokenizer)` in turn."""
+    return mlx_mtp.load(folder)
+
+
+@pytest.fixture(scope="session")
+def stock(folder):
+    """The same checkpoint as `loaded`, as mlx-lm loads it."""
+    return mlx_lm.load(str(folder))
