@@ -49,7 +49,7 @@ class _Window:
 
     def keep(self, count: int) -> None:
         cache, extra = self.cache, self.cache.offset - self.start - count
-        if extra > 0 and self.before and count == 0:
+        if self.before and count == 0:
             cache.state = self.before
         elif extra > 0:
             cache.trim(extra)
@@ -85,7 +85,8 @@ def _rollback(cache: Any) -> _Rollback:
         return cache
     if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache):
         return _Trim(cache)
-    return _Window(cache) if type(cache) is RotatingKVCache else _Snapshot(cache)
+    # Over several rows mlx-lm's mask hides the first tokens, which `max_kv_size` has a window keep.
+    return _Window(cache) if type(cache) is RotatingKVCache and not cache.keep else _Snapshot(cache)
 
 
 class Caches:
