@@ -61,11 +61,19 @@ def _in_folder(folder: Path) -> StoredHead | None:
     config = read_json(folder / "config.json")
     if str(config.get("model_type")).endswith("_mtp"):  # mlx-vlm's head-only layout
         return _in_files(shards(folder), folder, bare=True, shifted=True)
-    named = config.get("mlx_lm_extra_tensors", {}).get("mtp_file")
+    named = (config.get("mlx_lm_extra_tensors") or {}).get("mtp_file")
     sides = [folder / name for name in (named, *SIDE_FILES) if name and (folder / name).is_file()]
-    return _in_files(shards(folder), folder) or (
+    return _in_files(shards(folder), folder, shifted=False if _official(folder) else None) or (
         _in_files(sides[:1], sides[0], bare=True) if sides else None
     )
+
+
+def _official(folder: Path) -> bool:
+    """By the index, since of a head's repo only the head's own shards are fetched."""
+    listed = read_json(folder / INDEX).get("weight_map", {})
+    # Conversions rename the trunk, and some carry their source's index over other files.
+    named = any(name.startswith("model.language_model.") for name in listed)
+    return named and {shard.name for shard in shards(folder)} <= set(listed.values())
 
 
 def _in_files(

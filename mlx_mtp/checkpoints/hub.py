@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +20,8 @@ TIMEOUT_SECONDS = 15
 
 def locate(name: str | Path, patterns: Sequence[str], revision: str | None = None) -> Path:
     """`name` if it exists here, else the Hub's cached copy of the files that match `patterns`."""
-    path, name = Path(name).expanduser(), str(name)
+    name = str(name)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
     if name and path.exists():
         return path
     try:
@@ -51,8 +54,10 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     missing = [file for file in files if not isinstance(paths[file], str)]
     if missing:
         log.info("Fetching %s...", name)
-    for file in missing:
-        paths[file] = hub.hf_hub_download(name, file, revision=revision)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not enough free disk space")  # an error will say so
+        for file in missing:
+            paths[file] = hub.hf_hub_download(name, file, revision=revision)
     return Path(str(paths[files[0]])).parents[files[0].count("/")]
 
 

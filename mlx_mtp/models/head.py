@@ -39,12 +39,16 @@ def build_head(family: Family, args: Any, stored: StoredHead, dtype: mx.Dtype) -
     tensors = dict(stored.tensors)
 
     def stored_format(path: str, module: nn.Module) -> dict[str, Any] | bool:
-        packed = f"{path}.scales" in tensors and f"{path}.weight" in tensors
-        return packed and infer_quant_config(path, module, tensors)
+        if f"{path}.scales" not in tensors or f"{path}.weight" not in tensors:
+            return False
+        found = infer_quant_config(path, module, tensors)
+        if not (found["bits"] and found["group_size"]):  # MLX would divide by them, and crash
+            raise ValueError(path)
+        return found
 
     try:
         nn.quantize(head, class_predicate=stored_format)
-    except ValueError:
+    except (ValueError, ZeroDivisionError):
         raise stored.misfit("its quantised matrices have other widths") from None
     _check_fit(dict(tree_flatten(head.parameters())), stored)
 
