@@ -14,7 +14,7 @@ from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .decode import Drafting, Options, Sequence, Stats, TextStream, decode
-from .errors import MTPError
+from .errors import MTPError, require_utf8
 from .models import Target
 from .sampling import Sampler, make_settings
 
@@ -132,7 +132,7 @@ def _options(max_tokens: int, draft_model: Any, kwargs: dict[str, Any]) -> Optio
 def _prompt_ids(prompt: Any, tokenizer: TokenizerWrapper, vocab_size: int) -> list[int]:
     if isinstance(prompt, str):
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        prompt = tokenizer.encode(require_utf8(prompt), add_special_tokens=not has_bos)
     ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
     if not ids:
         raise MTPError("the prompt is empty; give it at least one token")

@@ -28,6 +28,15 @@ def require_number(
     raise MTPError(f"{name} is {value!r}; use {wanted}")
 
 
+def require_utf8(prompt: str) -> str:
+    """Python hands on undecodable bytes as lone surrogates, on which tokenizers fail."""
+    try:
+        prompt.encode()
+    except UnicodeError:
+        raise MTPError("the prompt is not UTF-8 text; save it as UTF-8") from None
+    return prompt
+
+
 def require_mlx() -> None:
     """On Linux, the mlx package is only a front end: an extra brings the library behind it."""
     try:

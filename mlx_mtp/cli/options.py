@@ -39,7 +39,10 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def logit_bias(text: str) -> dict[int, Any]:
-    return {int(token): bias for token, bias in json_object(text).items()}
+    biases = json_object(text)
+    if not all(token.isdecimal() for token in biases):
+        raise ValueError('each key must be a token id, as in {"42": -5}')
+    return {int(token): bias for token, bias in biases.items()}
 
 
 model_options = together(

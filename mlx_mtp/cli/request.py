@@ -9,7 +9,7 @@ from mlx_lm.models.cache import load_prompt_cache
 
 from ..api import Response, stream_generate
 from ..decode import Options
-from ..errors import MTPError, first_line
+from ..errors import MTPError, first_line, require_utf8
 from ..loading import load
 from .options import DEFAULT_MODEL
 
@@ -44,22 +44,20 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
             "--system-prompt, --prefill-response and --chat-template-config need a chat template, "
             "and none is in use; put their text into --prompt"
         )
-    ids = tokenizer.encode(text, add_special_tokens=not templated)
+    ids = tokenizer.encode(require_utf8(text), add_special_tokens=not templated)
     yield from stream_generate(model, tokenizer, ids, **flags)
 
 
 def _prompt_text(flag: str) -> str:
-    try:
-        if flag == "-":
-            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as source:
-                text = source.read()
-        else:
-            text = flag.replace("\\n", "\n").replace("\\t", "\t").encode().decode()
-    except UnicodeError:
-        raise MTPError("the prompt is not UTF-8 text; save it as UTF-8") from None
+    if flag == "-":
+        stdin = sys.stdin.fileno()
+        with open(stdin, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as source:
+            text = source.read()
+    else:
+        text = flag.replace("\\n", "\n").replace("\\t", "\t")
     if not text.strip():
         raise MTPError("the prompt is empty; give some text with --prompt")
-    return text
+    return require_utf8(text)
 
 
 def _as_chat(

@@ -1,6 +1,6 @@
 """The options of one generation, other than sampling's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,4 +45,6 @@ class Options:
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if isinstance(self.stop, Collection) and not isinstance(self.stop, str):
+            return tuple(self.stop)
+        return () if self.stop is None else (self.stop,)

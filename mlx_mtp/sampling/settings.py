@@ -97,6 +97,8 @@ def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[PickRule, 
     )
     require_number("xtc_probability", xtc.probability, 0, 1)
     require_number("xtc_threshold", xtc.threshold, 0, 0.5)
+    for token in xtc.spared:
+        require_number("a token in xtc_special_tokens", token, 0, vocab_size - 1, whole=True)
     return rule, xtc if xtc.probability and rule.temp else None
 
 
