@@ -8,6 +8,8 @@ import mlx_mtp
 
 # Checking and timing the kernels on first use has tests of its own.
 os.environ["MLX_MTP_CHECK"] = "0"
+# On some GPUs MLX would multiply float32 matrices at lower precision.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 
 def pytest_sessionfinish(session):

@@ -1,0 +1,136 @@
+"""`generate` with models from elsewhere, and with bad arguments."""
+
+import json
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import tiny
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import KVCache
+from mlx_lm.utils import _get_classes
+from scripted import run, run_mlx_lm
+from tiny import PROMPT
+
+import mlx_mtp
+from mlx_mtp import MTPError
+from mlx_mtp.checkpoints import context_size
+
+OTHER_FAMILIES = {
+    "qwen3": {"rope_theta": 10_000, "tie_word_embeddings": False},
+    "gemma3_text": {"sliding_window": 16, "sliding_window_pattern": 2},
+    "mamba": {"state_size": 8, "conv_kernel": 4, "time_step_rank": 4, "use_bias": False}
+    | {"use_conv_bias": True, "tie_word_embeddings": False},
+}
+
+
+def write_other(folder, family):
+    config = {"model_type": family, **tiny.SHAPES, **OTHER_FAMILIES[family]}
+    model, args = _get_classes(config)
+    mx.random.seed(0)
+    tensors = dict(tree_flatten(model(args.from_dict(config)).parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+def test_generate_returns_the_text_for_any_form_of_prompt(llama, capsys):
+    expected = mlx_lm.generate(*llama, PROMPT, max_tokens=12)
+    for prompt in (bytes(PROMPT).decode(), tuple(PROMPT), mx.array(PROMPT), np.array(PROMPT)):
+        assert mlx_mtp.generate(*llama, prompt, max_tokens=12) == expected
+    assert not capsys.readouterr().out
+    mlx_mtp.generate(*llama, PROMPT, max_tokens=12, verbose=True, num_draft_tokens=2)
+    printed = capsys.readouterr().out
+    assert f"\n{expected}\n" in printed and "tokens/s" in printed and "at depth 2" in printed
+
+
+def test_a_model_from_mlx_lms_loader(folder):
+    loaded = mlx_lm.load(str(folder))
+    expected = run_mlx_lm(loaded).tokens
+    ours = run(loaded, depth="auto", drafter="auto")
+    assert ours.tokens == expected and "mlx_mtp.load" in ours.stats.mtp_off
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_another_family_drafts_from_its_text(tmp_path, family):
+    folder = write_other(tmp_path, family)
+    loaded, stock = mlx_mtp.load(folder), mlx_lm.load(str(folder))
+    assert run(loaded, 10, depth=0).tokens == run_mlx_lm(stock, 10).tokens
+    # A random text of two letters makes for copies that are right and wrong.
+    options = {"temp": 2.0, "seed": 1, "logit_bias": {65: 50.0, 66: 50.0}}
+    ours, plain = run(loaded, drafter="ngram", **options), run(stock, depth=0, **options)
+    assert ours.mixed and ours.tokens == plain.tokens
+    np.testing.assert_allclose(ours.logprobs, plain.logprobs, atol=1e-3)
+
+
+def test_a_cache_that_cannot_roll_back_is_never_drafted_on(tmp_path):
+    loaded = mlx_mtp.load(write_other(tmp_path, "mamba"))
+    ours = run(loaded, 12, depth="auto", drafter="auto")
+    assert ours.tokens == run_mlx_lm(mlx_lm.load(str(tmp_path)), 12).tokens
+    assert "cannot be rolled back" in ours.stats.mtp_off
+    with pytest.raises(MTPError, match="use depth 0"):
+        next(mlx_mtp.stream_generate(*loaded, PROMPT, depth=3))
+
+
+def test_max_kv_size_equals_mlx_lms(tmp_path):
+    loaded = mlx_mtp.load(write_other(tmp_path, "qwen3"))
+    expected = run_mlx_lm(loaded, 60, max_kv_size=16)
+    ours = run(loaded, 60, max_kv_size=16, depth="auto", drafter="auto")
+    np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt": [tiny.VOCAB]}, "token ids from 0 to 319"),
+        ({"prompt": [{"role": "user", "content": "Hi"}]}, "apply_chat_template"),
+        ({"prompt": "caf\udce9"}, "not UTF-8"),
+        ({"prompt": [65] * 4096}, "4,096 tokens"),
+        ({"count": 0}, "max_tokens is 0"),
+        ({"count": 2.5}, "whole number"),
+        ({"depth": -1}, "depth is -1"),
+        ({"depth": 16}, "from 0 to 15"),
+        ({"num_draft_tokens": 2}, "only one"),
+        ({"drafter": "eagle"}, "auto, mtp, ngram"),
+        ({"stop": [""]}, "stop string"),
+        ({"stop": 13}, "stop string"),
+        ({"temp": -1}, "temp is -1"),
+        ({"temp": float("nan")}, "temp is nan"),
+        ({"top_p": 90}, "from 0 to 1"),
+        ({"temp": 1, "sampler": print}, "both sampler and temp"),
+        ({"logit_bias": {tiny.VOCAB: 1}}, "logit_bias names token 320"),
+        ({"xtc_special_tokens": [tiny.VOCAB]}, "xtc_special_tokens is 320"),
+        ({"repetition_penalty": -1}, "repetition_penalty is -1"),
+        ({"kv_bits": 7}, "kv_bits is 7"),
+        ({"kv_bits": 4, "kv_group_size": 128, "quantized_kv_start": 0}, "smaller kv_group_size"),
+        ({"max_kv_size": 64}, "has no effect"),
+        ({"prompt_cache": [KVCache()]}, "this model's 2 caches"),
+        ({"draft_model": object()}, "draft_model"),
+        ({"input_embeddings": object()}, "input_embeddings"),
+    ],
+)
+def test_bad_arguments_get_a_cause_and_a_cure(llama, options, cause):
+    with pytest.raises(MTPError, match=cause) as caught:
+        run(llama, **options)
+    assert "; " in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_an_unknown_keyword_is_not_ignored(llama):
+    with pytest.raises(TypeError, match="temperature"):
+        run(llama, temperature=0.5)
+
+
+@pytest.mark.parametrize(
+    "scaling, size",
+    [
+        (None, 1000),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1000}, 4000),
+        ({"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 100}, 1000),
+    ],
+)
+def test_the_context_size_counts_rope_scaling(scaling, size):
+    config = {"max_position_embeddings": 1000, "rope_scaling": scaling}
+    assert context_size(config) == context_size({"text_config": config}) == size

@@ -1,0 +1,131 @@
+"""Finding and reading heads."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import tiny
+from mlx.utils import tree_flatten
+from scripted import run
+
+import mlx_mtp
+from mlx_mtp import MTPError
+
+
+@pytest.fixture(scope="module")
+def stripped(qwen_folder, tmp_path_factory):
+    return tiny.convert(qwen_folder, tmp_path_factory.mktemp("converted") / "qwen", head=False)
+
+
+@pytest.fixture
+def copy(stripped, tmp_path):
+    return shutil.copytree(stripped, tmp_path / "copy")
+
+
+def save(path, tensors):
+    path.parent.mkdir(exist_ok=True)
+    mx.save_safetensors(str(path), tensors)
+    return path
+
+
+def shifted(tensors, only=""):
+    return {name: t + (t.ndim == 1 and only in name) for name, t in tensors.items()}
+
+
+def assert_same_parameters(ours, theirs):
+    ours, theirs = (dict(tree_flatten(module.parameters())) for module in (ours, theirs))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        np.testing.assert_allclose(np.array(tensor), np.array(theirs[name]), atol=1e-6)
+
+
+def test_a_head_in_a_converted_checkpoint_leaves_the_trunk_alone(qwen, qwen_folder, copy):
+    without = mlx_mtp.load(copy)
+    head = shifted(tiny.head_tensors(qwen_folder)).items()
+    tensors = tiny.read_tensors(copy) | {f"language_model.{name}": t for name, t in head}
+    save(copy / "model.safetensors", tensors)
+    loaded = mlx_mtp.load(copy)
+    assert_same_parameters(loaded[0], without[0])
+    assert_same_parameters(loaded[0], qwen[0])
+    assert run(loaded).drafts == run(qwen).drafts
+
+
+@pytest.mark.parametrize("converted", ["nothing", "", "pre_fc", "layers.0", "mtp.norm"])
+def test_raw_converted_and_mixed_norms_give_one_head(qwen, qwen_folder, copy, converted):
+    save(copy / "mtp.safetensors", shifted(tiny.head_tensors(qwen_folder), converted))
+    assert_same_parameters(mlx_mtp.load(copy)[0].mtp.head, qwen[0].mtp.head)
+
+
+@pytest.mark.parametrize("file", ["mtp/weights.safetensors", "optiq/mtp.safetensors", "named.st"])
+def test_other_tools_side_files(qwen, qwen_folder, copy, file):
+    save(copy / "head.safetensors", tiny.head_tensors(qwen_folder))
+    (copy / file).parent.mkdir(exist_ok=True)
+    (copy / "head.safetensors").rename(copy / file)
+    extra = {"mtp_file": file} if file == "named.st" else None
+    config = json.loads((copy / "config.json").read_text()) | {"mlx_lm_extra_tensors": extra}
+    (copy / "config.json").write_text(json.dumps(config))
+    assert_same_parameters(mlx_mtp.load(copy)[0].mtp.head, qwen[0].mtp.head)
+
+
+def test_a_quantised_head_only_folder(qwen, qwen_folder, stripped, tmp_path):
+    head = mlx_mtp.load(stripped, head=qwen_folder)[0].mtp.head
+    nn.quantize(head, group_size=32, bits=6)
+    save(tmp_path / "head/model.safetensors", dict(tree_flatten(head.parameters())))
+    (tmp_path / "head/config.json").write_text('{"model_type": "qwen3_5_mtp"}')
+    loaded = mlx_mtp.load(stripped, head=tmp_path / "head")
+    assert_same_parameters(loaded[0].mtp.head, head)
+    ours = run(loaded)
+    assert ours.mixed and ours.tokens == run(qwen).tokens
+
+
+def test_a_stripped_head_turns_mtp_off_and_says_so_once(qwen, stripped, caplog):
+    loaded = mlx_mtp.load(stripped)
+    for _ in range(2):
+        ours = run(loaded, drafter="auto")
+        assert ours.tokens == run(qwen).tokens and "stripped" in ours.stats.mtp_off
+    assert caplog.text.count("MTP is off") == 1
+    with pytest.raises(MTPError, match=r"stripped.*--head"):
+        run(loaded)
+
+
+def test_a_head_that_lacks_a_tensor_never_drafts(qwen_folder, copy):
+    tensors = tiny.head_tensors(qwen_folder)
+    del tensors["mtp.layers.0.mlp.up_proj.weight"]
+    file = save(copy / "mtp.safetensors", tensors)
+    assert "lacks layers.0.mlp.up_proj" in run(mlx_mtp.load(copy), drafter="auto").stats.mtp_off
+    with pytest.raises(MTPError, match=r"lacks layers.0.mlp.up_proj.*--head"):
+        mlx_mtp.load(copy, head=file)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"mtp.fc.weight": (128, 256)}, r"fc.weight is \(128, 256\), not \(64, 128\)"),
+        ({"mtp.layers.0.self_attn.q_norm.weight": (64,)}, "it has a tensor"),
+        ({"mtp.fc.scales": (64, 3)}, "another model"),
+        ({"mtp.fc.scales": (64, 512)}, "another model"),
+        ({"mtp.draft_vocab": (4,)}, "outside this model's vocabulary"),
+    ],
+)
+def test_a_head_of_another_shape_is_refused(llama_folder, tmp_path, change, cause):
+    changed = {name: mx.full(shape, tiny.VOCAB) for name, shape in change.items()}
+    file = save(tmp_path / "head.safetensors", tiny.head_tensors(llama_folder) | changed)
+    with pytest.raises(MTPError, match=cause):
+        mlx_mtp.load(llama_folder, head=file)
+
+
+def test_a_head_that_fits_but_is_never_right_gets_a_warning(llama_folder, tmp_path, caplog):
+    run(mlx_mtp.load(llama_folder), 160)
+    assert "another model" not in caplog.text
+    run(mlx_mtp.load(llama_folder, head=tiny.write_llama(tmp_path, seed=1)), 160)
+    assert caplog.text.count("another model") == 1
+
+
+def test_a_head_in_a_newer_format_is_refused(llama_folder, tmp_path):
+    file = tmp_path / "head.safetensors"
+    mx.save_safetensors(str(file), tiny.head_tensors(llama_folder), {"mlx_mtp_head": "2"})
+    with pytest.raises(MTPError, match="upgrade"):
+        mlx_mtp.load(llama_folder, head=file)
