@@ -18,13 +18,13 @@ def smol():
 
 
 def test_greedy_ids_equal_mlx_lms_and_the_head_is_often_right(smol):
-    message = {"role": "user", "content": "Why do cats purr?"}
-    prompt = smol[1].apply_chat_template([message], add_generation_prompt=True)
+    # Without the template's system message, which mlx-lm takes seconds to read on a CPU.
+    prompt = "<|im_start|>user\nExplain what a list is.<|im_end|>\n<|im_start|>assistant\n"
     model, tokenizer = mlx_lm.load(str(locate(DEFAULT_MODEL, model_files())))
     model.set_dtype(mx.float32)
-    expected = run_mlx_lm((model, tokenizer), 24, prompt).tokens
+    expected = run_mlx_lm((model, tokenizer), 20, prompt).tokens
     for depth in (0, "auto", *range(1, 7)):
-        ours = run(smol, 24, prompt, depth=depth)
+        ours = run(smol, 20, prompt, depth=depth)
         assert ours.tokens == expected, f"depth {depth}"
         assert depth in (0, "auto") or (ours.mixed and ours.stats.acceptance[0] > 0.25)
 

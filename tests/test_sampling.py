@@ -47,7 +47,8 @@ def test_samples_follow_the_models_distribution(llama, options):
     assert own.min() > 0
 
     # A token's place in its distribution, the likeliest first, is uniform if it was drawn from it.
-    likelier = (shares * (shares > own[:, None])).sum(axis=1)
+    scores = np.array(logits)
+    likelier = (shares * (scores > scores[np.arange(1000), ours.tokens, None])).sum(axis=1)
     places = np.sort(likelier + own * np.random.default_rng(0).random(1000))
     distance = np.abs(places - (np.arange(1000) + 0.5) / 1000).max()
     assert distance < 1.95 / 1000**0.5  # Kolmogorov's bound for p = 0.001
