@@ -17,6 +17,7 @@ from .decode import Drafting, Options, Sequence, Stats, TextStream, decode
 from .errors import MTPError, require_utf8
 from .models import Target
 from .sampling import Sampler, make_settings
+from .tuning import check_kernels
 
 Prompt = str | mx.array | Tokens[int]
 
@@ -59,6 +60,8 @@ def stream_generate(
         ids = _prompt_ids(prompt, tokenizer, target.vocab_size)
         sequence = Sequence(target, ids, options, tokenizer.eos_token_ids)
         settings = make_settings(target.vocab_size, **kwargs)
+        kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
+        check_kernels(model, kv)
         sampler = Sampler(settings, target.kernels, ids, sequence.cached)
         drafting = Drafting(target, sampler, sequence.caches, ids, options)
     text = TextStream(tokenizer.detokenizer, options.stops)

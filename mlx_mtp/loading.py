@@ -11,6 +11,7 @@ from .checkpoints import check_model_folder, context_size, find_head, locate, mo
 from .errors import MTPError, first_line
 from .kernels import select_kernels
 from .models import FAMILIES, attach, attach_head
+from .tuning import check_kernels
 
 
 def load(
@@ -70,6 +71,8 @@ def load(
         attach_head(model, stored)
     else:
         raise MTPError(f"{_unsupported(config)}; leave out --head")
+    if not lazy:
+        check_kernels(model)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 

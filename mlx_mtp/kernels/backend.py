@@ -1,6 +1,6 @@
 """What all backends share: deciding, call by call, between a kernel and stock MLX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .reference import Kernels
@@ -41,6 +41,8 @@ class Backend(Kernels):
 
     def __init__(self) -> None:
         self.plan: dict[Case, Launch | None] = {}
+        # Answers for a case that is not in the plan yet. Tuning replaces it with its verdicts.
+        self.decide: Callable[[Case], Launch | None] = self._first_launch
 
     def launches(self, case: Case) -> Sequence[Launch]:
         """The settings worth trying, the likeliest to win first. Empty if no kernel takes it."""
@@ -48,6 +50,10 @@ class Backend(Kernels):
 
     def choose(self, case: Case) -> Launch | None:
         """The settings to run `case` with, or None for stock MLX."""
-        if case not in self.plan:
-            self.plan[case] = next(iter(self.launches(case)), None)
-        return self.plan[case]
+        try:
+            return self.plan[case]
+        except KeyError:
+            return self.plan.setdefault(case, self.decide(case))
+
+    def _first_launch(self, case: Case) -> Launch | None:
+        return next(iter(self.launches(case)), None)

@@ -13,7 +13,7 @@ log = logging.getLogger("mlx_mtp")
 
 
 def select_kernels(choice: str = "auto") -> Kernels:
-    """The backend for `--kernels auto`, or the stock operations for `stock`."""
+    """A backend for one model, or with `stock` the stock operations."""
     if choice not in ("auto", "stock"):
         raise MTPError(f"kernels is {choice!r}; use 'auto' or 'stock'")
     if choice == "stock":
@@ -23,19 +23,25 @@ def select_kernels(choice: str = "auto") -> Kernels:
     return _cpu() if sys.platform == "linux" else Kernels()
 
 
-@functools.cache
 def _metal() -> Kernels:
     from .metal import MetalKernels
 
     return MetalKernels()
 
 
-@functools.cache
 def _cpu() -> Kernels:
+    from .cpu import CpuKernels
+
+    return CpuKernels() if _cpu_builds() else Kernels()
+
+
+@functools.cache
+def _cpu_builds() -> bool:
     from .cpu import BuildError, CpuKernels
 
     try:
-        return CpuKernels()
+        CpuKernels()
     except BuildError as error:
         log.warning("Using stock MLX, which is far slower on a CPU: %s.", error)
-        return Kernels()
+        return False
+    return True

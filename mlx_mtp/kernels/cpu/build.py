@@ -7,8 +7,8 @@ import importlib.util
 import logging
 import os
 import platform
-import re
 import shlex
+import shutil
 import subprocess
 import sysconfig
 import tempfile
@@ -22,6 +22,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from ...files import atomic_path, cache_folder
+from ...machine import cpu_fact
 
 log = logging.getLogger("mlx_mtp")
 
@@ -33,17 +34,20 @@ COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-
 # On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+GET_COMPILER = "install g++ 12 or later, or name one in CXX"
 
 
 class BuildError(Exception):
     """The kernels cannot be had. The message names the cause and the cure."""
 
 
+@functools.cache
 def load_kernels(target: str = NATIVE) -> tuple[ctypes.CDLL, str]:
     """The kernel library for the compiler's `target` flag, and a hash of what it was made from."""
     sources = [*KERNEL_SOURCES, *sorted(HERE.glob("*.h"))]
     flags = [*KERNEL_FLAGS, *target.split()]
-    version = _digest(sources, *flags, _processor_features())
+    # The processor is part of the key, since machines may share a home folder.
+    version = _digest(sources, *flags, cpu_fact("flags", "Features"))
     path = _built(f"kernels-{version}.so", KERNEL_SOURCES, flags, [])
     return _opened(path, ctypes.CDLL), version
 
@@ -92,12 +96,6 @@ def _import_bridge(path: str) -> ModuleType:
     return module
 
 
-def _processor_features() -> str:
-    """Part of the cache key, since machines may share a home folder."""
-    found = re.search(r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return found[0] if found else platform.machine()
-
-
 def _digest(files: Sequence[Path], *facts: str) -> str:
     text = "\0".join([*(file.read_text() for file in files), *facts])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -114,15 +112,19 @@ def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list
     path = cache_folder() / "cpu" / name
     if path.exists():
         return path
+    compiler = [*_compiler(), *COMMON_FLAGS, "-w"]
     log.info("Compiling the CPU %s (once)...", name.partition("-")[0])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as work, atomic_path(path) as partial:
             objects = [f"{work}/{source.stem}.o" for source in sources]
-            jobs = ([*flags, "-c", str(s), "-o", o] for s, o in zip(sources, objects, strict=True))
+            jobs = (
+                [*compiler, *flags, "-c", str(s), "-o", o]
+                for s, o in zip(sources, objects, strict=True)
+            )
             with ThreadPoolExecutor() as pool:
                 list(pool.map(_compile, jobs))
-            _compile(["-shared", *objects, *libraries, "-o", str(partial)])
+            _compile([*compiler, "-shared", *objects, *libraries, "-o", str(partial)])
     except OSError as error:
         raise BuildError(
             f"cannot write to {path.parent} ({error.strerror}); make room or set MLX_MTP_CACHE"
@@ -130,17 +132,17 @@ def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list
     return path
 
 
-def _compile(arguments: list[str]) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    cure = "install g++ 12 or later, or name one in CXX"
-    try:
-        done = subprocess.run(
-            [*compiler, *COMMON_FLAGS, "-w", *arguments], capture_output=True, text=True
-        )
-    except OSError:
-        raise BuildError(f"found no C++ compiler; {cure}") from None
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(command[0]):
+        raise BuildError(f"found no C++ compiler; {GET_COMPILER}")
+    return command
+
+
+def _compile(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if "No space left" in done.stderr:
+        raise BuildError("the disk is full; make room and run this again")
     if done.returncode:
-        if "No space left" in done.stderr:
-            raise BuildError("the disk is full; make room and run this again")
         reason = next((line for line in done.stderr.splitlines() if "error" in line), "no message")
-        raise BuildError(f"{compiler[0]} failed ({reason.strip()}); {cure}")
+        raise BuildError(f"{command[0]} failed ({reason.strip()}); {GET_COMPILER}")

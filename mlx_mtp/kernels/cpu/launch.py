@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
-from ..backend import Backend, Case, Launch, context_band, row_band
+from ..backend import Backend, Case, Launch, row_band
 from ..operands import DeltaRows, Norm, PickRule, TailCache, Weight
 from ..reference import Rope
 from .build import NATIVE, load_bridge, load_kernels
@@ -118,8 +118,7 @@ class CpuKernels(Backend):
             uniform = held <= {queries.dtype} and queries.dtype == keys.dtype == values.dtype
             shape = (queries.dtype, head_size, width, keys.shape[-1], values.shape[-1])
             if uniform:
-                case = Case("attention", shape, row_band(rows), context_band(position))
-                launch = self.choose(case)
+                launch = self.choose(Case("attention", shape, row_band(rows)))
         if not launch:
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 

@@ -1,0 +1,102 @@
+"""Turns a recorded call into one that can run alone: the model's own weights, random inputs."""
+
+import copy
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache, QuantizedKVCache
+
+from ..backend import CONTEXT_BANDS
+from ..operands import DeltaRows, PickRule, TailCache, Weight
+
+Arguments = tuple[Any, ...]
+
+_KEY = mx.array([0, 2026], mx.uint32)  # MLX's own generator belongs to the user
+_PERIOD = 65521  # a prime, so that no two rows repeat each other
+
+
+def noise(shape: tuple[int, ...], dtype: mx.Dtype, seed: int = 0) -> mx.array:
+    """Normal values. Long runs repeat, since drawing millions takes a CPU seconds."""
+    size = mx.zeros(shape).size
+    values = mx.random.normal((min(size, _PERIOD),), key=_KEY + seed).astype(dtype)
+    return mx.tile(values, -(-size // len(values)))[:size].reshape(shape)
+
+
+def example(op: str, args: Arguments) -> Arguments:
+    """Recorded activations would need the whole model to run, so none of them is kept."""
+    first, *rest = args
+    if op == "gated_delta":
+        return _gated_delta(first, *rest[2:4])
+    x = noise(first.shape, first.dtype)
+    if op == "linear" and len(rest) == 3 and rest[2] is not None:
+        rest[2] = noise(rest[2].shape, rest[2].dtype, 1)
+    elif op == "attention":
+        keys, values, _, size, *rest = rest
+        cache = _filled(
+            KVCache(), (1, keys.shape[-1] // size, CONTEXT_BANDS[0] - 40, size), x.dtype
+        )
+        rest = [noise(keys.shape, x.dtype, 1), noise(values.shape, x.dtype, 2), cache, size, *rest]
+    elif op == "attend":
+        rest = list(with_context(args, max(rest[2].offset, CONTEXT_BANDS[0] - 3))[1:])
+    elif op == "pick":
+        x, rest[0] = 3 * x, PickRule(0.8, top_p=0.95, top_k=min(40, x.shape[-1] - 1))
+    return x, *rest
+
+
+def with_context(args: Arguments, tokens: int) -> Arguments:
+    """A call of `attend` on a cache of so many tokens."""
+    queries, keys, _, cache, *rest = args
+    quantised = not isinstance(keys, mx.array)
+    shape = (1, (keys[0] if quantised else keys).shape[1], tokens, queries.shape[-1])
+    empty = QuantizedKVCache(cache.group_size, cache.bits) if quantised else KVCache()
+    cache = _filled(empty, shape, queries.dtype)
+    return queries, *cache.keys_and_values(), cache, *rest
+
+
+def renewed(args: Arguments) -> Arguments:
+    """The same call again. An operation may append to a cache, or scale its queries in place."""
+
+    def fresh(value: Any) -> Any:
+        if type(value) in (KVCache, TailCache):
+            value = copy.copy(value)
+            value.keys, value.values = fresh(value.keys), fresh(value.values)
+        return copy.copy(value) if isinstance(value, mx.array) else value
+
+    return tuple(map(fresh, args))
+
+
+def widened(value: Any, outputs: int | None = None) -> Any:
+    """The same in float32. Given `outputs`, a weight keeps only `sample_of` its rows."""
+    if isinstance(value, Weight) and outputs is not None:
+        rows = sample_of(len(value.matrix), outputs)
+        value = Weight(*(p[rows] if isinstance(p, mx.array) else p for p in value))  # type: ignore[arg-type]
+    if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating):
+        return value.astype(mx.float32)
+    if isinstance(value, tuple | list):
+        parts = [widened(part, outputs) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    if type(value) is KVCache:
+        return KVCache.from_state(widened(value.state))
+    return value
+
+
+def sample_of(size: int, count: int) -> mx.array:
+    """Both ends of a range, where a kernel's edge cases are, and some of its middle."""
+    ends = [*range(min(size, count // 4)), *range(max(0, size - count // 4), size)]
+    return mx.array(sorted({*ends, *range(0, size, 2 * size // count | 1)}))
+
+
+def _filled(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
+    cache.update_and_fetch(noise(shape, dtype, 3), noise(shape, dtype, 4))
+    return cache
+
+
+def _gated_delta(state: mx.array, queries: mx.array, like: DeltaRows) -> Arguments:
+    def rows(seed: int) -> DeltaRows:
+        keys, values, decay, beta = (noise(t.shape, t.dtype, seed + i) for i, t in enumerate(like))
+        return DeltaRows(keys * keys.shape[-1] ** -0.5, values, mx.sigmoid(decay), mx.sigmoid(beta))
+
+    count = queries.shape[1]
+    past = rows(8) if 1 < count <= 16 else None  # only a pass with drafts follows one with drafts
+    queries = noise(queries.shape, queries.dtype, 1) * queries.shape[-1] ** -0.5
+    return noise(state.shape, state.dtype), past, (count + 1) // 2, queries, rows(4), past is None

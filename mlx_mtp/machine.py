@@ -1,0 +1,33 @@
+"""What this machine is. Nothing here names its user or its files."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import mlx.core as mx
+
+
+def cpu_fact(*names: str) -> str:
+    """The first processor's value for one of `names` in /proc/cpuinfo, else the architecture."""
+    path = Path("/proc/cpuinfo")
+    text = path.read_text() if path.exists() else ""
+    found = re.search(rf"^(?:{'|'.join(names)})\s*:(.*)", text, re.MULTILINE)
+    return found[1].strip() if found else platform.machine()
+
+
+def chip() -> str:
+    """The device that MLX runs on."""
+    if mx.default_device() == mx.gpu:
+        return str(mx.device_info()["device_name"])
+    return cpu_fact("model name", "Model")
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def system() -> str:
+    if release := platform.mac_ver()[0]:
+        return f"macOS {release}"
+    return f"{platform.system()} {platform.machine()}"

@@ -1,0 +1,213 @@
+"""One suite for every backend: each operation, at each launch setting, against the reference."""
+
+import itertools
+import platform
+import sys
+from contextlib import nullcontext
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from emulator import calls, metal_backend
+from emulator.calls import normal, weight
+from mlx_lm.models.cache import KVCache, QuantizedKVCache
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_mtp.kernels import Kernels, Norm, PickRule, TailCache
+from mlx_mtp.kernels.cpu import CpuKernels
+from mlx_mtp.kernels.tuning.examples import renewed, widened
+
+F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+# Of the largest value. A backend may round between the steps of a fused operation, as stock does.
+TOLERANCE = {F32: 3e-5, F16: 3e-3, BF16: 2.5e-2}
+FORMATS = [(BF16, 0, 0), (F16, 0, 0), (F32, 0, 0), (BF16, 4, 64), (F16, 8, 32), (F32, 4, 128)]
+
+BACKENDS = {"metal": lambda: metal_backend(checked=False)}
+if sys.platform == "linux":
+    BACKENDS["cpu"] = lambda: nullcontext(CpuKernels())
+if sys.platform == "linux" and platform.machine() == "x86_64":  # the same code in NEON's width
+    BACKENDS["cpu-128-bit"] = lambda: nullcontext(CpuKernels("-march=x86-64-v2"))
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with BACKENDS[request.param]() as kernels:
+        yield kernels
+
+
+def results(backend, op, args, taken=True):
+    """The outputs at each launch setting. `taken` says that a kernel, not stock, must make them."""
+
+    def run():
+        result = getattr(backend, op)(*renewed(args))
+        return [result] if isinstance(result, mx.array) else list(result)
+
+    backend.plan.clear()
+    yield run()
+    cases = [case for case, launch in backend.plan.items() if launch]
+    assert cases or not taken, "no kernel ran"
+    for case in cases:
+        for launch in backend.launches(case)[1:]:
+            backend.plan[case] = launch
+            yield run()
+
+
+def conform(backend, op, *args, taken=True):
+    expected = getattr(Kernels(), op)(*widened(renewed(args)))
+    expected = [expected] if isinstance(expected, mx.array) else expected
+    for outputs in results(backend, op, args, taken):
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert ours.shape == theirs.shape
+            assert mx.abs(ours - theirs).max() <= TOLERANCE[ours.dtype] * mx.abs(theirs).max()
+
+
+def norm(size, dtype):
+    return Norm(1 + normal(9, (size,), dtype, 0.2), 1e-5)
+
+
+def cache_of(tokens, heads, size, dtype, cache=None):
+    """Rejected rows have left NaN behind its end."""
+    cache = cache or KVCache()
+    cache.update_and_fetch(*(normal(seed, (1, heads, tokens, size), dtype) for seed in (3, 4)))
+    cache.update_and_fetch(*[mx.full((1, heads, 1, size), mx.nan, dtype)] * 2)
+    cache.trim(1)
+    return cache
+
+
+@pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
+def test_linear(backend, dtype, bits, group):
+    first, second = (weight(n, n, 256, dtype, bits, group) for n in (37, 70))
+    second = second._replace(bias=normal(5, (70,), dtype))
+    for rows in (1, 3, 7, 70) if backend.name == "cpu" else (3,):
+        x = normal(rows, (1, rows, 256), dtype)
+        conform(backend, "matmul", x, second)
+        conform(backend, "linear", x, (first, second), norm(256, dtype))
+        conform(backend, "linear", x, (first,), None, normal(6, (1, rows, 37), dtype))
+        conform(
+            backend, "swiglu", x, first, weight(7, 37, 256, dtype, bits, group), norm(256, dtype)
+        )
+
+
+def test_inputs_may_be_strided_or_broadcast(backend):
+    matrix = weight(1, 80, 128, F32, 0, 0)
+    every_other = matrix._replace(matrix=matrix.matrix[::2])
+    conform(backend, "matmul", normal(0, (128, 3), F32).T, every_other)
+    conform(backend, "matmul", mx.broadcast_to(normal(0, (128,), F32), (3, 128)), matrix)
+
+
+def test_what_no_kernel_takes_goes_to_stock(backend):
+    x = normal(0, (3, 128), F32)
+    conform(backend, "matmul", x, weight(1, 40, 128, F32, 6, 64), taken=False)
+    conform(backend, "matmul", x[:, :20], weight(1, 40, 20, F32, 0, 0), taken=False)
+    mixed = weight(1, 40, 128, F32, 4, 64), weight(2, 40, 128, F32, 0, 0)
+    conform(backend, "linear", x, mixed, taken=False)
+    with pytest.raises(ValueError, match="matmul"):
+        backend.matmul(x, weight(1, 40, 64, F32, 0, 0))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_rms_norm(backend, dtype):
+    conform(backend, "rms_norm", normal(0, (2, 3, 96), dtype), norm(96, dtype), taken=False)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "held", "rope"),
+    [
+        (F32, 1, 40, nn.RoPE(64, base=1e5)),
+        (F32, 3, 254, nn.RoPE(16, base=1e7, scale=0.5)),  # the buffers have to grow
+        (BF16, 5, 70, initialize_rope(64, 5e5, False, LLAMA3, 512)),
+        (F16, 2, 0, nn.RoPE(64)),
+    ],
+    ids=str,
+)
+def test_attention(backend, dtype, rows, held, rope):
+    def arguments():
+        cache = cache_of(held, 2, 64, dtype) if held else KVCache()
+        inputs = (normal(n, (1, rows, heads * 64), dtype) for n, heads in enumerate((6, 2, 2)))
+        return *inputs, cache, 64, rope, 0.125, "causal" if rows > 1 else None
+
+    conform(backend, "attention", *arguments())
+    ours, theirs = arguments(), arguments()
+    backend.attention(*ours), Kernels().attention(*theirs)
+    for a, b in zip(ours[3].keys_and_values(), theirs[3].keys_and_values(), strict=True):
+        assert a.shape == (1, 2, held + rows, 64)
+        assert mx.abs(a - b).max() <= 4 * TOLERANCE[dtype]
+
+
+def test_attention_with_a_tail_equals_one_cache(backend):
+    prefix, whole = cache_of(30, 2, 64, F32), cache_of(30, 2, 64, F32)
+    tail, before = TailCache(prefix), prefix.keys_and_values()[0] * 1
+    for step in range(18):  # past the tail's first buffer
+        inputs = [
+            normal(3 * step + n, (1, 1, heads * 64), F32) for n, heads in enumerate((6, 2, 2))
+        ]
+        settings = 64, nn.RoPE(64), 0.125, None
+        expected = Kernels().attention(*inputs, whole, *settings)
+        assert mx.allclose(backend.attention(*inputs, tail, *settings), expected, atol=1e-4)
+    assert mx.array_equal(prefix.keys_and_values()[0], before)
+
+
+def test_attention_leaves_a_shared_buffer_alone(backend):
+    cache = cache_of(10, 1, 64, F32)
+    cache.trim(2)
+    held = cache.keys[:, :, :10]
+    before = held * 1
+    mx.eval(held, before)
+    x = normal(0, (1, 2, 64), F32)
+    mx.eval(backend.attention(x, x, x, cache, 64, nn.RoPE(64), 0.125, "causal"))
+    assert mx.array_equal(held, before)
+    assert not mx.array_equal(cache.keys[:, :, :10], before)
+
+
+def test_attention_over_a_quantised_cache(backend):
+    inputs = [normal(n, (1, 3, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
+    ours, theirs = (
+        kernels.attention(
+            *inputs, cache_of(50, 2, 64, F32, QuantizedKVCache()), 64, nn.RoPE(64), 0.125, "causal"
+        )
+        for kernels in (backend, Kernels())
+    )
+    assert mx.allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(("kept", "commit"), [(None, True), (0, False), (2, False), (4, True)])
+def test_gated_delta(backend, dtype, kept, commit):
+    conform(backend, "gated_delta", *calls.gated_delta(dtype, 3, (2, 4, 64, 40), kept, commit).args)
+
+
+RULES = [
+    PickRule(),
+    PickRule(1.3),
+    PickRule(0.7, top_k=5),
+    PickRule(1.0, top_p=0.6),
+    PickRule(2.0, min_p=0.3, min_tokens_to_keep=4),
+    PickRule(0.9, top_p=0.9, min_p=0.02, top_k=30),
+]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_pick(backend, rule):
+    keys = [row * 0x9E3779B97F4A7C15 % 2**64 for row in range(1, 61)]
+    trimmed = mx.arange(1003, dtype=mx.uint32)[::-1] * 7
+    for dtype, ids in itertools.product((F32, BF16), (None, trimmed)):
+        logits = normal(0, (60, 1003), dtype, 2.5)
+        logits[:, 5] = -mx.inf
+        tokens, logprobs = Kernels().pick(logits, rule, keys, ids)
+        for ours in results(backend, "pick", (logits, rule, keys, ids), backend.name == "cpu"):
+            assert ours[0].tolist() == tokens.tolist()
+            assert mx.allclose(ours[1], logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("rule", RULES[:3])
+def test_draft_pick(backend, rule):
+    for key in range(6):
+        x, output, _, noise_key, ids = calls.draft_pick(F32, 4, 300, 128, 0, True, key).args
+        args = x, output, rule, noise_key, ids
+        for [token] in results(backend, "draft_pick", args, not rule.filters):
+            assert token.tolist() == Kernels().draft_pick(*args).tolist()
+    nonsense = backend.draft_pick(x * mx.nan, *args[1:])
+    assert nonsense.item() in ids.tolist()

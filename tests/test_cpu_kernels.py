@@ -1,0 +1,77 @@
+"""What the CPU backend promises beyond the conformance suite."""
+
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from emulator.calls import normal, weight
+from mlx_lm.models.cache import KVCache
+
+from mlx_mtp import MTPError
+from mlx_mtp.kernels.cpu import BuildError, CpuKernels, build
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_a_row_has_the_same_bits_at_any_row_count_and_thread_count(bits, monkeypatch):
+    x, matrix = normal(0, (70, 192), mx.float32), weight(1, 203, 192, mx.float32, bits, 64)
+    whole = CpuKernels().matmul(x, matrix)
+    for rows in (1, 2, 3, 4, 7):
+        monkeypatch.setenv("MLX_MTP_THREADS", str(rows))
+        assert mx.array_equal(CpuKernels().matmul(x[-rows:], matrix), whole[-rows:])
+
+
+def test_attention_gives_a_row_the_same_bits_alone_as_among_others():
+    kernels, x = CpuKernels(), normal(0, (1, 21, 192), mx.float32)
+
+    def attend(cache, rows):
+        keys, values = rows[..., :64], rows[..., 64:128]
+        return kernels.attention(rows, keys, values, cache, 64, nn.RoPE(64), 0.125, "causal")
+
+    cache = KVCache()
+    alone = mx.concatenate([attend(cache, x[:, i : i + 1]) for i in range(21)], axis=1)
+    assert mx.array_equal(alone, attend(KVCache(), x))
+
+
+def test_more_threads_than_cores_and_several_callers(monkeypatch):
+    monkeypatch.setenv("MLX_MTP_THREADS", "9")
+    kernels, matrix = CpuKernels(), weight(1, 700, 64, mx.float32, 0, 0)
+    mx.eval(matrix)
+
+    def right(seed):
+        x = normal(seed, (2, 64), mx.float32)
+        outputs = mx.stack([kernels.matmul(x, matrix) for _ in range(400)])
+        return bool(mx.allclose(outputs, x @ matrix.matrix.T, atol=1e-4))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(right, range(6)))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_the_sources_compile_for_avx512():
+    command = ["c++", *build.COMMON_FLAGS, "-march=skylake-avx512", "-fsyntax-only"]
+    done = subprocess.run([*command, *build.KERNEL_SOURCES[:2]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [("no-such-compiler", "found no C.. compiler"), ("false", "false failed")],
+)
+def test_a_failed_build_names_its_cause_and_leaves_nothing(tmp_path, monkeypatch, compiler, cause):
+    monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(BuildError, match=f"{cause}.*install g"):
+        build.load_kernels("-DANOTHER_TARGET")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_bad_thread_count_is_refused(monkeypatch):
+    monkeypatch.setenv("MLX_MTP_THREADS", "many")
+    with pytest.raises(MTPError, match="from 1 to 64"):
+        CpuKernels()
