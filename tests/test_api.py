@@ -134,3 +134,11 @@ def test_an_unknown_keyword_is_not_ignored(llama):
 def test_the_context_size_counts_rope_scaling(scaling, size):
     config = {"max_position_embeddings": 1000, "rope_scaling": scaling}
     assert context_size(config) == context_size({"text_config": config}) == size
+
+
+def test_a_cache_that_cannot_be_quantised_is_refused_before_any_text(llama, tmp_path):
+    windows = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    windowed = mlx_mtp.load(tiny.write_llama(tmp_path, **windows))
+    for loaded, group_size in ((windowed, 64), (llama, 128)):
+        with pytest.raises(mlx_mtp.MTPError, match="cannot be quantised"):
+            next(mlx_mtp.stream_generate(*loaded, "a", kv_bits=8, kv_group_size=group_size))

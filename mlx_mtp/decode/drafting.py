@@ -16,9 +16,10 @@ from .stats import Cycle, Stats
 log = logging.getLogger("mlx_mtp")
 
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
-MAX_CONSUMER_SHARE = (
-    0.25  # of a cycle; the device works on meanwhile, so longer pauses hide its time
-)
+
+# The device works on while the consumer holds a token, which hides part of a cycle's time. One
+# long pause spoils a timing. Pauses in every cycle are this request's real conditions.
+MAX_CONSUMER_SHARE, LASTING_PAUSES = 0.25, 4
 
 
 class Drafting:
@@ -35,7 +36,7 @@ class Drafting:
         self._choice: Choice | None = None
         self._drafts: mx.array | None = None
         self._began = self._paused = 0.0
-        self._timed = False
+        self._timed, self._pauses = False, 0
         self._unreported: list[tuple[Cycle, mx.array | None]] = []
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
@@ -52,13 +53,12 @@ class Drafting:
             drafter.read(hidden, picks)
 
         choice = self._choose(max_depth)
+        self._timed = True
         if choice.depth and picks[-1].known_id is None:
             # A plain pass is still running. Its token may change the odds, and its time is its own.
             _ = picks[-1].id
             choice = self._choose(max_depth)
-            self._choice = None
-        # A plain cycle's time is only seen while the passes follow one another without a gap.
-        self._timed = bool(choice.depth) or self._choice == PLAIN
+            self._timed = choice != PLAIN
         self._choice, self._began, self._paused = choice, time.perf_counter(), 0.0
         drafts = None
         if choice.drafter:
@@ -102,7 +102,11 @@ class Drafting:
         seconds = self._elapsed()
         if self._unreported:
             self._unreported[-1][0].ms = seconds * 1000
-        timed = self._timed and self._paused < MAX_CONSUMER_SHARE * seconds
+        if self._pauses < LASTING_PAUSES:
+            self._pauses = self._pauses + 1 if self._paused > MAX_CONSUMER_SHARE * seconds else 0
+            if self._pauses == LASTING_PAUSES:
+                self._controller.detach()
+        timed = self._timed and self._pauses in (0, LASTING_PAUSES)
         self._controller.observe(self._choice, accepted, seconds if timed else None)
         if self._choice.drafter == HeadDrafter.name and self._memory.note_first_draft(accepted > 0):
             log.warning(
@@ -124,7 +128,7 @@ def _drafters(
         why = f"this model's {caches.obstacle} cannot be rolled back"
         if (options.depth, options.drafter) != ("auto", "auto"):
             raise MTPError(f"cannot draft: {why}; use depth 0")
-        return [], _said_once(target, f"{attachment.why_no_head} (and {why})")
+        return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
     if options.drafter == "ngram":
         return [NgramDrafter(prompt)], "the drafter is ngram"
     copier = [NgramDrafter(prompt, LONG_MATCH)] if options.drafter == "auto" else []

@@ -110,13 +110,7 @@ class Sequence:
         due, self._kept = self._kept and self._quantise_at < math.inf, 0
         if due and self.caches.length >= self._quantise_at:
             self._quantise_at = math.inf
-            try:
-                self.caches.quantise(self._options.kv_bits or 0, self._options.kv_group_size)
-            except (NotImplementedError, ValueError) as error:
-                raise MTPError(
-                    f"this model's cache cannot be quantised so ({first_line(error)}); "
-                    "leave out kv_bits, or try a smaller kv_group_size"
-                ) from None
+            self.caches.quantise(self._options.kv_bits or 0, self._options.kv_group_size)
 
     def _report(self, done: int) -> None:
         if self._options.prompt_progress_callback:
@@ -143,6 +137,8 @@ def _stock_caches(target: Target, options: Options) -> list[Any]:
             "as this one does; leave it out"
         )
     fresh = make_prompt_cache(target.model, options.max_kv_size)
+    if options.kv_bits:
+        _check_quantisable(target, options.kv_bits, options)
     if given is None:
         return fresh
     if not isinstance(given, list) or len(given) != len(fresh):
@@ -151,3 +147,17 @@ def _stock_caches(target: Target, options: Options) -> list[Any]:
             "make it with mlx_lm.models.cache.make_prompt_cache(model)"
         )
     return given
+
+
+def _check_quantisable(target: Target, bits: int, options: Options) -> None:
+    """Refuse now, not thousands of tokens on. The graph that shows it is never run."""
+    caches = target.caches(make_prompt_cache(target.model, options.max_kv_size))
+    try:
+        caches.quantise(bits, options.kv_group_size)
+        caches.begin(1, provisional=False)
+        target(mx.zeros(1, mx.uint32), caches)
+    except (NotImplementedError, ValueError, TypeError) as error:
+        raise MTPError(
+            f"this model's cache cannot be quantised so ({first_line(error)}); "
+            "leave out kv_bits, or try a smaller kv_group_size"
+        ) from None

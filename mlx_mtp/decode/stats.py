@@ -48,8 +48,8 @@ class Stats:
             lines.append(
                 f"Drafts: {self.accepted} of {self.drafted} accepted; by position: {by_position}"
             )
-        elif self.cycles and not self.mtp_off:
-            lines.append("Drafts: none, since none was expected to pay")
+        if not self.mtp_off and self.cycles >= 16 and self.depths.get(0, 0) > self.cycles / 2:
+            lines.append("Drafting did not pay on this text and machine, so it was mostly off")
         if self.cycles:
             depths = ", ".join(f"{count} at depth {depth}" for depth, count in self.depths.items())
             lines.append(f"Cycles: {depths}")

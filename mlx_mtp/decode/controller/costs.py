@@ -21,6 +21,8 @@ class Costs:
     two choices grows uncertain while one of them goes untried.
     """
 
+    CHOICES = 1 + 2 * MAX_DEPTH
+
     def __init__(self) -> None:
         # The first block is for drafts that are free, the second for those that a network makes.
         depth = np.array([0, *range(1, MAX_DEPTH + 1), *range(1, MAX_DEPTH + 1)], float)
@@ -65,11 +67,11 @@ class Costs:
         if first and error > 0:
             noise += error**2 / 2
         if abs(error) > OUTLIER * math.sqrt(self._covariance[index, index] + TIMING_NOISE**2):
-            # Sleep and stalls only add time, and do not last. Anything else is a new level.
+            # Sleep and stalls only add time, and do not last. Anything else is a real change.
             self._slow_streak += error > 0
             if 0 < self._slow_streak < 3 and error > 0:
                 return
-            self._covariance += error**2
+            self._covariance += error**2 + self._shape / 4
         self._slow_streak = 0
         column = self._covariance[index].copy()
         gain = column / (column[index] + noise)

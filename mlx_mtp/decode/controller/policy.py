@@ -1,5 +1,6 @@
 """Picks the choice with the most tokens per second, and keeps drafting from ever costing much."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ from .costs import Costs
 
 Odds = Mapping[str, Sequence[float] | None]
 
-# The budget is counted in plain cycles saved. Drafting on a hope stops while it is overdrawn.
+# The budget is counted in plain cycles saved. No cycle may risk more than it holds.
 FIRST_BUDGET, MAX_BUDGET = 1.5, 3.0
 ALLOWANCE = 0.007  # added per token: what probing may cost in the long run
-OPTIMISM = 0.7  # standard deviations in favour of what is uncertain, so that it gets tried
-CAUTION = 1.0  # and against it, while the budget is overdrawn
+OPTIMISM = 0.3  # standard deviations in favour of what is uncertain, so that it gets tried
+PLAIN_OPTIMISM = 2.0  # more for plain decoding: every gain is judged by its time
+CAUTION = 1.0  # and against it, in judging what a cycle risks
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
 
 MISFIT_DRAFTS, MISFIT_RATE = 40, 0.05
@@ -30,10 +32,23 @@ class Memory:
     acceptance: defaultdict[str, Acceptance] = field(
         default_factory=lambda: defaultdict(Acceptance)
     )
-    budget: float = FIRST_BUDGET
     cycles: int = 0
     first_drafts: int = 0
     first_drafts_kept: int = 0
+    # The ledger since the budget was last full. Its cycles are priced anew as costs become known.
+    _credit: float = FIRST_BUDGET
+    _cycles_run: np.ndarray = field(default_factory=lambda: np.zeros(Costs.CHOICES))
+
+    @property
+    def budget(self) -> float:
+        return self._credit - float(self._cycles_run @ self.costs.relative())
+
+    def enter(self, index: int, tokens: int) -> None:
+        self.cycles += 1
+        self._credit += tokens * (1 + ALLOWANCE)
+        self._cycles_run[index] += 1
+        if self.budget > MAX_BUDGET:
+            self._credit, self._cycles_run = MAX_BUDGET, np.zeros(Costs.CHOICES)
 
     def note_first_draft(self, kept: bool) -> bool:
         """True, once, if the head has been wrong so long that it seems another model's."""
@@ -50,7 +65,8 @@ class Controller:
         self._memory = memory if fixed is None else Memory()
         self._fixed = fixed
         self._learnt: set[str] = set()  # drafters whose odds only verifying shows
-        self._last = 0
+        self._last = 0  # the choice timed last
+        self._previous: Choice | None = None
         self._memory.costs.begin(context)
 
     def choose(self, odds: Odds, max_depth: int) -> Choice:
@@ -65,15 +81,17 @@ class Controller:
         if memory.cycles < WARM_UP:
             return PLAIN
 
-        lean = OPTIMISM if memory.budget > 0 else -CAUTION
-        # Hope is measured against what is running now; caution against plain decoding.
-        doubt = memory.costs.doubt(self._last if lean > 0 else 0)
-        costs = memory.costs.relative() * np.exp(-lean * doubt)
-        best, best_speed = PLAIN, 1 / costs[0]
+        costs, budget = memory.costs.relative(), memory.budget
+        doubt = memory.costs.doubt(self._last)
+        hoped = costs * np.exp(-OPTIMISM * doubt)
+        feared = costs * np.exp(CAUTION * memory.costs.doubt(0))
+        best, best_speed = PLAIN, np.exp(PLAIN_OPTIMISM * doubt[0])
         for name, own in offers.items():
-            tokens = self._tokens(name, own, lean)[:max_depth]
+            tokens = self._tokens(name, own, OPTIMISM)[:max_depth]
             first = self._index(Choice(name, 1))
-            speeds = tokens / costs[first : first + len(tokens)]
+            depths = slice(first, first + len(tokens))
+            loss = feared[depths] - self._tokens(name, own, -CAUTION)[:max_depth]
+            speeds = tokens / hoped[depths] * (loss <= max(0, budget))
             depth = int(speeds.argmax()) + 1
             if speeds[depth - 1] > best_speed:
                 best, best_speed = Choice(name, depth), speeds[depth - 1]
@@ -89,12 +107,16 @@ class Controller:
         if self._fixed is not None:
             return
         index = self._index(choice)
-        memory.cycles += 1
-        if seconds is not None:
+        # Plain passes overlap, so one's time shows only when it follows another.
+        visible, self._previous = choice != PLAIN or self._previous == PLAIN, choice
+        if seconds is not None and visible:
             memory.costs.observe(index, seconds)
             self._last = index
-        saved = tokens - memory.costs.relative()[index] if index else 0
-        memory.budget = min(MAX_BUDGET, memory.budget + saved + ALLOWANCE * tokens)
+        memory.enter(index, tokens)
+
+    def detach(self) -> None:
+        """From now on, what this request learns is not passed on to the next."""
+        self._memory = copy.deepcopy(self._memory)
 
     def _best_at(self, offers: Odds, depth: int) -> Choice:
         name = max(offers, key=lambda name: self._tokens(name, offers[name], 0)[depth - 1])

@@ -1,0 +1,94 @@
+"""Runs the real depth controller on a simulated clock, over published Mac cost curves.
+
+python scripts/simulate.py
+"""
+
+import itertools
+import random
+from statistics import mean
+
+from mlx_mtp.bench.forecast import CODE, PROSE, Curve
+from mlx_mtp.decode.controller import Controller, Memory
+from mlx_mtp.decode.options import MAX_DEPTH
+
+# Milliseconds of a whole pass, by rows. Third-party measurements: docs/depth.md has the sources.
+CURVES = {
+    "M1 Ultra, 27B": Curve({1: 43.6, 2: 75.0, 3: 104.4, 4: 133.2, 8: 238.7}),
+    "M1 Ultra, 27B, with rollback": Curve({1: 43.6, 2: 75.7, 3: 106.2, 4: 135.5, 8: 244.0}),
+    "M5 Max, 27B": Curve({1: 39.4 / 1.29, 4: 39.4, 8: 75.7}),
+    "M5 Max, 27B, cold": Curve({1: 30.7, 4: 37.3}),
+    "M5 Max, 27B, hot": Curve({1: 31.0, 4: 50.6}),
+    "M5 Max, 70B": Curve({1: 76.4, 3: 85.0, 5: 108.2, 8: 167.9, 12: 294.6}),
+    "M5 Max, 70B, patched MLX": Curve({1: 75.9, 3: 84.8, 5: 112.7, 8: 170.8, 12: 241.5, 16: 296}),
+    "M5 Ultra, 27B, 32k": Curve({1: 21.23, 2: 26.17, 3: 35.44, 4: 41.72, 5: 48.97}),
+    "M5 Ultra, 27B, 32k, own attention": Curve({1: 20.88, 2: 25.66, 3: 33.65, 4: 38.27, 5: 43.78}),
+    "M5 Ultra, 27B, 100k": Curve({1: 26.19, 2: 34.92, 3: 46.98, 4: 57.0, 5: 68.62}),
+    "M5 Ultra, 27B, 100k, own attention": Curve({1: 27.33, 2: 37.22, 3: 46.19, 4: 51.42, 5: 57.03}),
+    "Chip not stated, 27B": Curve({1: 30.77, 2: 34.01, 3: 41.28}),
+    "Chip not stated, Gemma 4 E4B": Curve({1: 11.9, 2: 13.74, 6: 25.27}),
+}
+ACCEPTANCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
+NOISE = 0.1
+
+Regime = tuple[Curve, float]  # and its acceptance
+
+
+def simulate(
+    regimes: list[Regime],
+    seed: int,
+    tokens: int = 500,
+    fixed: int | None = None,
+    memory: Memory | None = None,
+) -> tuple[float, list[int]]:
+    """The speed against plain decoding and each cycle's depth. The regimes share the tokens evenly.
+
+    The controller sees noisy times. The score counts the true ones, so that it is not noise itself.
+    """
+    draw = random.Random(seed)
+    controller = Controller(memory or Memory(), context=0, fixed=fixed)
+    made, spent, depths = 0, 0.0, []
+    while made < tokens:
+        curve, acceptance = regimes[made * len(regimes) // tokens]
+        choice = controller.choose({"mtp": None}, min(MAX_DEPTH, tokens - made - 1))
+        accepted = 0
+        while accepted < choice.depth and draw.random() < acceptance:
+            accepted += 1
+        cost = curve.cost(choice.depth)
+        controller.observe(choice, accepted, cost * curve.ms[1] / 1000 * draw.gauss(1, NOISE))
+        made, spent = made + accepted + 1, spent + cost
+        depths.append(choice.depth)
+    return made / spent, depths
+
+
+def best_possible(regimes: list[Regime]) -> float:
+    """With each regime's best depth known from its first token."""
+    return 1 / mean(1 / curve.best(acceptance)[1] for curve, acceptance in regimes)
+
+
+def sweep(curve: Curve, seeds: range) -> list[tuple[float, float]]:
+    """For every switch of acceptance: the speed against plain, and against the best possible."""
+    results = []
+    for index, pair in enumerate(itertools.product(ACCEPTANCES, repeat=2)):
+        regimes = [(curve, acceptance) for acceptance in pair]
+        for seed in seeds:
+            speed, _ = simulate(regimes, 100 * seed + index)
+            results.append((speed, speed / best_possible(regimes)))
+    return results
+
+
+def main() -> None:
+    print("| curve | breaks even at | code | prose | auto's worst run | auto against the best |")
+    print("|---|---|---|---|---|---|")
+    everything = []
+    for name, curve in CURVES.items():
+        everything += (results := sweep(curve, range(5)))
+        gains = (f"{gain:.2f}x at depth {depth}" for depth, gain in map(curve.best, (CODE, PROSE)))
+        cells = [name, f"{curve.break_even():.0%}", *gains]
+        cells += f"{min(r[0] for r in results):.3f}x", f"{mean(r[1] for r in results):.1%}"
+        print(f"| {' | '.join(cells)} |")
+    worst, share = min(r[0] for r in everything), mean(r[1] for r in everything)
+    print(f"\n{len(everything)} runs: worst {worst:.3f}x plain; on average {share:.1%} of the best")
+
+
+if __name__ == "__main__":
+    main()
