@@ -10,7 +10,10 @@ from typing import NoReturn
 import click
 
 from ..errors import MTPError, first_line
+from .doctor import doctor
 from .generate import generate
+from .tune import tune
+from .verify import verify
 
 __all__ = ["main"]
 
@@ -21,7 +24,8 @@ def cli() -> None:
     """Multi-token-prediction speculative decoding on MLX."""
 
 
-cli.add_command(generate)
+for command in (generate, verify, tune, doctor):
+    cli.add_command(command)
 
 
 def main() -> NoReturn:

@@ -1,0 +1,64 @@
+"""Measures what a verify pass and a draft step cost on this machine."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..drafters import HeadDrafter
+from ..models import Target
+from ..sampling import Sampler, make_settings
+from ..tuning import fresh_caches, pass_timer
+from .forecast import DRAFT_STEP, Curve
+
+ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+CONTEXT = 128
+DRAFTS = 4
+
+
+def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
+    """Medians over rounds that take the row counts in turn, so that load hits them all alike."""
+    target = Target(model)
+    time_pass = pass_timer(target, CONTEXT)
+    rows = (1, 2) if fresh_caches(target).obstacle else ROWS
+    time_drafts = _draft_timer(target) if target.attachment.head is not None else None
+    passes: dict[int, list[float]] = {count: [] for count in rows}
+    drafts = []
+    for _ in range(rounds + 1):
+        for count, seen in passes.items():
+            seen.append(time_pass(count))
+        if time_drafts:
+            drafts.append(time_drafts() / DRAFTS)
+    # The first round compiles.
+    ms = {count: 1000 * median(seen[1:]) for count, seen in passes.items()}
+    return Curve(ms, 1000 * median(drafts[1:]) / ms[1] if drafts else DRAFT_STEP)
+
+
+def _draft_timer(target: Target) -> Callable[[], float]:
+    caches = fresh_caches(target)
+    sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
+    drafter = HeadDrafter(target, sampler, caches)
+    caches.begin(1, provisional=False)
+    logits, hidden = target(mx.zeros(1, mx.uint32), caches)
+    pick = next(sampler.pick(logits, None))
+    mx.eval(hidden, pick.token)
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        drafter.read(hidden, [pick])
+        mx.eval(drafter.propose(DRAFTS))
+        return time.perf_counter() - began
+
+    return seconds
+
+
+def curve_table(curves: dict[str, Curve]) -> str:
+    """A line of milliseconds for each curve, and under it their ratios to one row's."""
+    rows = next(iter(curves.values())).ms
+    lines = [f"{'rows':<10}" + "".join(f"{count:>8}" for count in rows)]
+    for name, curve in curves.items():
+        lines.append(f"{name + ', ms':<10}" + "".join(f"{ms:>8.1f}" for ms in curve.ms.values()))
+        lines.append(" " * 10 + "".join(f"{ms / curve.ms[1]:>7.2f}x" for ms in curve.ms.values()))
+    return "\n".join(lines)

@@ -1,0 +1,127 @@
+"""What a bug report needs: the machine, versions and each kernel's verdict. Nothing personal."""
+
+import platform
+import time
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import machine
+from ..kernels import Kernels, Weight
+from ..kernels.backend import Backend, Case
+from ..kernels.tuning import Profile
+from ..models import Target
+from ..tuning import pass_timer, tuner_of, uses_of
+from .curve import curve_table, measure_curve
+from .forecast import CODE, PROSE, Curve
+from .stand_in import stand_in_model
+
+PACKAGES = ("mlx-mtp", "mlx", "mlx-lm")
+BANDWIDTH_MATRIX = (32768, 8192)  # 512 MiB, which no processor's cache holds
+
+
+def examine(model: nn.Module | None) -> dict[str, Any]:
+    """With a model, the verdicts are those for its layers, and a forecast follows."""
+    target = Target(model or stand_in_model())
+    report = {
+        "chip": machine.chip(),
+        "system": machine.system(),
+        "memory_gb": round(machine.memory_bytes() / 2**30, 1),
+        "bandwidth_gb_s": round(_bandwidth(target.kernels) / 1e9, 1),
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in PACKAGES},
+        "backend": target.kernels.name,
+        "kernels": _kernels(target),
+    }
+    if model is not None:
+        report["forecast"] = _forecast(measure_curve(model), target)
+    return report
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [
+        f"Chip: {report['chip']} ({report['system']})",
+        f"Memory: {report['memory_gb']} GB, read at {report['bandwidth_gb_s']} GB/s",
+        f"Versions: {', '.join(' '.join(item) for item in report['versions'].items())}",
+        f"Kernels: {report['backend']}",
+    ]
+    for kernel in report["kernels"]:
+        gains = kernel["speedup"]
+        speed = f"; {gains[0]:.2f}-{gains[1]:.2f}x stock's speed" if gains else ""
+        lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}")
+    if forecast := report.get("forecast"):
+        lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]
+        source = "measured" if forecast["has_head"] else "assumed, as the model has no head"
+        even = forecast["break_even"]
+        lines += [
+            f"Draft step: {forecast['draft_step']:.1%} of a pass ({source})",
+            "",
+            "Forecast, modelled from those costs:",
+            "  MTP never pays" if even is None else f"  MTP pays from {even:.0%} acceptance",
+        ]
+        for text in ("code", "prose"):
+            line = "at {acceptance:.0%} acceptance: {speedup:.2f}x, at depth {depth}"
+            lines.append(f"  {text} {line.format(**forecast[text])}")
+    return "\n".join(lines)
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "not installed")
+
+
+def _bandwidth(kernels: Kernels) -> float:
+    """Bytes per second of a one-row product, which is what limits plain decoding."""
+    weight = Weight(mx.ones(BANDWIDTH_MATRIX, mx.bfloat16))
+    x = mx.ones((1, BANDWIDTH_MATRIX[1]), mx.bfloat16)
+    mx.eval(weight.matrix, x)
+    # The model's own backend would send this shape, which was never checked, to stock.
+    kernels = type(kernels)()
+    seconds = []
+    for _ in range(4):
+        began = time.perf_counter()
+        mx.eval(kernels.matmul(x, weight))
+        seconds.append(time.perf_counter() - began)
+    return weight.matrix.nbytes / min(seconds)
+
+
+def _kernels(target: Target) -> list[dict[str, Any]]:
+    if not isinstance(target.kernels, Backend):
+        return []
+    tuner, uses = tuner_of(target), uses_of(target)
+    tuner.check(uses, pass_timer(target))
+    by_op: dict[str, list[Case]] = defaultdict(list)
+    for case in uses:
+        by_op[case.op].append(case)
+    return [_kernel(op, cases, tuner.profile) for op, cases in sorted(by_op.items())]
+
+
+def _kernel(op: str, cases: list[Case], profile: Profile) -> dict[str, Any]:
+    verdicts = [verdict for case in cases if (verdict := profile.verdict(case))]
+    used = sum(profile.launch(case) is not None for case in cases)
+    if op in profile.failures:
+        words = f"not used: {profile.failures[op]}".replace(str(Path.home()), "~")
+    else:
+        words = f"right, and used in {used} of {len(verdicts)} cases" if verdicts else "not checked"
+    gains = [round(verdict.speedup, 2) for verdict in verdicts if verdict.timed]
+    return {
+        "name": op,
+        "verdict": words,
+        "used": used,
+        "speedup": gains and [min(gains), max(gains)],
+    }
+
+
+def _forecast(curve: Curve, target: Target) -> dict[str, Any]:
+    forecast = {
+        "ms": {rows: round(ms, 3) for rows, ms in curve.ms.items()},
+        "draft_step": round(curve.draft_step, 4),
+        "has_head": target.attachment.head is not None,
+        "break_even": curve.break_even(),
+    }
+    for text, acceptance in (("code", CODE), ("prose", PROSE)):
+        depth, speedup = curve.best(acceptance)
+        forecast[text] = {"acceptance": acceptance, "depth": depth, "speedup": round(speedup, 2)}
+    return forecast

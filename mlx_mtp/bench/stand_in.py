@@ -1,0 +1,48 @@
+"""A model to try the kernels on when none is named: a few layers of Qwen3.5-4B, in 4 bits."""
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+from mlx_lm.models import qwen3_5
+
+from ..kernels import select_kernels
+from ..kernels.tuning.examples import noise
+from ..models import FAMILIES, attach
+from ..models.head import Head
+from ..models.layers import install
+
+CONFIG = {
+    "model_type": "qwen3_5",
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": 16384,
+    "tie_word_embeddings": True,
+}
+
+
+def stand_in_model() -> nn.Module:
+    model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(CONFIG))
+    family, args = FAMILIES[type(model)], model.language_model.args
+    head = Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
+    for module in (model, head):
+        nn.quantize(module, group_size=64, bits=4)  # lazily: only the shapes are used
+        module.update(tree_map(_random_like, module.parameters()))
+        mx.eval(module.eval().state)
+    attachment = attach(model, select_kernels(), None)
+    install(head, attachment.kernels, family.subclasses)
+    attachment.head = head
+    return model
+
+
+def _random_like(parameter: mx.array) -> mx.array:
+    if parameter.dtype == mx.uint32:
+        return noise(parameter.shape, mx.float32).view(mx.uint32)
+    return noise(parameter.shape, mx.bfloat16) * (1 if parameter.ndim == 1 else 0.002)

@@ -1,0 +1,23 @@
+"""`mlx_mtp doctor`."""
+
+import json
+
+import click
+
+from ..errors import MTPError, require_mlx
+
+
+@click.command()
+@click.option("--model", metavar="PATH|REPO", help="Also forecast what MTP gains on this model.")
+@click.option("--head", metavar="PATH|REPO", help="Its MTP head, if that is not found by itself.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def doctor(model: str | None, head: str | None, as_json: bool) -> None:
+    """Describe this machine and each kernel's verdict, to paste into a bug report."""
+    if head and not model:
+        raise MTPError("--head needs a model; name one with --model")
+    require_mlx()
+    from ..bench.doctor import describe, examine
+    from ..loading import load
+
+    report = examine(load(model, head=head)[0] if model else None)
+    click.echo(json.dumps(report) if as_json else describe(report))
