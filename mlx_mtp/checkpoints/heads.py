@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,10 @@ SIDE_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "optiq/mtp.safetenso
 @dataclass(frozen=True)
 class StoredHead:
     source: Path
-    tensors: dict[str, mx.array]  # named without the `mtp.` prefix
+    tensors: dict[str, mx.array]  # named as stored, less the prefix that marks them as the head's
     draft_vocab: mx.array | None
     shifted: bool | None  # whether the norms hold whole gains; None if the files do not tell
+    config: dict[str, Any] | None = None  # a Gemma assistant's own
 
     def misfit(self, reason: str) -> MTPError:
         return MTPError(
@@ -61,11 +62,18 @@ def _in_folder(folder: Path) -> StoredHead | None:
     config = read_json(folder / "config.json")
     if str(config.get("model_type")).endswith("_mtp"):  # mlx-vlm's head-only layout
         return _in_files(shards(folder), folder, bare=True, shifted=True)
+    if str(config.get("model_type")).endswith("_assistant"):
+        tensors = {
+            name: t for shard in shards(folder) for name, t in read_tensors(shard)[0].items()
+        }
+        return StoredHead(folder, tensors, None, None, config) if tensors else None
     named = (config.get("mlx_lm_extra_tensors") or {}).get("mtp_file")
     sides = [folder / name for name in (named, *SIDE_FILES) if name and (folder / name).is_file()]
-    return _in_files(shards(folder), folder, shifted=False if _official(folder) else None) or (
+    head = _in_files(shards(folder), folder, shifted=False if _official(folder) else None) or (
         _in_files(sides[:1], sides[0], bare=True) if sides else None
     )
+    assistant = (config.get("text_config") or config).get("mtp_assistant_config")
+    return replace(head, config=assistant) if head else None
 
 
 def _official(folder: Path) -> bool:
@@ -90,6 +98,9 @@ def _in_files(
             shifted = False
         tensors |= found
     head = {name.partition("mtp.")[2]: t for name, t in tensors.items() if "mtp." in name}
+    if marks := sorted(name for name in tensors if name.endswith(".eh_proj.weight") and not head):
+        prefix = marks[0].removesuffix("eh_proj.weight")  # GLM's and DeepSeek's next-token layer
+        head = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
     if not head and bare and "fc.weight" in tensors:
         head = tensors
     draft_vocab = head.pop("draft_vocab", None)
