@@ -7,14 +7,14 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
-from .drafters.mtp import COMMON_TOKENS
+from .drafters import mtp_drafter
 from .errors import MTPError
 from .kernels import PickRule
 from .kernels.backend import ROW_BANDS, Backend, Case
 from .kernels.tuning import Tuner, Use, record
-from .models import Caches, DraftOutput, Target, rows_of, weight_of
+from .models import Caches, Target
 
 KvFormat = tuple[int, int]  # bits and group size
 
@@ -70,8 +70,8 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
             if rows <= 16:
                 target.kernels.pick(logits, PickRule(), range(rows), None)
             if target.attachment.head is not None and hidden is not None:
-                state = target.attachment.head(target.embed(tokens), hidden, KVCache())[:, -1]
-                for weight, ids in _draft_outputs(target):
+                state, outputs = mtp_drafter(target).rehearse(target, caches, hidden)
+                for weight, ids in outputs:
                     for temp in (0.0, 1.0):
                         target.kernels.draft_pick(state, weight, PickRule(temp), 0, ids)
 
@@ -106,12 +106,3 @@ def _float_types(model: nn.Module) -> set[mx.Dtype]:
     """Of the last layer, which is enough to notice `set_dtype` and `nn.quantize`."""
     modules = model.layers[-1].modules()
     return {module["weight"].dtype for module in modules if "weight" in module}
-
-
-def _draft_outputs(target: Target) -> list[DraftOutput]:
-    if trimmed := target.attachment.draft_output:
-        return [trimmed]
-    weight = weight_of(target.output_layer)
-    return (
-        [DraftOutput(w) for w in (weight, rows_of(weight, slice(COMMON_TOKENS)))] if weight else []
-    )

@@ -7,7 +7,7 @@ from statistics import median
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafters import HeadDrafter
+from ..drafters import mtp_drafter
 from ..models import Target
 from ..sampling import Sampler, make_settings
 from ..tuning import fresh_caches, pass_timer
@@ -39,13 +39,15 @@ def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
 def _draft_timer(target: Target) -> Callable[[], float]:
     caches = fresh_caches(target)
     sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
-    drafter = HeadDrafter(target, sampler, caches)
-    caches.begin(1, provisional=False)
-    logits, hidden = target(mx.zeros(1, mx.uint32), caches)
-    pick = next(sampler.pick(logits, None))
-    mx.eval(hidden, pick.token)
+    drafter = mtp_drafter(target)(target, sampler, caches)
 
     def seconds() -> float:
+        # A pass each time, since a drafter may read the model's caches.
+        caches.begin(1, provisional=False)
+        logits, hidden = target(mx.zeros(1, mx.uint32), caches)
+        caches.keep(1)
+        pick = next(sampler.pick(logits, None))
+        mx.eval(hidden, pick.token)
         began = time.perf_counter()
         drafter.read(hidden, [pick])
         mx.eval(drafter.propose(DRAFTS))

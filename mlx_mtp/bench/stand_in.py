@@ -31,6 +31,7 @@ CONFIG = {
 def stand_in_model() -> nn.Module:
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(CONFIG))
     family, args = FAMILIES[type(model)], model.language_model.args
+    assert family.head_layer is not None
     head = Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
     for module in (model, head):
         nn.quantize(module, group_size=64, bits=4)  # lazily: only the shapes are used

@@ -5,7 +5,7 @@ import time
 
 import mlx.core as mx
 
-from ..drafters import Drafter, HeadDrafter, NgramDrafter
+from ..drafters import Drafter, MtpDrafter, NgramDrafter, mtp_drafter
 from ..errors import MTPError
 from ..models import Caches, Target
 from ..sampling import Pick, Sampler
@@ -108,7 +108,7 @@ class Drafting:
                 self._controller.detach()
         timed = self._timed and self._pauses in (0, LASTING_PAUSES)
         self._controller.observe(self._choice, accepted, seconds if timed else None)
-        if self._choice.drafter == HeadDrafter.name and self._memory.note_first_draft(accepted > 0):
+        if self._choice.drafter == MtpDrafter.name and self._memory.note_first_draft(accepted > 0):
             log.warning(
                 "Hardly any of the head's drafts are accepted, so it may belong to another model; "
                 "name this model's own with --head."
@@ -134,7 +134,7 @@ def _drafters(
     copier = [NgramDrafter(prompt, LONG_MATCH)] if options.drafter == "auto" else []
     if attachment.head is None:
         return [*copier], _said_once(target, attachment.why_no_head)
-    return [HeadDrafter(target, sampler, caches), *copier], None
+    return [mtp_drafter(target)(target, sampler, caches), *copier], None
 
 
 def _said_once(target: Target, why: str) -> str:

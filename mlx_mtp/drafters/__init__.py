@@ -1,7 +1,24 @@
 """Where drafts come from."""
 
-from .base import Drafter
+from ..models import Assistant, Head, Target
+from .assistant import AssistantDrafter
+from .base import Drafter, MtpDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 
-__all__ = ["Drafter", "HeadDrafter", "NgramDrafter"]
+_BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
+
+
+def mtp_drafter(target: Target) -> type[MtpDrafter]:
+    """The drafter for a model that has a head."""
+    return _BY_HEAD[type(target.attachment.head)]
+
+
+__all__ = [
+    "AssistantDrafter",
+    "Drafter",
+    "HeadDrafter",
+    "MtpDrafter",
+    "NgramDrafter",
+    "mtp_drafter",
+]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..models import Caches
-from ..sampling import Pick
+from ..models import Caches, DraftOutput, Target
+from ..sampling import Pick, Sampler
 
 
 class Drafter:
@@ -33,3 +33,23 @@ class Drafter:
 
     def leave(self, caches: Caches) -> None:
         """The sequence has ended, and its settled `caches` may begin another."""
+
+
+class MtpDrafter(Drafter):
+    """Drafts with the head that was loaded with the model."""
+
+    name = "mtp"
+
+    def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
+        self._target, self._sampler = target, sampler
+        self._length = caches.length  # the model's positions that have been taken in
+
+    @staticmethod
+    def rehearse(
+        target: Target, caches: Caches, hidden: mx.array
+    ) -> tuple[mx.array, list[DraftOutput]]:
+        """Build a draft step's graph on a pass's `hidden`, so that its kernels can be checked.
+
+        Returns the state that is scored, and a matrix of each shape that may score it.
+        """
+        raise NotImplementedError

@@ -8,9 +8,9 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ..kernels import TailCache
-from ..models import Caches, DraftOutput, Target, rows_of, weight_of
+from ..models import Caches, DraftOutput, Head, Target, rows_of, weight_of
 from ..sampling import Pick, Sampler
-from .base import Drafter
+from .base import MtpDrafter
 
 MAX_BACKLOG = 256  # passes held unread while nothing is drafted
 MAX_STEP_ROWS = 4  # beyond this, only the last row goes through the whole layer
@@ -24,15 +24,13 @@ MAX_RARE_SHARE, RARE_SHARE_MEMORY = 0.05, 64
 _left_behind: WeakKeyDictionary[Any, tuple[Any, KVCache, int]] = WeakKeyDictionary()
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(MtpDrafter):
     """Row `i` of the head's cache comes from the model's state at `i` and the token at `i + 1`."""
 
-    name = "mtp"
-
     def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
-        assert target.attachment.head is not None
-        self._target, self._head, self._sampler = target, target.attachment.head, sampler
-        self._length = caches.length
+        super().__init__(target, sampler, caches)
+        assert isinstance(target.attachment.head, Head)
+        self._head = target.attachment.head
         self._cache = KVCache()
         head, cache, length = _left_behind.pop(caches.layers[-1], (None, None, 0))
         if head is self._head:
@@ -41,6 +39,16 @@ class HeadDrafter(Drafter):
         self._states: list[mx.array] = []
         self._picks: list[Pick] = []
         self._rare_share = 0.0
+
+    @staticmethod
+    def rehearse(
+        target: Target, caches: Caches, hidden: mx.array
+    ) -> tuple[mx.array, list[DraftOutput]]:
+        head = target.attachment.head
+        assert isinstance(head, Head)
+        embeddings = target.embed(mx.zeros(hidden.shape[1], mx.uint32))
+        outputs = [_output(target, common) for common in (False, True)]
+        return head(embeddings, hidden, KVCache())[:, -1], list(filter(None, outputs))
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
         assert hidden is not None
@@ -62,7 +70,8 @@ class HeadDrafter(Drafter):
             self._run(tokens[:-1], states[:, :-1])
             tokens, states = tokens[-1:], states[:, -1:]
         state = self._run(tokens, states)[:, -1:]
-        output, tail = self._output(), TailCache(self._cache)
+        output = _output(self._target, common=self._rare_share < MAX_RARE_SHARE)
+        tail = TailCache(self._cache)
         drafts: list[mx.array] = []
         while True:
             if output is None:
@@ -93,10 +102,12 @@ class HeadDrafter(Drafter):
         for token in tokens:
             self._rare_share += ((token >= COMMON_TOKENS) - self._rare_share) / RARE_SHARE_MEMORY
 
-    def _output(self) -> DraftOutput | None:
-        if trimmed := self._target.attachment.draft_output:
-            return trimmed
-        weight = weight_of(self._target.output_layer)
-        if weight and len(weight.matrix) > COMMON_TOKENS and self._rare_share < MAX_RARE_SHARE:
-            weight = rows_of(weight, slice(COMMON_TOKENS))
-        return DraftOutput(weight) if weight else None
+
+def _output(target: Target, common: bool) -> DraftOutput | None:
+    """The rows to score, or None if the output layer is not a plain matrix."""
+    if trimmed := target.attachment.draft_output:
+        return trimmed
+    weight = weight_of(target.output_layer)
+    if weight and common and len(weight.matrix) > COMMON_TOKENS:
+        weight = rows_of(weight, slice(COMMON_TOKENS))
+    return DraftOutput(weight) if weight else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import mlx.core as mx
+from mlx.utils import tree_map
 from mlx_lm.models.cache import (
     CacheList,
     ChunkedKVCache,
@@ -13,6 +14,7 @@ from mlx_lm.models.cache import (
 )
 
 from .delta_cache import DeltaCache
+from .window_cache import WindowCache
 
 
 class _Rollback(Protocol):
@@ -83,7 +85,7 @@ def _leaves(caches: Any) -> Iterator[Any]:
 def _rollback(cache: Any) -> _Rollback:
     if isinstance(cache, DeltaCache):
         return cache
-    if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache):
+    if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache, WindowCache):
         return _Trim(cache)
     # Over several rows mlx-lm's mask hides the first tokens, which `max_kv_size` has a window keep.
     return _Window(cache) if type(cache) is RotatingKVCache and not cache.keep else _Snapshot(cache)
@@ -116,6 +118,17 @@ class Caches:
         for rollback in self._rollbacks:
             rollback.keep(count)
 
+    def rows(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
+        """A layer's keys and values at these positions, whatever a pass has put after them."""
+        cache = self.layers[layer]
+        first = cache.first if isinstance(cache, WindowCache) else 0
+        span = slice(max(0, start - first), end - first)
+        keys, values = tree_map(lambda part: part[:, :, span], cache.keys_and_values())
+        if isinstance(cache, QuantizedKVCache):
+            packing = {"group_size": cache.group_size, "bits": cache.bits}
+            return mx.dequantize(*keys, **packing), mx.dequantize(*values, **packing)
+        return keys, values
+
     def quantise(self, bits: int, group_size: int) -> None:
         """Call between passes."""
         for index, cache in enumerate(self.layers):
@@ -127,6 +140,7 @@ class Caches:
         mx.eval([cache.state for cache in self.layers])
 
     def settle(self) -> None:
-        self.layers = [c.settle() if isinstance(c, DeltaCache) else c for c in self.layers]
+        ours = DeltaCache, WindowCache
+        self.layers = [c.settle() if isinstance(c, ours) else c for c in self.layers]
         self._stock[:] = self.layers
         self.evaluate()  # a lazy array could not be used from another thread

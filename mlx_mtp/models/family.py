@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import mlx.core as mx
 import mlx.nn as nn
 
 
@@ -10,11 +11,17 @@ import mlx.nn as nn
 class Family:
     # The module that has `args`, `model` (the trunk) and, unless tied, `lm_head`.
     text_model: Callable[[nn.Module], nn.Module]
-    # Builds the head's decoder layer from that module's `args`.
-    head_layer: Callable[..., nn.Module]
+    # Builds the head's decoder layer from that module's `args`. None if an assistant drafts.
+    head_layer: Callable[..., nn.Module] | None
     # mlx-lm's module classes, and the subclasses that run them on the kernels.
     subclasses: Mapping[type, type]
     # Whether those subclasses keep their recurrent state in a `DeltaCache`.
     gated_delta: bool = False
+    # Whether the sliding layers can run on a `WindowCache`.
+    windows: bool = False
+    # What the text model does to its output matrix's product.
+    final_logits: Callable[[nn.Module, mx.array], mx.array] = lambda _, logits: logits
+    # Prefixes of the `Head`'s parameters, and what the checkpoints have in their place.
+    stored_prefixes: Mapping[str, str] = field(default_factory=dict)
     # Where official files store a norm's gain minus 1: the mean below which a head's norm is so.
     unshifted_below: Mapping[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6, dense: gated-delta layers, with gated full attention in every fourth."""
+"""Qwen3.5 and 3.6, dense or MoE: gated-delta layers, with gated full attention in every fourth."""
 
 from typing import Any
 
@@ -13,7 +13,9 @@ from .family import Family
 from .layers import add_feed_forward, add_projection, project
 
 
-class DecoderLayer(qwen3_5.DecoderLayer):
+class HybridLayer(nn.Module):
+    """Goes before mlx-lm's decoder layer among a subclass's bases."""
+
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         if isinstance(cache, DeltaCache):
             x = self._add_gated_delta(x, self["linear_attn"], cache)
@@ -36,8 +38,7 @@ class DecoderLayer(qwen3_5.DecoderLayer):
         return add_projection(self.kernels, x, attn["o_proj"], out * mx.sigmoid(gate.flatten(-2)))
 
     def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: DeltaCache) -> mx.array:
-        layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]
-        mixed, gate, beta, decay = project(self.kernels, x, self["input_layernorm"], layers)
+        mixed, gate, beta, decay = self._delta_inputs(x, net)
         mixed = nn.silu(net["conv1d"](cache.extend_window(mixed, net.conv_kernel_size - 1)))
         queries, keys, values = mx.split(mixed, [net.key_dim, 2 * net.key_dim], axis=-1)
         queries, keys = (mx.unflatten(t, -1, (-1, net.head_k_dim)) for t in (queries, keys))
@@ -46,9 +47,16 @@ class DecoderLayer(qwen3_5.DecoderLayer):
         decay = compute_g(net["A_log"], decay, net["dt_bias"])
         out = cache.run(queries, DeltaRows(keys, values, decay, mx.sigmoid(beta)))
         out = net["norm"](out, gate).flatten(-2)
-        if net.sharding_group is not None:
+        if getattr(net, "sharding_group", None) is not None:
             return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
         return add_projection(self.kernels, x, net["out_proj"], out)
+
+    def _delta_inputs(self, x: mx.array, net: nn.Module) -> list[mx.array]:
+        layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]
+        return project(self.kernels, x, self["input_layernorm"], layers)
+
+
+class DecoderLayer(HybridLayer, qwen3_5.DecoderLayer): ...
 
 
 QWEN3_5 = Family(

@@ -5,21 +5,20 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import llama, qwen3_5
-from mlx_lm.models.cache import ArraysCache, make_prompt_cache
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
 from ..checkpoints import StoredHead
 from ..kernels import Kernels
+from .assistant import Assistant, build_assistant
 from .caches import Caches
 from .delta_cache import DeltaCache
-from .family import Family
+from .experts import EXPERTS
+from .families import FAMILIES
 from .head import Head, build_head, quantise_head
 from .layers import install
-from .llama import LLAMA
 from .output import DraftOutput, trimmed_output
-from .qwen3_5 import QWEN3_5
-
-FAMILIES: dict[type, Family] = {llama.Model: LLAMA, qwen3_5.Model: QWEN3_5}
+from .window_cache import WindowCache
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Attachment:
     kernels: Kernels
     context_size: int | None = None
     installed: bool = True
-    head: Head | None = None
+    head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     why_no_head: str = ""
     vocab_size: int = 0  # found on first use
@@ -39,25 +38,34 @@ class Attachment:
 def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
     """Put the model on the kernels."""
     family = FAMILIES.get(type(model))
-    install(model, kernels, family.subclasses if family else {})
+    install(model, kernels, {**EXPERTS, **(family.subclasses if family else {})})
     model.mtp = Attachment(kernels, context_size)
     return model.mtp
 
 
 def attach_head(model: nn.Module, stored: StoredHead) -> None:
-    """Give its head to an attached model of one of the `FAMILIES`."""
+    """Give its head to an attached model of one of the `FAMILIES`. This empties `stored`."""
     family, target = FAMILIES[type(model)], Target(model)
     text = family.text_model(model)
-    head = build_head(family, text.args, stored, text.model.norm.weight.dtype)
+    dtype = text.model.norm.weight.dtype
+    head: Head | Assistant
+    if family.head_layer is None:
+        head = build_assistant(text, stored, dtype)
+    else:
+        head = build_head(family, text.args, stored, dtype)
     if any(hasattr(module, "bits") for module in text.model.layers[-1].modules()):
         quantise_head(head)
     output = None
-    if stored.draft_vocab is not None:
+    if stored.draft_vocab is not None and isinstance(head, Head):
         ids = stored.draft_vocab
         if ids.ndim != 1 or not ids.size or ids.min() < 0 or ids.max() >= text.args.vocab_size:
             raise stored.misfit("it drafts tokens outside this model's vocabulary")
         output = trimmed_output(target.output_layer, ids, quantise=hasattr(head.fc, "bits"))
-    install(head, target.kernels, family.subclasses)
+    install(head, target.kernels, {**EXPERTS, **family.subclasses})
+    # One at a time and held by nothing else, each stored tensor is freed once it is converted.
+    stored.tensors.clear()
+    for parameter in dict(tree_flatten(head.parameters())).values():
+        mx.eval(parameter)
     mx.eval(head.state, output)
     model.mtp.head, model.mtp.draft_output = head, output
 
@@ -82,12 +90,15 @@ class Target:
 
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""
-        deferred = self._family is not None and self._family.gated_delta
-        layers = [
-            DeltaCache(cache, self.kernels) if deferred and type(cache) is ArraysCache else cache
-            for cache in stock
-        ]
-        return Caches(stock, layers)
+        return Caches(stock, [self._wrapped(cache) for cache in stock])
+
+    def _wrapped(self, cache: Any) -> Any:
+        family = self._family
+        if family and family.gated_delta and type(cache) is ArraysCache:
+            return DeltaCache(cache, self.kernels)
+        if family and family.windows and type(cache) is RotatingKVCache and not cache.keep:
+            return WindowCache(cache)
+        return cache
 
     def __call__(self, tokens: mx.array, caches: Caches) -> tuple[mx.array, mx.array | None]:
         """Logits of shape `(rows, vocabulary)`, and in a known family the states behind them.
@@ -97,7 +108,7 @@ class Target:
         if self._family is None:
             return self.model(tokens[None], cache=caches.layers).squeeze(0), None
         hidden = self._text.model(tokens[None], caches.layers)
-        return self.logits(hidden.squeeze(0)), hidden
+        return self._family.final_logits(self._text, self.logits(hidden.squeeze(0))), hidden
 
     def embed(self, tokens: mx.array) -> mx.array:
         return self._text.model.embed_tokens(tokens[None])

@@ -1,0 +1,33 @@
+"""The models that can draft with MTP, by mlx-lm's class for them."""
+
+from mlx_lm.models import (
+    deepseek_v3,
+    gemma4,
+    gemma4_text,
+    glm4_moe,
+    glm4_moe_lite,
+    llama,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_next,
+)
+
+from .deepseek_v3 import DEEPSEEK_V3, GLM4_MOE_LITE
+from .family import Family
+from .gemma4 import GEMMA4
+from .glm4_moe import GLM4_MOE
+from .llama import LLAMA
+from .qwen3_5 import QWEN3_5
+from .qwen3_next import QWEN3_NEXT
+
+FAMILIES: dict[type, Family] = {
+    llama.Model: LLAMA,
+    qwen3_5.Model: QWEN3_5,
+    qwen3_5_moe.Model: QWEN3_5,
+    qwen3_next.Model: QWEN3_NEXT,
+    glm4_moe.Model: GLM4_MOE,
+    glm4_moe_lite.Model: GLM4_MOE_LITE,
+    deepseek_v3.Model: DEEPSEEK_V3,
+    gemma4.Model: GEMMA4,
+    gemma4_text.Model: GEMMA4,
+}

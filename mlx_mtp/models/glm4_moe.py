@@ -1,0 +1,33 @@
+"""GLM-4.5 and its successors. The head is a next-token layer, stored after the trunk's last."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import glm4_moe
+
+from .family import Family
+from .head import NEXT_TOKEN_PREFIXES
+from .layers import add_feed_forward, add_projection, project
+
+
+class DecoderLayer(glm4_moe.DecoderLayer):
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if self.training:
+            return super().__call__(x, mask, cache)
+        kernels, attn, size = self.kernels, self["self_attn"], self["mlp"].config.head_dim
+        layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
+        queries, keys, values = project(kernels, x, self["input_layernorm"], layers)
+        if attn.use_qk_norm:
+            queries = attn["q_norm"](mx.unflatten(queries, -1, (-1, size))).flatten(-2)
+            keys = attn["k_norm"](mx.unflatten(keys, -1, (-1, size))).flatten(-2)
+        out = kernels.attention(queries, keys, values, cache, size, attn["rope"], attn.scale, mask)
+        x = add_projection(kernels, x, attn["o_proj"], out)
+        return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
+
+
+GLM4_MOE = Family(
+    text_model=lambda model: model,
+    head_layer=lambda args: glm4_moe.DecoderLayer(args, args.num_hidden_layers),
+    subclasses={glm4_moe.DecoderLayer: DecoderLayer},
+    stored_prefixes=NEXT_TOKEN_PREFIXES,
+)
