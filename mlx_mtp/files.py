@@ -1,6 +1,7 @@
-"""Where mlx_mtp keeps its own files, and how it writes any file."""
+"""Where mlx_mtp keeps its own files, how it writes any file, and how it states a size."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,3 +24,20 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a new folder. It becomes `path` only if the block ends without an error."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(path)  # which fails, should something with content have appeared there
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def readable_size(count: int) -> str:
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:,.1f} {name}"

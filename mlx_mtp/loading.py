@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
-import mlx_lm
 
-from .checkpoints import check_model_folder, context_size, find_head, locate, model_files, read_head
-from .errors import MTPError, first_line
+from .checkpoints import (
+    Folder,
+    Layout,
+    Search,
+    check_made_for,
+    context_size,
+    named_head,
+    read_layout,
+)
+from .errors import MTPError
 from .kernels import select_kernels
+from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .models import FAMILIES, attach, attach_head
+from .trunk import load_tokenizer, load_trunk, model_folder
 from .tuning import check_kernels
 
 
@@ -30,75 +38,59 @@ def load(
     """Load a model and its tokenizer as `mlx_lm.load` does, and the model's MTP head with them.
 
     Args:
-        head: The head's file, folder or Hub repo. By default it is looked for in the checkpoint,
-            in a side file, and among the heads that ship with mlx_mtp.
+        head: The head's file, folder or Hub repo. By default it is looked for in and beside the
+            checkpoint, then in mlx_mtp's cache, then on the Hub.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
 
     Returns:
         `(model, tokenizer)`, and the config too with `return_config`. mlx-lm can use both.
     """
-    folder = locate(path_or_hf_repo, model_files(), revision)
-    check_model_folder(folder)
-    if adapter_path is not None:
-        _check_adapter(Path(adapter_path))
-    stored = None if head is None else read_head(head)
-    # Left unset, transformers would ask on the terminal whether to run a repo's code.
-    tokenizer_config = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
-    try:
-        model, tokenizer, config = mlx_lm.load(
-            str(folder),
-            tokenizer_config,
-            model_config,
-            adapter_path,
-            lazy=True,
-            return_config=True,
-            trust_remote_code=trust_remote_code,
-        )
-    except Exception as error:  # mlx-lm and the tokenizer libraries raise all kinds
-        what = f"{path_or_hf_repo}" + (f" with {adapter_path}" if adapter_path else "")
-        raise MTPError(
-            f"mlx-lm cannot load {what} ({first_line(error)}); "
-            "check that the files are whole, and of a model that mlx-lm supports"
-        ) from error
-
+    watch = MemoryWatch(path_or_hf_repo)
+    folder = model_folder(path_or_hf_repo, revision, trust_remote_code, watch.expect)
+    model, config = load_trunk(folder, model_config, adapter_path, trust_remote_code)
+    watch.expect(weight_bytes(model))
+    tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
     attach(model, select_kernels(kernels), context_size(config))
+    # The head comes first, so that what its quantisation leaves is freed before the trunk is read.
+    give_head(model, folder, config, head, watch)
     if not lazy:
-        # The state, unlike the parameters, has arrays such as rope's, which other threads need too.
-        mx.eval(model.state)
-    if stored is None:
-        model.mtp.why_no_head = _attach_found_head(model, folder, config)
-    elif type(model) in FAMILIES:
-        attach_head(model, stored)
-    else:
-        raise MTPError(f"{_unsupported(config)}; leave out --head")
-    if not lazy:
+        evaluate_gradually(model)
         check_kernels(model)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 
-def _attach_found_head(model: nn.Module, folder: Path, config: dict[str, Any]) -> str:
-    """Returns why the model is left without a head. Nobody asked for one, so that is no error."""
+def give_head(
+    model: nn.Module,
+    folder: Path,
+    config: dict[str, Any],
+    head: str | Path | None,
+    watch: MemoryWatch | None = None,
+) -> Layout | None:
+    """Attach the named head, else the first one found that fits. Only the former can fail."""
+
+    def take(layout: Layout) -> Layout:
+        if watch:
+            watch.expect(weight_bytes(model) + layout.size)
+        attach_head(model, read_layout(layout))
+        return layout
+
     if type(model) not in FAMILIES:
-        return f"{_unsupported(config)}; use a Qwen3.5/3.6 dense or Llama-family model"
-    try:
-        if stored := find_head(folder, config):
-            attach_head(model, stored)
-            return ""
-    except MTPError as error:
-        return str(error)
-    if (config.get("text_config") or config).get("mtp_num_hidden_layers"):
-        return (
-            "the checkpoint's MTP head was stripped, as mlx-lm's conversion does; "
-            "name the original checkpoint or a head-only repo with --head"
-        )
-    return "the checkpoint has no MTP head; name one with --head"
+        if head is not None:
+            raise MTPError(why_unsupported(config, "leave out --head"))
+        model.mtp.why_no_head = why_unsupported(config)
+        return None
+    if head is not None:
+        layout = named_head(head)
+        check_made_for(layout, config)
+        return take(layout)
+    search = Search(Folder(folder), config)
+    for found in search:
+        with search.noting():
+            return take(found.layout)
+    model.mtp.why_no_head = search.why_none()
+    return None
 
 
-def _unsupported(config: dict[str, Any]) -> str:
-    return f"MTP heads for {config['model_type']} models are not supported"
-
-
-def _check_adapter(folder: Path) -> None:
-    for name in ("adapter_config.json", "adapters.safetensors"):
-        if not (folder / name).is_file():
-            raise MTPError(f"{folder} has no {name}; name the folder that mlx_lm.lora wrote")
+def why_unsupported(config: dict[str, Any], cure: str = "") -> str:
+    cure = cure or "use a Qwen3.5/3.6, Gemma 4, GLM-4.5, DeepSeek-V3 or Llama-family model"
+    return f"MTP heads for {config['model_type']} models are not supported; {cure}"

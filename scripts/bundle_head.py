@@ -4,14 +4,15 @@ python scripts/bundle_head.py HEAD MODEL
 """
 
 import json
+from dataclasses import replace
 
 import click
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_mtp import load
-from mlx_mtp.checkpoints import heads, read_head
-from mlx_mtp.files import atomic_path
+from mlx_mtp.checkpoints import read_head, write_head
+from mlx_mtp.checkpoints.search import BUNDLED
 from mlx_mtp.models import FAMILIES
 from mlx_mtp.models.head import build_head, quantise_head
 
@@ -36,18 +37,15 @@ def main(head: str, model_name: str) -> None:
     stored = read_head(head)
     module = build_head(FAMILIES[type(model)], model.args, stored, mx.bfloat16)
     quantise_head(module)
-    tensors = {f"mtp.{name}": tensor for name, tensor in tree_flatten(module.parameters())}
-    if stored.draft_vocab is not None:
-        tensors["mtp.draft_vocab"] = stored.draft_vocab
-    metadata = {
-        "format": "mlx",
-        heads.VERSION_KEY: heads.FORMAT_VERSION,
-        "base_model": model_name,
-        "base_config": json.dumps({key: config[key] for key in IDENTITY}),
-    }
-    path = heads.BUNDLED / f"{model_name.rpartition('/')[2]}.safetensors"
-    with atomic_path(path) as partial:
-        mx.save_safetensors(str(partial), tensors, metadata)
+    tensors = dict(tree_flatten(module.parameters()))
+    path = BUNDLED / f"{model_name.rpartition('/')[2]}.safetensors"
+    write_head(
+        path,
+        replace(stored, source=model_name, tensors=tensors, shifted=True),
+        config,
+        base_model=model_name,
+        base_config=json.dumps({key: config[key] for key in IDENTITY}),
+    )
     click.echo(f"{path}: {path.stat().st_size:,} bytes")
 
 

@@ -2,6 +2,7 @@ import os
 
 import mlx_lm
 import pytest
+import stand_in_hub
 import tiny
 
 import mlx_mtp
@@ -57,3 +58,17 @@ def loaded(folder):
 def stock(folder):
     """The same checkpoint as `loaded`, as mlx-lm loads it."""
     return mlx_lm.load(str(folder))
+
+
+@pytest.fixture(scope="session")
+def stripped(qwen_folder, tmp_path_factory):
+    """`qwen_folder` as mlx-lm converts it, without its head. Copy it before changing it."""
+    return tiny.convert(qwen_folder, tmp_path_factory.mktemp("converted") / "qwen", head=False)
+
+
+@pytest.fixture
+def hub(llama_folder, qwen_folder, tmp_path_factory, monkeypatch):
+    """A Hub on loopback, with empty caches."""
+    with stand_in_hub.serving(tmp_path_factory.mktemp("caches"), monkeypatch) as server:
+        server.repos |= {"some/llama": llama_folder, "some/qwen": qwen_folder}
+        yield server

@@ -5,6 +5,7 @@ import shutil
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm
 import numpy as np
 import pytest
 import tiny
@@ -13,11 +14,6 @@ from scripted import run
 
 import mlx_mtp
 from mlx_mtp import MTPError
-
-
-@pytest.fixture(scope="module")
-def stripped(qwen_folder, tmp_path_factory):
-    return tiny.convert(qwen_folder, tmp_path_factory.mktemp("converted") / "qwen", head=False)
 
 
 @pytest.fixture
@@ -59,7 +55,10 @@ def test_raw_converted_and_mixed_norms_give_one_head(qwen, qwen_folder, copy, co
     assert_same_parameters(mlx_mtp.load(copy)[0].mtp.head, qwen[0].mtp.head)
 
 
-@pytest.mark.parametrize("file", ["mtp/weights.safetensors", "optiq/mtp.safetensors", "named.st"])
+@pytest.mark.parametrize(
+    "file",
+    ["mtp/weights.safetensors", "optiq/mtp.safetensors", "model-mtp.safetensors", "named.st"],
+)
 def test_other_tools_side_files(qwen, qwen_folder, copy, file):
     save(copy / "head.safetensors", tiny.head_tensors(qwen_folder))
     (copy / file).parent.mkdir(exist_ok=True)
@@ -129,3 +128,46 @@ def test_a_head_in_a_newer_format_is_refused(llama_folder, tmp_path):
     mx.save_safetensors(str(file), tiny.head_tensors(llama_folder), {"mlx_mtp_head": "2"})
     with pytest.raises(MTPError, match="upgrade"):
         mlx_mtp.load(llama_folder, head=file)
+
+
+def configure(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+@pytest.mark.parametrize("file, prefix", [("model-mtp", ""), ("model-00002", "mtp.")])
+def test_a_head_that_stock_mlx_lm_trips_on(llama, llama_folder, tmp_path, file, prefix):
+    head = {prefix + name[4:]: t for name, t in tiny.head_tensors(llama_folder).items()}
+    save(tiny.write_llama(tmp_path, head=False) / f"{file}.safetensors", head)
+    with pytest.raises(ValueError, match="not in model"):
+        mlx_lm.load(str(tmp_path))
+    assert run(mlx_mtp.load(tmp_path)).drafts == run(llama).drafts
+
+
+def test_a_side_file_outside_the_folder_is_not_read(qwen_folder, copy):
+    outside = save(copy.parent / "outside.safetensors", tiny.head_tensors(qwen_folder))
+    for name in ("../outside.safetensors", str(outside), ["a list"]):
+        configure(copy, mlx_lm_extra_tensors={"mtp_file": name})
+        assert mlx_mtp.load(copy)[0].mtp.head is None
+
+
+def test_a_bad_side_file_gives_way_to_the_next(qwen, qwen_folder, llama_folder, copy):
+    (copy / "mtp.safetensors").write_text("cut off")
+    save(copy / "mtp/weights.safetensors", tiny.head_tensors(llama_folder))
+    save(copy / "optiq/mtp.safetensors", tiny.head_tensors(qwen_folder))
+    assert_same_parameters(mlx_mtp.load(copy)[0].mtp.head, qwen[0].mtp.head)
+
+
+def test_mtplxs_contract_is_honoured_or_refused(qwen_folder, copy):
+    file = save(copy / "mtp/weights.safetensors", shifted(tiny.head_tensors(qwen_folder)))
+    usual = {"hidden_variant": "post_norm", "mtp_position_mode": "local", "mtp_quant_bits": 4}
+    configure(copy, mtplx_mtp_contract=usual)
+    assert mlx_mtp.load(copy)[0].mtp.head is not None
+    for key, value in {"concat_order": "hidden_embedding", "a_new_term": 1}.items():
+        configure(copy, mtplx_mtp_contract=usual | {key: value})
+        assert key in mlx_mtp.load(copy)[0].mtp.why_no_head
+        with pytest.raises(MTPError, match=rf"{key}.*--head"):
+            mlx_mtp.load(qwen_folder, head=file)
+    configure(copy, mtplx_mtp_contract=None)
+    (copy / "mtplx_runtime.json").write_text('{"mtp_contract": {"hidden_variant": "pre_norm"}}')
+    assert "pre_norm" in mlx_mtp.load(copy)[0].mtp.why_no_head

@@ -1,15 +1,34 @@
-"""Finds, fetches and reads weights and heads. It deals in files, never in modules."""
+"""Finds, fetches, reads and writes weights and heads. It deals in files, never in modules."""
 
-from .folder import check_model_folder, context_size
-from .heads import StoredHead, find_head, model_files, read_head
-from .hub import locate
+from .config import context_size, is_head_only
+from .folder import Folder, check_model_folder, head_tensors_in_shards
+from .heads import StoredHead, check_made_for, read_layout, write_head
+from .hub import downloaded, local_path, locate, model_files, repo_of
+from .layouts import Checkpoint, Layout
+from .named import named_head, read_head
+from .repo import Repo
+from .search import Found, Search
 
 __all__ = [
+    "Checkpoint",
+    "Folder",
+    "Found",
+    "Layout",
+    "Repo",
+    "Search",
     "StoredHead",
+    "check_made_for",
     "check_model_folder",
     "context_size",
-    "find_head",
+    "downloaded",
+    "head_tensors_in_shards",
+    "is_head_only",
+    "local_path",
     "locate",
     "model_files",
+    "named_head",
     "read_head",
+    "read_layout",
+    "repo_of",
+    "write_head",
 ]

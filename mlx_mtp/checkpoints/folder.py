@@ -1,65 +1,106 @@
 """Reads the files of a checkpoint folder, and says plainly what is wrong with them."""
 
 import json
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
 from ..errors import MTPError, first_line
+from .config import Config
+from .header import Header, parse_header
+from .names import INDEX, head_names, is_shard, side_files, weight_map
 
-INDEX = "model.safetensors.index.json"
+
+@dataclass(frozen=True)
+class Folder:
+    """A checkpoint on this machine."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def shards(self) -> list[str]:
+        return sorted(p.name for p in self.path.iterdir() if is_shard(p.name) and p.is_file())
+
+    def has(self, file: str) -> bool:
+        return os.path.isfile(self.path / file)  # noqa: PTH113 (Path's own raises on a long name)
+
+    def size(self, file: str) -> int:
+        return (self.path / file).stat().st_size
+
+    def json(self, file: str) -> Config:
+        """The object in `file`, or an empty one if there is no such file."""
+        path = self.path / file
+        return parse_json(path.read_bytes(), str(path)) if self.has(file) else {}
+
+    def header(self, file: str) -> Header:
+        with (self.path / file).open("rb") as stream:
+            try:
+                return parse_header(lambda start, end: stream.read(end - start), self.size(file))
+            except ValueError:
+                raise _damaged(self.path / file) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in `path`, or an empty one if there is no such file."""
-    if not path.is_file():
-        return {}
+def parse_json(text: bytes, where: str) -> Config:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise MTPError(f"{path} is not JSON ({first_line(error)}); fix or fetch it again") from None
+        raise MTPError(
+            f"{where} is not JSON ({first_line(error)}); fix or fetch it again"
+        ) from None
     if not isinstance(content, dict):
-        raise MTPError(f"{path} does not hold a JSON object; fix or fetch it again")
+        raise MTPError(f"{where} does not hold a JSON object; fix or fetch it again")
     return content
 
 
-def read_tensors(path: Path) -> tuple[dict[str, mx.array], dict[str, str]]:
-    """A safetensors file's arrays, which are read only when used, and its metadata."""
+def read_tensors(path: Path) -> dict[str, mx.array]:
+    """A safetensors file's arrays, which are read only when used."""
     try:
-        return mx.load(str(path), format="safetensors", return_metadata=True)  # type: ignore[return-value]
+        return mx.load(str(path), format="safetensors")  # type: ignore[return-value]
     except (RuntimeError, ValueError):
+        raise _damaged(path) from None
+
+
+def check_model_folder(path: Path) -> None:
+    folder = Folder(path)
+    if path.suffix.lower() == ".gguf" if path.is_file() else _only_gguf(folder):
         raise MTPError(
-            f"{path} is cut off or damaged; delete {path.resolve()} and download it again"
-        ) from None
-
-
-def shards(folder: Path) -> list[Path]:
-    """The weight files that mlx-lm reads."""
-    return sorted(folder.glob("model*.safetensors"))
-
-
-def check_model_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise MTPError(f"{folder} is a file; name the folder of a safetensors checkpoint")
-    if "model_type" not in read_json(folder / "config.json"):
-        raise MTPError(f"{folder} has no config.json with a model_type; name a model's folder")
-    if not shards(folder):
-        raise MTPError(f"{folder} has no model*.safetensors; download the model's weights")
-    present = {name for shard in shards(folder) for name in read_tensors(shard)[0]}
-    listed = read_json(folder / INDEX).get("weight_map", {})
-    missing = {file for file in listed.values() if not (folder / file).exists()}
+            f"{path} is in the GGUF format, which mlx-lm does not read; "
+            "name the model's safetensors checkpoint, such as its mlx-community conversion"
+        )
+    if not path.is_dir():
+        raise MTPError(f"{path} is a file; name the folder of a safetensors checkpoint")
+    config = folder.json("config.json")
+    if "model_type" not in config:
+        raise MTPError(f"{path} has no config.json with a model_type; name a model's folder")
+    if not folder.shards():
+        raise MTPError(f"{path} has no model*.safetensors; download the model's weights")
+    present = {name for shard in folder.shards() for name in folder.header(shard).entries}
+    listed = weight_map(folder.json(INDEX))
+    wanted = listed.keys() - head_names(listed, config).keys() - present  # it runs without a head
+    missing = [file for file in {listed[name] for name in wanted} if not folder.has(file)]
     # Some conversions carry their source's index, which names none of their own files.
-    if missing and missing != set(listed.values()) and not listed.keys() <= present:
-        raise MTPError(f"{folder} lacks {min(missing)}; download the model again")
+    if missing and any(folder.has(file) for file in set(listed.values())):
+        raise MTPError(f"{path} lacks {min(missing)}; download the model again")
 
 
-def context_size(config: dict[str, Any]) -> int | None:
-    """How many tokens the model can hold, if its config says."""
-    text = config.get("text_config") or config
-    size = config.get("max_position_embeddings") or text.get("max_position_embeddings")
-    scaling = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    if size and scaling.get("factor") and scaling.get("rope_type") != "llama3":
-        stretched = scaling["factor"] * scaling.get("original_max_position_embeddings", size)
-        return max(size, int(stretched))
-    return size
+def head_tensors_in_shards(path: Path) -> set[str]:
+    """The tensors that mlx-lm comes across, but that are no part of the trunk."""
+    folder = Folder(path)
+    config = folder.json("config.json")
+    return {
+        name
+        for file in folder.shards()
+        for name in head_names(folder.header(file).entries, config, file in side_files(config))
+    }
+
+
+def _only_gguf(folder: Folder) -> bool:
+    return folder.path.is_dir() and not folder.shards() and any(folder.path.glob("*.gguf"))
+
+
+def _damaged(path: Path) -> MTPError:
+    return MTPError(f"{path} is cut off or damaged; delete {path.resolve()} and download it again")

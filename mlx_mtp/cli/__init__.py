@@ -10,8 +10,10 @@ from typing import NoReturn
 import click
 
 from ..errors import MTPError, first_line
+from .convert import convert
 from .doctor import doctor
 from .generate import generate
+from .inspect import inspect
 from .tune import tune
 from .verify import verify
 
@@ -24,7 +26,7 @@ def cli() -> None:
     """Multi-token-prediction speculative decoding on MLX."""
 
 
-for command in (generate, verify, tune, doctor):
+for command in (generate, inspect, convert, verify, tune, doctor):
     cli.add_command(command)
 
 

@@ -1,0 +1,106 @@
+"""Tells where a checkpoint keeps its head, from its config, its index and its files' headers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ..errors import MTPError
+from .config import Config, is_assistant, is_head_only, section, target_sizes, text_config
+from .folder import Folder
+from .head_file import Facts, read_facts
+from .header import Entry, Header
+from .mtplx import check_contract
+from .names import INDEX, head_names, side_files, weight_map
+from .repo import Repo
+
+Checkpoint = Folder | Repo
+
+# Trunk names that a conversion changes: Qwen3.5's, and Qwen3-Next's.
+UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A head that has been found, but not read."""
+
+    checkpoint: Checkpoint
+    source: str
+    headers: dict[str, Header]  # of the files that hold it
+    names: dict[str, str]  # from each tensor's name in its file to its name in the head
+    facts: Facts
+
+    def entries(self) -> list[tuple[str, str, Entry]]:
+        """Each tensor's file, name in the head and place, in the order in which they are stored."""
+        found = {
+            name: (file, self.names[name], entry)
+            for file, header in self.headers.items()
+            for name, entry in header.entries.items()
+            if name in self.names
+        }
+        return sorted(found.values(), key=lambda item: (item[0], item[2].start))
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for _, _, entry in self.entries())
+
+
+Look = Callable[[], Layout | None]
+
+
+def looks(checkpoint: Checkpoint) -> Iterator[tuple[str, Look]]:
+    """Each place to look, in order. They are calls, so that one bad file spoils only its own."""
+    config = checkpoint.json("config.json")
+    yield "checkpoint", partial(_in_shards, checkpoint, config)
+    for file in filter(checkpoint.has, side_files(config)):
+        yield "side file", partial(in_file, checkpoint, file, config)
+
+
+def in_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout | None:
+    return _in_files(checkpoint, [file], config, f"{checkpoint}/{file}", bare=True)
+
+
+def _in_shards(checkpoint: Checkpoint, config: Config) -> Layout | None:
+    shards = [file for file in checkpoint.shards() if file not in side_files(config)]
+    listed = weight_map(checkpoint.json(INDEX))
+    if not any(map(checkpoint.has, set(listed.values()))):
+        listed = {}  # some conversions carry their source's index
+    files = {listed[name] for name, used in head_names(listed, config).items() if used}
+    if missing := sorted(file for file in files if not checkpoint.has(file)):
+        raise MTPError(f"{checkpoint} lacks {missing[0]}, which holds its head; download it again")
+    # A remote header costs two requests, so there the index is believed.
+    skipped = set(listed.values()) if isinstance(checkpoint, Repo) else set()
+    files |= set(shards) - skipped
+    return _in_files(checkpoint, sorted(files), config, str(checkpoint), trunk=list(listed))
+
+
+def _in_files(
+    checkpoint: Checkpoint,
+    files: Sequence[str],
+    config: Config,
+    source: str,
+    bare: bool = False,
+    trunk: Sequence[str] = (),
+) -> Layout | None:
+    headers = {file: checkpoint.header(file) for file in files}
+    entries = {name: e for header in headers.values() for name, e in header.entries.items()}
+    names = {name: used for name, used in head_names(entries, config, bare).items() if used}
+    if not names:
+        return None
+    headers = {file: h for file, h in headers.items() if not names.keys().isdisjoint(h.entries)}
+    facts = read_facts(next(iter(headers.values())).metadata, source)
+    if facts is None:
+        check_contract(config, checkpoint.json("mtplx_runtime.json"), str(checkpoint))
+        embedded = section(text_config(config), "mtp_assistant_config") or None
+        assistant = config if is_assistant(config) else embedded
+        facts = Facts(_shifted(config, entries, trunk), assistant, target_sizes(config))
+    return Layout(checkpoint, source, headers, names, facts)
+
+
+def _shifted(config: Config, entries: dict[str, Entry], trunk: Sequence[str]) -> bool | None:
+    if is_head_only(config):
+        return True
+    # A head among an unconverted trunk's own tensors is as unconverted as they are.
+    widths = [e.shape[-1:] for name, e in entries.items() if name.endswith("conv1d.weight")]
+    renamed = not any(name.startswith(UNCONVERTED) for name in (*trunk, *entries))
+    converted = widths[0] == (1,) if widths else renamed
+    return None if converted else False

@@ -1,0 +1,28 @@
+"""MTPLX's contract, by which a checkpoint may wire its head otherwise than Qwen does."""
+
+from ..errors import MTPError
+from .config import Config, section
+
+WIRING = {
+    "base_hidden_variant": ("post_norm",),
+    "hidden_variant": ("post_norm",),
+    "concat_order": ("embedding_hidden",),
+    "mtp_position_mode": ("cache", "local"),  # two names for one behaviour
+}
+# These describe the quantisation, which is read from the tensors' shapes.
+QUANTISATION = ("mtp_quant", "mtp_prequantized")
+
+
+def check_contract(config: Config, runtime: Config, where: str) -> None:
+    """A miswired head raises no error and only drafts badly, so unknown terms are refused too."""
+    contract = config.get("mtplx_mtp_contract") or {}
+    terms = [
+        *(contract.items() if isinstance(contract, dict) else [("mtplx_mtp_contract", contract)]),
+        *(term for term in section(runtime, "mtp_contract").items() if term[0] in WIRING),
+    ]
+    for key, value in terms:
+        if not key.startswith(QUANTISATION) and value not in (None, *WIRING.get(key, ())):
+            raise MTPError(
+                f"the MTPLX contract of {where} sets {key!r} to {value!r}, which mlx_mtp does not "
+                "run; name the original checkpoint with --head"
+            )

@@ -1,0 +1,44 @@
+"""The head that the user named."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import MTPError
+from .folder import Folder
+from .heads import StoredHead, read_layout
+from .hub import local_path
+from .layouts import Layout, in_file
+from .names import is_shard, side_files
+from .repo import Repo
+from .search import first_in, on_this_machine
+
+
+def named_head(name: str | Path) -> Layout:
+    """The head in a file, a folder or a Hub repo."""
+    path = local_path(name)
+    if path is None:
+        layout = on_this_machine(str(name)) or first_in(Repo(str(name)))
+    elif path.is_dir():
+        layout = first_in(Folder(path))
+    elif path.suffix.lower() == ".gguf":
+        raise MTPError(f"{name} is in the GGUF format; name a safetensors head with --head")
+    else:
+        layout = _in_named_file(path.absolute())
+    if layout is None:
+        raise MTPError(f"{name} holds no MTP head; name a head's file, folder or repo with --head")
+    return layout
+
+
+def read_head(name: str | Path) -> StoredHead:
+    return read_layout(named_head(name))
+
+
+def _in_named_file(path: Path) -> Layout | None:
+    """If it is one of a checkpoint's own files, that checkpoint's config applies to it."""
+    for folder in map(Folder, path.parents[:2]):
+        file, config = path.relative_to(folder.path).as_posix(), {}
+        with suppress(MTPError, OSError):  # it may be any program's config.json
+            config = folder.json("config.json")
+        if "model_type" in config and (is_shard(file) or file in side_files(config)):
+            return in_file(folder, file, config)
+    return in_file(Folder(path.parent), path.name, {})

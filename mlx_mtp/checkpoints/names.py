@@ -1,0 +1,70 @@
+"""Which files and tensors are a head's, told by their names."""
+
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from .config import Config, is_head_only, section, text_config
+
+INDEX = "model.safetensors.index.json"
+SIDE_FILES = (
+    "mtp.safetensors",
+    "mtp/weights.safetensors",
+    "model-mtp.safetensors",
+    "optiq/mtp.safetensors",
+)
+# A next-token layer's copies of the model's own embedding and output matrices.
+COPIES = ("embed_tokens.", "shared_head.head.")
+
+
+def stays_inside(file: object) -> bool:
+    """Whether a name from a config, an index or a listing is a path within its checkpoint."""
+    if not isinstance(file, str) or not file.isprintable():
+        return False
+    path = PurePosixPath(file)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def is_shard(file: str) -> bool:
+    """Whether mlx-lm reads this file as weights."""
+    return "/" not in file and fnmatchcase(file, "model*.safetensors")
+
+
+def named_side_file(config: Config) -> str | None:
+    named = section(config, "mlx_lm_extra_tensors").get("mtp_file")
+    return named if stays_inside(named) else None
+
+
+def side_files(config: Config) -> list[str]:
+    return list(dict.fromkeys(filter(None, (named_side_file(config), *SIDE_FILES))))
+
+
+def weight_map(index: Config) -> dict[str, str]:
+    return {name: file for name, file in section(index, "weight_map").items() if stays_inside(file)}
+
+
+def head_names(names: Collection[str], config: Config, bare: bool = False) -> dict[str, str | None]:
+    """Those of `names` that are not the trunk's, each with its name in the head if it is used.
+
+    With `bare`, they are a file's that may hold a head alone, without any prefix.
+    """
+    marked = {name: match[1] for name in names if (match := re.search(r"(?:^|\.)mtp\.(.+)", name))}
+    if found := marked or _next_token_layers(names, config):
+        return dict(found)
+    alone = is_head_only(config) or (bare and ("fc.weight" in names or "eh_proj.weight" in names))
+    return {name: name for name in names} if alone else {}
+
+
+def _next_token_layers(names: Collection[str], config: Config) -> dict[str, str | None]:
+    """GLM and DeepSeek number theirs on from the trunk's layers. Only the first is used."""
+    pattern, text = re.compile(r"model\.layers\.(\d{1,6})\.(.+)"), text_config(config)
+    layers = {name: (int(m[1]), m[2]) for name in names if (m := pattern.fullmatch(name))}
+    first = min((n for n, rest in layers.values() if rest == "eh_proj.weight"), default=None)
+    if text.get("num_nextn_predict_layers") and not is_head_only(config):
+        first = text.get("num_hidden_layers")
+    return {
+        name: rest if n == first and not rest.startswith(COPIES) else None
+        for name, (n, rest) in layers.items()
+        if isinstance(first, int) and n >= first
+    }

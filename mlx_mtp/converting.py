@@ -1,0 +1,141 @@
+"""mlx-lm's conversion, with the head kept beside the result."""
+
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from huggingface_hub import metadata_load, metadata_save
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm import utils
+from mlx_lm.convert import MODEL_CONVERSION_DTYPES, mixed_quant_predicate_builder
+
+from .checkpoints import StoredHead, read_layout, repo_of, write_head
+from .errors import MTPError, first_line
+from .files import atomic_folder
+from .kernels import select_kernels
+from .loading import give_head
+from .models import FAMILIES, attach
+from .trunk import load_tokenizer, load_trunk, model_folder
+
+log = logging.getLogger("mlx_mtp")
+
+_QUANTISATION_KEYS = ("quantization", "quantization_config")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to do to the trunk, in the words of mlx-lm's flags."""
+
+    quantize: bool = False
+    q_group_size: int | None = None
+    q_bits: int | None = None
+    q_mode: str = "affine"
+    quant_predicate: str | None = None
+    dtype: str | None = None
+    dequantize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.quantize and self.dequantize:
+            raise MTPError("--quantize and --dequantize undo each other; pass only one")
+        tuned = self.q_group_size or self.q_bits or self.quant_predicate or self.q_mode != "affine"
+        if tuned and not self.quantize:
+            raise MTPError("the quantisation flags do nothing by themselves; add --quantize")
+        if self.quant_predicate and self.q_mode != "affine":
+            raise MTPError("--quant-predicate works only in affine mode; leave out --q-mode")
+
+    def apply(self, model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
+        """mlx-lm's own steps, whose `convert` cannot be handed a model. Returns the new config."""
+        text = config.get("text_config") or {}
+        dtype = self.dtype or config.get("torch_dtype") or text.get("dtype")
+        if dtype in MODEL_CONVERSION_DTYPES:
+            _cast(model, getattr(mx, str(dtype)))
+        if self.dequantize:
+            utils.dequantize_model(model)
+            return {k: v for k, v in config.items() if k not in _QUANTISATION_KEYS}
+        if not self.quantize:
+            return config
+        group, bits, mixed = self.q_group_size, self.q_bits, self.quant_predicate
+        predicate = mixed and mixed_quant_predicate_builder(mixed, model, group)
+        return utils.quantize_model(
+            model, config, group, bits, mode=self.q_mode, quant_predicate=predicate
+        )[1]
+
+
+def convert(
+    name: str,
+    destination: Path,
+    recipe: Recipe,
+    head: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write a folder that stock mlx-lm loads, with the head in `mtp.safetensors`."""
+    if os.path.lexists(destination):
+        raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
+    folder = model_folder(name, revision, trust_remote_code)
+    stored = _fitting_head(folder, head, trust_remote_code)
+    model, config = load_trunk(folder, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(folder, config, None, trust_remote_code)
+    try:
+        with redirect_stdout(sys.stderr):  # where progress belongs
+            config = recipe.apply(model, config)
+    except ValueError as error:
+        raise MTPError(f"cannot quantise ({first_line(error)}); change the --q- flags") from None
+    try:
+        with atomic_folder(destination) as partial:
+            utils.save(partial, folder, model, tokenizer, config)
+            if stored:
+                write_head(partial / "mtp.safetensors", stored, config)
+            if repo := repo_of(folder):
+                card = partial / "README.md"
+                metadata_save(card, (metadata_load(card) or {}) | {"base_model": repo})
+    except (OSError, RuntimeError) as error:  # MLX raises the latter when it cannot write
+        raise MTPError(
+            f"cannot write {destination} ({first_line(error)}); "
+            "make room, or give --mlx-path another place"
+        ) from None
+
+
+def upload(folder: Path, repo: str) -> None:
+    try:
+        utils.upload_to_hub(str(folder), repo)
+    except Exception as error:  # the Hub's HTTP client raises kinds of its own
+        raise MTPError(
+            f"{folder} is written, but its upload failed ({first_line(error)}); "
+            f"run 'hf auth login', then 'hf upload {repo} {folder}'"
+        ) from None
+
+
+def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> StoredHead | None:
+    """Tried on a model whose weights are never read, and with its norms settled for good."""
+    model, config = load_trunk(folder, trust_remote_code=trust_remote_code)
+    attach(model, select_kernels("stock"), None)
+    layout = give_head(model, folder, config, head)
+    if layout is None:
+        log.warning("warning: the result will have no head: %s", model.mtp.why_no_head)
+        return None
+    stored = read_layout(layout)
+    # Taken from the attached head, these are the gains that drafting would use.
+    loaded = dict(tree_flatten(model.mtp.head.parameters()))
+    gains = {name: loaded[name] for name in FAMILIES[type(model)].unshifted_below}
+    # The result may be shared, so it names no path on this machine.
+    path = Path(layout.source)
+    source = (repo_of(path) or path.name) if path.exists() else layout.source
+    return replace(stored, source=source, tensors=stored.tensors | gains, shifted=True)
+
+
+def _cast(model: nn.Module, dtype: mx.Dtype) -> None:
+    may = getattr(model, "cast_predicate", lambda path: True)
+
+    def cast(path: str, array: mx.array) -> mx.array:
+        return (
+            array.astype(dtype) if may(path) and mx.issubdtype(array.dtype, mx.floating) else array
+        )
+
+    model.update(tree_map_with_path(cast, model.parameters()))

@@ -1,0 +1,102 @@
+"""`mlx_mtp convert`."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+import tiny
+from command import mlx_mtp
+from scripted import run
+
+from mlx_mtp import converting, load
+from mlx_mtp.checkpoints import Folder
+
+
+def convert(source, folder, *flags):
+    return mlx_mtp("convert", "--hf-path", source, "--mlx-path", folder, *flags)
+
+
+@pytest.mark.parametrize(
+    "flags, keywords",
+    [
+        ("--dtype float16", {"dtype": "float16"}),
+        ("-q --q-bits 6 --q-group-size 32", {"quantize": True, "q_bits": 6, "q_group_size": 32}),
+        ("-q --q-mode mxfp4", {"quantize": True, "q_mode": "mxfp4"}),
+        ("-q --quant-predicate mixed_3_6", {"quantize": True, "quant_predicate": "mixed_3_6"}),
+    ],
+)
+def test_the_result_is_mlx_lms_with_a_head_beside_it(qwen_folder, tmp_path, flags, keywords):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    assert convert(qwen_folder, ours, *flags.split())[:2] == (0, f"Wrote {ours}\n")
+    mlx_lm.convert(str(qwen_folder), str(theirs), **keywords)
+    assert {f.name for f in ours.iterdir()} == {
+        "mtp.safetensors",
+        *(f.name for f in theirs.iterdir()),
+    }
+    for file in theirs.iterdir():
+        assert (ours / file.name).read_bytes() == file.read_bytes(), file.name
+    logits = [mlx_lm.load(str(folder))[0](mx.array([tiny.PROMPT])) for folder in (ours, theirs)]
+    assert mx.array_equal(*logits)
+    assert run(load(ours)).stats.accepted
+
+
+def test_dequantising_keeps_the_head(qwen_folder, tmp_path):
+    convert(tiny.convert(qwen_folder, tmp_path / "4bit", bits=4), tmp_path / "plain", "-d")
+    assert "quantization" not in json.loads((tmp_path / "plain/config.json").read_text())
+    assert run(load(tmp_path / "plain")).stats.accepted
+
+
+def test_norms_are_never_guessed_at_afterwards(qwen_folder, tmp_path):
+    source = shutil.copytree(qwen_folder, tmp_path / "source")
+    name = "mtp.norm.weight"
+    shard = source / json.loads(next(source.glob("*index.json")).read_text())["weight_map"][name]
+    # A gain of 1.25 has a mean that looks raw.
+    tensors = mx.load(str(qwen_folder / shard.name)) | {name: mx.full(tiny.WIDTH, 0.25)}
+    mx.save_safetensors(str(shard), tensors)
+    convert(source, tmp_path / "once")
+    convert(tmp_path / "once", tmp_path / "twice")
+    metadata = Folder(tmp_path / "twice").header("mtp.safetensors").metadata
+    assert metadata["norms"] == "shifted" and str(tmp_path) not in str(metadata)
+    assert load(tmp_path / "twice")[0].mtp.head.norm.weight.tolist() == [1.25] * tiny.WIDTH
+
+
+def test_a_hub_source_is_named_in_the_card_and_the_result_can_be_uploaded(
+    hub, tmp_path, monkeypatch
+):
+    uploads = []
+    monkeypatch.setattr(mlx_lm.utils, "upload_to_hub", lambda *given: uploads.append(given))
+    convert("some/llama", tmp_path / "out", "--upload-repo", "my/llama")
+    assert "base_model: some/llama" in (tmp_path / "out/README.md").read_text()
+    assert uploads == [(str(tmp_path / "out"), "my/llama")]
+
+
+def test_a_source_without_a_head(stripped, qwen_folder, tmp_path):
+    result = convert(stripped, tmp_path / "without")
+    assert result.status == 0 and "will have no head" in result.err
+    convert(stripped, tmp_path / "with", "--head", qwen_folder)
+    assert run(load(tmp_path / "with")).stats.accepted
+
+
+def test_nothing_is_overwritten_or_left_half_written(llama_folder, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    convert(llama_folder, tmp_path).assert_refused("already exists", "--mlx-path")
+    monkeypatch.setattr(converting, "write_head", fail)
+    convert(llama_folder, tmp_path / "out").assert_refused("No space left", "make room")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags, cause, cure",
+    [
+        ("-q -d", "undo each other", "only one"),
+        ("--q-bits 4", "do nothing", "--quantize"),
+        ("-q --q-bits 7", "cannot quantise", "--q-"),
+        ("-q --q-mode mxfp4 --quant-predicate mixed_3_6", "affine", "--q-mode"),
+    ],
+)
+def test_bad_flags(llama_folder, tmp_path, flags, cause, cure):
+    convert(llama_folder, tmp_path / "out", *flags.split()).assert_refused(cause, cure)
