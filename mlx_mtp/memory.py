@@ -49,6 +49,7 @@ class MemoryWatch:
 
 def evaluate_gradually(model: nn.Module) -> None:
     """All at once, every tensor that is stacked or decoded on load would be held in both forms."""
+    mx.clear_cache()  # or MLX would keep the buffers that the head's conversion has freed
     for module in model.modules():
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])
     # The state, unlike the parameters, has arrays such as rope's, which other threads need too.

@@ -218,6 +218,11 @@ def test_a_server_that_ignores_ranges_is_hung_up_on(hub, model, qwen_folder, tmp
     assert "does not send parts of files" in why_none(model) and hub.sent < 50_000_000
 
 
+def test_such_a_server_can_still_send_a_side_file(hub, llama):
+    hub.ranges = False
+    assert same(read_head("some/llama").tensors, parameters(llama[0]))
+
+
 @pytest.mark.parametrize(
     "table, length, cause",
     [
