@@ -1,0 +1,50 @@
+"""Reads a drafter's logits at chained steps, with a given text fed in place of its guesses."""
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_mtp.drafters import mtp_drafter
+from mlx_mtp.models import Target
+from mlx_mtp.sampling import Pick
+
+STEPS = 3
+
+
+class Teacher:
+    """In a sampler's place. A token that the drafter does not score gets NaN."""
+
+    def __init__(self, target, following):
+        self.target, self.following, self.logits = target, following, []
+
+    def guess(self, state, weight, ids, drafts):
+        return self.guess_from(self.target.kernels.matmul(state, weight), ids, drafts)
+
+    def guess_from(self, logits, ids, drafts):
+        row = np.full(self.target.vocab_size, np.nan, np.float32)
+        row[slice(None) if ids is None else np.array(ids)] = np.array(logits[0].astype(mx.float32))
+        self.logits.append(row)
+        return mx.array([self.following[len(drafts)]], mx.uint32)
+
+
+def target_logits(model, text):
+    target = Target(model)
+    return np.array(target(mx.array(text), target.caches(make_prompt_cache(model)))[0])
+
+
+def draft_logits(model, text, anchor):
+    """As in the loop: a prompt, then a pass to `anchor` whose rejected rows are still cached."""
+    target = Target(model)
+    caches = target.caches(make_prompt_cache(model))
+    teacher = Teacher(target, [*text[anchor + 2 :], 0])
+    drafter = mtp_drafter(target)(target, teacher, caches)
+    if split := max(0, anchor - 2):
+        caches.begin(split, provisional=False)
+        drafter.prefill(target(mx.array(text[:split]), caches)[1], text[1 : split + 1])
+        caches.keep(split)
+    rows = [*text[split : anchor + 1], 7, 8]
+    caches.begin(len(rows), provisional=True)
+    picks = [Pick(mx.array([token], mx.uint32), None) for token in text[split + 1 : anchor + 2]]
+    drafter.read(target(mx.array(rows), caches)[1], picks)
+    drafter.propose(STEPS)
+    return np.array(teacher.logits)
