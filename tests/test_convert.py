@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import families
 import mlx.core as mx
 import mlx_lm
 import pytest
 import tiny
+import tiny_families
 from command import mlx_mtp
 from scripted import run
 
@@ -40,6 +42,14 @@ def test_the_result_is_mlx_lms_with_a_head_beside_it(qwen_folder, tmp_path, flag
     logits = [mlx_lm.load(str(folder))[0](mx.array([tiny.PROMPT])) for folder in (ours, theirs)]
     assert mx.array_equal(*logits)
     assert run(load(ours)).stats.accepted
+
+
+@pytest.mark.parametrize("name", tiny_families.NAMES)
+def test_each_family_drafts_alike_after_conversion(name, tmp_path):
+    model, head = families.folders(name)
+    assert convert(model, tmp_path / "out", "--head", head).status == 0
+    mlx_lm.load(str(tmp_path / "out"))
+    assert run(load(tmp_path / "out"), 12).drafts == run(families.loaded(name), 12).drafts
 
 
 def test_dequantising_keeps_the_head(qwen_folder, tmp_path):

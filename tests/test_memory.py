@@ -2,6 +2,7 @@
 
 import gc
 
+import families
 import mlx.core as mx
 import pytest
 import tiny
@@ -16,13 +17,16 @@ def official(tmp_path_factory):
     return tiny.write_llama(tmp_path_factory.mktemp("deep"), num_hidden_layers=24)
 
 
-@pytest.mark.parametrize("kind", ["official", "official qwen", "quantised"])
+@pytest.mark.parametrize("kind", ["official", "qwen", "quantised", "stacked experts"])
 def test_loading_peaks_near_the_weights_and_the_head(official, qwen_folder, tmp_path, kind):
-    folder = qwen_folder if kind == "official qwen" else official
+    folder = qwen_folder if kind == "qwen" else official
     if kind == "quantised":
         folder = tiny.convert(official, tmp_path / "4bit", bits=4)
+    if kind == "stacked experts":
+        folder, _ = families.folders("glm4_moe")
     gc.collect()
     mx.synchronize()
+    mx.clear_cache()  # a reused buffer may be larger than its array
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     model, _ = load(folder)
