@@ -34,7 +34,7 @@ COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-
 # On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-GET_COMPILER = "install g++ 12 or later, or name one in CXX"
+GET_COMPILER = "install g++ 11 or later, or name one in CXX"
 
 
 class BuildError(Exception):

@@ -15,7 +15,7 @@ inline void read(const Tensor& t, int64_t row, int64_t col, int64_t count, float
   } else {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) store(to + i, load_halves(from + 2 * i));
-    for (; i < count; i++) to[i] = load<_Float16>(from + 2 * i);
+    for (; i < count; i++) to[i] = load_half(from + 2 * i);
   }
 }
 
@@ -30,6 +30,6 @@ inline void write(const Tensor& t, int64_t row, int64_t col, int64_t count, cons
       store(to + 2 * i, uint16_t(from[i] == from[i] ? rounded : 0x7fc0));
     }
   } else {
-    for (int64_t i = 0; i < count; i++) store(to + 2 * i, _Float16(from[i]));
+    for (int64_t i = 0; i < count; i++) store_half(to + 2 * i, from[i]);
   }
 }

@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -36,7 +38,21 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // ignores a NaN in b
 
-// One byte, or one float16, per lane. GCC needs the x86 instructions named.
+// One float16. GCC's C++ has _Float16 only from version 12 on x86, and from 13 on Arm.
+#if defined(__F16C__)
+INLINE float load_half(const void* from) { return _cvtsh_ss(load<uint16_t>(from)); }
+INLINE void store_half(void* to, float x) { store(to, uint16_t(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT))); }
+#else
+#if defined(__aarch64__)
+typedef __fp16 Half;
+#else
+typedef _Float16 Half;
+#endif
+INLINE float load_half(const void* from) { return *static_cast<const Half*>(from); }
+INLINE void store_half(void* to, float x) { *static_cast<Half*>(to) = x; }
+#endif
+
+// One byte, or one float16, per lane. GCC finds no good code for these unless it is named.
 INLINE Ints load_bytes(const void* from) {
 #if defined(__AVX512F__)
   return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
@@ -51,9 +67,12 @@ INLINE Floats load_halves(const void* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
 #else
-  typedef _Float16 Halves __attribute__((vector_size(2 * LANES)));
-  return __builtin_convertvector(load<Halves>(from), Floats);
+  Floats wide;
+  UNROLL for (int i = 0; i < LANES; i++) wide[i] = load_half(static_cast<const char*>(from) + 2 * i);
+  return wide;
 #endif
 }
 
