@@ -76,7 +76,7 @@ def test_compilation_and_sleep_do_not_poison_the_timings(stalled):
         accepted = min(choice.depth, (5, 0, 9, 2, 4)[cycle % 5])
         controller.observe(choice, accepted, 0.03 * FLAT.cost(choice.depth) + 20 * stall)
     assert mean(depths[20:]) >= 3
-    learnt = memory.costs.relative()[memory.costs.index(Choice("mtp", 4), True)]
+    learnt = memory.costs.relative[memory.costs.index(Choice("mtp", 4), True)]
     assert learnt == pytest.approx(FLAT.cost(4), rel=0.15)
 
 
@@ -93,3 +93,11 @@ def test_the_forecast_against_sums_done_apart():
     assert curve.best(0.5) == (1, pytest.approx(1.5 / 1.25))
     assert curve.break_even() == pytest.approx(0.25, abs=0.011)
     assert Curve({1: 10.0, 2: 21.0}).break_even() is None
+
+
+def test_a_loss_in_one_request_does_not_keep_the_next_from_drafting():
+    memory = Memory()
+    simulate([(LONG_CONTEXT, 0.9), (LONG_CONTEXT, 0.0)], seed=0, tokens=120, memory=memory)
+    memory.budget.enter(memory.costs.index(Choice("mtp", 8), True), 1, returning=False)
+    assert memory.budget.balance < -2
+    assert simulate([(LONG_CONTEXT, 0.9)], seed=0, tokens=200, memory=memory)[0] > 1.15

@@ -8,7 +8,7 @@ from ..options import MAX_DEPTH
 
 FIRST_GUESS = 0.6
 GUESS_WEIGHT = 3  # in drafts
-TEXT_MEMORY = 48  # tokens; prose turns into code from one line to the next
+TEXT_MEMORY = 64  # tokens; prose turns into code from one line to the next
 POSITION_MEMORY = 600  # drafts; how a head fades with depth hardly changes
 POSITION_WEIGHT = 12
 

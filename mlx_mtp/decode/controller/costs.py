@@ -10,6 +10,7 @@ from .choice import PLAIN, Choice
 TIMING_NOISE = 0.12  # of one cycle's log time
 LEVEL_DRIFT = 0.015  # per cycle, of what moves all costs alike
 SHAPE_MEMORY = 6000  # cycles after which the curve's shape is as uncertain as before the first
+LEVEL_SHIFT = 0.15
 OUTLIER = 3.5  # standard deviations
 
 
@@ -29,6 +30,7 @@ class Costs:
         computed = np.arange(len(depth)) > MAX_DEPTH
         drafts, slope = depth > 0, depth / (1 + 0.25 * depth)
         self._mean = np.log(1 + (0.18 + 0.06 * computed) * depth)
+        self.relative = np.exp(self._mean)  # each choice's cost in plain cycles
         steps = np.minimum.outer(np.log1p(depth), np.log1p(depth))
         factors = np.array([0.2 * slope, 0.08 * drafts, 0.03 * computed, 0.04 * computed * slope])
         self._shape = factors.T @ factors + 0.1**2 * steps
@@ -37,6 +39,7 @@ class Costs:
         self._tried: set[int] = set()
         self._slow_streak = 0
         self._context = 0
+        self._slope, self._plain_seen = slope, 0.0
 
     @staticmethod
     def index(choice: Choice, computed: bool) -> int:
@@ -47,10 +50,6 @@ class Costs:
         change = abs(math.log((context + 2000) / (self._context + 2000)))
         self._covariance += 0.2**2 + self._shape * min(1, change / 4) * bool(self._context)
         self._context = context
-
-    def relative(self) -> np.ndarray:
-        """Each choice's cost in plain cycles."""
-        return np.exp(self._mean - self._mean[0])
 
     def doubt(self, index: int) -> np.ndarray:
         """The standard deviation of each choice's log cost against that of `index`."""
@@ -71,9 +70,18 @@ class Costs:
             self._slow_streak += error > 0
             if 0 < self._slow_streak < 3 and error > 0:
                 return
-            self._covariance += error**2 + self._shape / 4
+            self._covariance += error**2
         self._slow_streak = 0
         column = self._covariance[index].copy()
         gain = column / (column[index] + noise)
         self._mean += gain * error
-        self._covariance -= np.outer(gain, column)
+        self._covariance -= gain[:, None] * column
+        self.relative = np.exp(self._mean - self._mean[0])
+        # Heat and context slow wide passes more than plain ones, so a level that has moved
+        # while drafting may be a shape that has. Plain's time is what is then in doubt.
+        moved = self._mean[0] - self._plain_seen
+        if index == 0 or abs(moved) > LEVEL_SHIFT:
+            self._plain_seen = self._mean[0]
+            if index:
+                others = self._slope - self._slope[index]
+                self._covariance += np.outer(others, others) * (moved / self._slope[index]) ** 2

@@ -3,52 +3,33 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from .acceptance import Acceptance
+from .budget import Budget
 from .choice import PLAIN, Choice
 from .costs import Costs
 
 Odds = Mapping[str, Sequence[float] | None]
 
-# The budget is counted in plain cycles saved. No cycle may risk more than it holds.
-FIRST_BUDGET, MAX_BUDGET = 1.5, 3.0
-ALLOWANCE = 0.007  # added per token: what probing may cost in the long run
 OPTIMISM = 0.3  # standard deviations in favour of what is uncertain, so that it gets tried
 PLAIN_OPTIMISM = 2.0  # more for plain decoding: every gain is judged by its time
-CAUTION = 1.0  # and against it, in judging what a cycle risks
+CAUTION = 1.0  # and against it, in judging whether a cycle risks more than the budget holds
+REST = 6  # in a run of plain cycles little changes, so most need no decision
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
 
 MISFIT_DRAFTS, MISFIT_RATE = 40, 0.05
 
 
-@dataclass
 class Memory:
     """What the controller carries from one request to the next."""
 
-    costs: Costs = field(default_factory=Costs)
-    acceptance: defaultdict[str, Acceptance] = field(
-        default_factory=lambda: defaultdict(Acceptance)
-    )
-    cycles: int = 0
-    first_drafts: int = 0
-    first_drafts_kept: int = 0
-    # The ledger since the budget was last full. Its cycles are priced anew as costs become known.
-    _credit: float = FIRST_BUDGET
-    _cycles_run: np.ndarray = field(default_factory=lambda: np.zeros(Costs.CHOICES))
-
-    @property
-    def budget(self) -> float:
-        return self._credit - float(self._cycles_run @ self.costs.relative())
-
-    def enter(self, index: int, tokens: int) -> None:
-        self.cycles += 1
-        self._credit += tokens * (1 + ALLOWANCE)
-        self._cycles_run[index] += 1
-        if self.budget > MAX_BUDGET:
-            self._credit, self._cycles_run = MAX_BUDGET, np.zeros(Costs.CHOICES)
+    def __init__(self) -> None:
+        self.costs = Costs()
+        self.budget = Budget(self.costs)
+        self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
+        self.cycles = self.first_drafts = self.first_drafts_kept = 0
 
     def note_first_draft(self, kept: bool) -> bool:
         """True, once, if the head has been wrong so long that it seems another model's."""
@@ -66,8 +47,9 @@ class Controller:
         self._fixed = fixed
         self._learnt: set[str] = set()  # drafters whose odds only verifying shows
         self._last = 0  # the choice timed last
-        self._previous: Choice | None = None
+        self._plain_run = 0
         self._memory.costs.begin(context)
+        self._memory.budget.begin()
 
     def choose(self, odds: Odds, max_depth: int) -> Choice:
         """`odds` has each drafter's own, as `Drafter.odds` gives them."""
@@ -78,10 +60,11 @@ class Controller:
         if self._fixed is not None:
             return self._best_at(offers, min(self._fixed, max_depth))
         memory = self._memory
-        if memory.cycles < WARM_UP:
+        resting = self._plain_run > REST and self._plain_run % REST
+        if (resting and offers.keys() <= self._learnt) or memory.cycles < WARM_UP:
             return PLAIN
 
-        costs, budget = memory.costs.relative(), memory.budget
+        costs, budget = memory.costs.relative, memory.budget.balance
         doubt = memory.costs.doubt(self._last)
         hoped = costs * np.exp(-OPTIMISM * doubt)
         feared = costs * np.exp(CAUTION * memory.costs.doubt(0))
@@ -107,12 +90,13 @@ class Controller:
         if self._fixed is not None:
             return
         index = self._index(choice)
+        self._plain_run = self._plain_run + 1 if choice == PLAIN else 0
         # Plain passes overlap, so one's time shows only when it follows another.
-        visible, self._previous = choice != PLAIN or self._previous == PLAIN, choice
-        if seconds is not None and visible:
+        if seconds is not None and self._plain_run != 1:
             memory.costs.observe(index, seconds)
             self._last = index
-        memory.enter(index, tokens)
+        memory.cycles += 1
+        memory.budget.enter(index, tokens, returning=self._plain_run == 1)
 
     def detach(self) -> None:
         """From now on, what this request learns is not passed on to the next."""

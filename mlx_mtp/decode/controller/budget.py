@@ -1,0 +1,36 @@
+"""What drafting may still risk, counted in plain cycles. This is what keeps it from losing much."""
+
+import numpy as np
+
+from .costs import Costs
+
+FIRST = 1.5
+ALLOWANCE = 0.006  # added per token: what probing may cost in the long run
+MOST = 12.0  # of savings; more would let good text pay for a long stretch of bad
+# What a request inherits. Old savings must not make it slow, nor an old loss keep it from trying.
+LEAST_INHERITED, MOST_INHERITED = 0.3, 2.0
+RETURN_COST = 0.1  # a first plain pass has none before it to overlap with
+
+
+class Budget:
+    """A ledger of tokens gained and cycles run, which are priced anew as costs become known."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self._reset(FIRST)
+
+    @property
+    def balance(self) -> float:
+        return self._credit - float(self._cycles @ self._costs.relative)
+
+    def begin(self) -> None:
+        self._reset(min(MOST_INHERITED, max(LEAST_INHERITED, self.balance)))
+
+    def enter(self, index: int, tokens: int, returning: bool) -> None:
+        self._credit += tokens * (1 + ALLOWANCE) - RETURN_COST * returning
+        self._cycles[index] += 1
+        if self.balance > MOST:
+            self._reset(MOST)
+
+    def _reset(self, credit: float) -> None:
+        self._credit, self._cycles = credit, np.zeros(Costs.CHOICES)
