@@ -1,12 +1,18 @@
 """Interleaved runs, and ratios with a confidence interval."""
 
 import random
+import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import geometric_mean
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import mlx.core as mx
 import numpy as np
+from mlx_lm.generate import generation_stream
+
+TURN = 16  # tokens
 
 Name = TypeVar("Name", bound=Hashable)
 Case = TypeVar("Case")
@@ -22,6 +28,31 @@ def interleave(
         for name in draw.sample(list(arms), len(arms)):
             results[name].append(arms[name](case))
     return results
+
+
+def race(streams: Mapping[Name, Iterator[Any]], count: int) -> dict[Name, float]:
+    """Tokens per second of generations that take turns, each of `count` tokens.
+
+    Load can change within seconds, which hides a difference of a few percent between whole runs.
+    """
+    seconds = dict.fromkeys(streams, 0.0)
+    for name, stream in streams.items():
+        # The first response carries the time since the first token was known, without the prefill.
+        seconds[name] = 1 / next(stream).generation_tps
+        seconds[name] += _advance(stream, 0)
+    for _ in range(1, count, TURN):
+        for name in random.sample(list(streams), len(streams)):
+            seconds[name] += _advance(streams[name], TURN)
+    return {name: (count - 1) / total for name, total in seconds.items()}
+
+
+def _advance(stream: Iterator[Any], tokens: int) -> float:
+    """The time for so many tokens, and for the work that they leave queued."""
+    began = time.perf_counter()
+    for _ in islice(stream, tokens):
+        pass
+    mx.synchronize(generation_stream)
+    return time.perf_counter() - began
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:

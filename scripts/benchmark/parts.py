@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -19,7 +19,7 @@ from mlx_mtp.bench.prompts import FILE, PROMPTS, encode
 from mlx_mtp.models import Target
 from mlx_mtp.tuning import pass_timer
 
-from .paired import interleave, ratio, report
+from .paired import interleave, race, ratio, report
 
 TOKENS = 128
 EDIT_TOKENS = 300  # most of the file
@@ -111,6 +111,18 @@ def llama_cpp(folders: Folders, rounds: int) -> None:
     click.echo(llama_cpp_arm.describe(), err=True)
 
 
+def races(
+    loaded: tuple[Any, Any], texts: Sequence[str], depths: Sequence[Any], count: int, **options: Any
+) -> dict[Any, list[float]]:
+    """Tokens per second at each depth, for each text."""
+    runs: dict[Any, list[float]] = {depth: [] for depth in depths}
+    for text in texts:
+        start = partial(mlx_mtp.stream_generate, *loaded, encode(loaded[1], text), count, **options)
+        for depth, rate in race({depth: start(depth=depth) for depth in depths}, count).items():
+            runs[depth].append(rate)
+    return runs
+
+
 def depths(folders: Folders, rounds: int) -> None:
     print(
         "\n| weights | text | auto against depth 0 | best fixed depth | auto against it | pairs |"
@@ -119,10 +131,11 @@ def depths(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
         loaded = load(mlx_mtp, folder)
         for kind, texts in PROMPTS.items():
-            count, fixed = (EDIT_TOKENS, (0, 3, 7, 11)) if kind == "edit" else (TOKENS, range(4))
-            run = partial(speed, mlx_mtp, loaded, max_tokens=count)
-            arms = {depth: partial(run, depth=depth) for depth in (*fixed, "auto")}
-            runs = interleave(arms, texts, rounds * (1 if kind == "edit" else 4 // len(texts)))
+            if kind == "edit":
+                fixed, count, repeats = (0, 3, 7, 11, 15), EDIT_TOKENS, 1
+            else:
+                fixed, count, repeats = (0, 1, 2, 3), TOKENS, 4 // len(texts)
+            runs = races(loaded, texts * repeats * rounds, (*fixed, "auto"), count)
             best = max(fixed, key=lambda depth, runs=runs: geometric_mean(runs[depth]))
             cells = name, kind, ratio(runs["auto"], runs[0]), best, ratio(runs["auto"], runs[best])
             print(f"| {' | '.join(map(str, cells))} | {len(runs[0])} |", flush=True)
@@ -134,17 +147,16 @@ def useless_head(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
         loaded = load(mlx_mtp, folder)
         loaded[0].mtp.head.norm.weight *= -1  # it now drafts the least likely token
-        run = partial(speed, mlx_mtp, loaded, drafter="mtp")  # no n-gram gain to hide a loss
-        runs = interleave(
-            {depth: partial(run, depth=depth) for depth in (0, "auto")}, texts, rounds
-        )
+        # Without n-gram drafts, whose gain could hide a loss.
+        runs = races(loaded, texts * rounds, (0, "auto"), TOKENS, drafter="mtp")
         report(f"{name}, useless head: auto against depth 0", runs["auto"], runs[0], "tokens/s")
 
 
 def head_alone(folders: Folders, rounds: int) -> None:
-    run = partial(speed, mlx_mtp, load(mlx_mtp, folders["bf16"]), drafter="mtp")
-    runs = interleave({d: partial(run, depth=d) for d in (0, "auto")}, PROMPTS["code"], rounds)
-    report("bf16, MTP alone: auto against depth 0, code", runs["auto"], runs[0], "tokens/s")
+    for name, folder in folders.items():
+        loaded = load(mlx_mtp, folder)
+        runs = races(loaded, PROMPTS["code"] * rounds, (0, "auto"), TOKENS, drafter="mtp")
+        report(f"{name}, MTP alone: auto against depth 0, code", runs["auto"], runs[0], "tokens/s")
 
 
 PARTS: dict[str, Callable[[Folders, int], None]] = {
