@@ -34,7 +34,6 @@ class Drafting:
         self._controller = Controller(self._memory, caches.length + len(prompt), fixed)
         self._picked = 0
         self._choice: Choice | None = None
-        self._drafts: mx.array | None = None
         self._began = self._paused = 0.0
         self._timed, self._pauses = False, 0
         self._unreported: list[tuple[Cycle, mx.array | None]] = []
@@ -102,11 +101,14 @@ class Drafting:
         seconds = self._elapsed()
         if self._unreported:
             self._unreported[-1][0].ms = seconds * 1000
+        after_pause = self._pauses > 0  # the device was idle when this cycle began
         if self._pauses < LASTING_PAUSES:
             self._pauses = self._pauses + 1 if self._paused > MAX_CONSUMER_SHARE * seconds else 0
             if self._pauses == LASTING_PAUSES:
                 self._controller.detach()
-        timed = self._timed and self._pauses in (0, LASTING_PAUSES)
+        timed = self._timed and (
+            self._pauses == LASTING_PAUSES or not (self._pauses or after_pause)
+        )
         self._controller.observe(self._choice, accepted, seconds if timed else None)
         if self._choice.drafter == MtpDrafter.name and self._memory.note_first_draft(accepted > 0):
             log.warning(

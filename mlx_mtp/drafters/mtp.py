@@ -61,7 +61,7 @@ class HeadDrafter(MtpDrafter):
         if len(self._states) >= MAX_BACKLOG:
             self._run(*self._take_backlog())
             mx.async_eval(self._cache.state)
-        self._states.append(hidden[:, : len(picks)])
+        self._states.append(hidden if hidden.shape[1] == len(picks) else hidden[:, : len(picks)])
         self._picks += picks
 
     def propose(self, depth: int) -> mx.array:

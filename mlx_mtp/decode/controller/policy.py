@@ -19,7 +19,7 @@ CAUTION = 1.0  # and against it, in judging whether a cycle risks more than the 
 REST = 6  # in a run of plain cycles little changes, so most need no decision
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
 
-MISFIT_DRAFTS, MISFIT_RATE = 40, 0.05
+MISFIT_DRAFTS, MISFIT_RATE = 20, 0.04
 
 
 class Memory:
@@ -30,13 +30,16 @@ class Memory:
         self.budget = Budget(self.costs)
         self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
         self.cycles = self.first_drafts = self.first_drafts_kept = 0
+        self._warned = False
 
     def note_first_draft(self, kept: bool) -> bool:
         """True, once, if the head has been wrong so long that it seems another model's."""
         self.first_drafts += 1
         self.first_drafts_kept += kept
-        hopeless = self.first_drafts_kept <= MISFIT_RATE * MISFIT_DRAFTS
-        return self.first_drafts == MISFIT_DRAFTS and hopeless
+        hopeless = self.first_drafts_kept < MISFIT_RATE * self.first_drafts
+        due = hopeless and self.first_drafts >= MISFIT_DRAFTS and not self._warned
+        self._warned |= due
+        return due
 
 
 class Controller:
