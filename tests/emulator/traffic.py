@@ -6,6 +6,9 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlx_mtp.kernels.backend import Case
+from mlx_mtp.kernels.metal import linear
+
 from . import calls
 from .backend import metal_backend
 from .calls import Call
@@ -57,9 +60,11 @@ def counted(workload: Workload, rows: int) -> int:
     with metal_backend() as kernels:
         call.on(kernels)
         if not kernels.log:  # one row of a linear is left to stock: run the kernel all the same
-            case = next(iter(kernels.plan))
-            kernels.plan[case] = kernels.launches(case._replace(rows=2))[0]
-            call.on(kernels)
+            x, *weights = call.args
+            case = Case(call.op, linear.shape(x, weights[0]), 1)
+            launch = kernels.launches(case._replace(rows=2))[0]
+            buffers = (part for weight in weights for part in linear.buffers(weight))
+            linear.run(getattr(kernels, f"_{call.op}"), case, launch, x, *buffers)
         read = kernels.log[0].bytes_read
     large = ("matrix", "scales", "biases", "state")
     cached = ("keys", "values") if call.op == "attend" else ()

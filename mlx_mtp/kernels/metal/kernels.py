@@ -50,16 +50,21 @@ class MetalKernels(Backend):
         return _LAUNCHES[case.op](case) if case.op in _LAUNCHES else ()
 
     def matmul(self, x: mx.array, weight: Weight) -> mx.array:
-        case = Case("matmul", linear.shape(x, weight), row_band(x.size // x.shape[-1]))
+        # No kernel takes one row, and naming its case would slow the host in plain decoding.
+        if (rows := x.size // x.shape[-1]) == 1:
+            return super().matmul(x, weight)
+        case = Case("matmul", linear.shape(x, weight), row_band(rows))
         if (launch := self.choose(case)) is None:
             return super().matmul(x, weight)
         y = linear.run(self._matmul, case, launch, x, *linear.buffers(weight))
         return y if weight.bias is None else y + weight.bias
 
     def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
+        if (rows := x.size // x.shape[-1]) == 1:
+            return super().swiglu(x, gate, up, norm)
         if norm is not None:
             x = self.rms_norm(x, norm)
-        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(x.size // x.shape[-1]))
+        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(rows))
         if (launch := self.choose(case)) is None:
             return super().swiglu(x, gate, up)
         return linear.run(self._swiglu, case, launch, x, *linear.buffers(gate), *linear.buffers(up))
