@@ -37,7 +37,7 @@ uint seen[OWNED];
 UNROLL for (int i = 0; i < OWNED; i++) {
   const uint later_rows = rows - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % rows;
   seen[i] = min(end, uint(tokens) - (causal ? later_rows : 0u));
-  top[i] = -FLT_MAX;
+  top[i] = Limits<float>::finite_min;
   total[i] = 0.0f;
 }
 float2 out[TILES][4 * OCTETS] = {};

@@ -9,7 +9,7 @@ const uint heads = uint(partial_shape[0]), rows = uint(partial_shape[1]);
 const uint spans = uint(partial_shape[2]), pitch = uint(partial_shape[3]), size = pitch - 4;
 const device float* entries = partial + size_t(place.z * rows + place.y) * (spans * pitch);
 
-float top = -FLT_MAX;
+float top = Limits<float>::finite_min;
 for (uint span = 0; span < spans; span++) top = max(top, entries[span * pitch + size]);
 
 float sum = 0.0f, total = 0.0f;
