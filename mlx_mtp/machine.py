@@ -3,9 +3,12 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 
 def cpu_fact(*names: str) -> str:
@@ -25,6 +28,18 @@ def chip() -> str:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@contextmanager
+def wired() -> Iterator[None]:
+    """On a Mac, keep the weights resident as a generation does, so that timings match its own."""
+    previous = maybe_set_recommended_wired_limit()
+    try:
+        yield
+    finally:
+        if previous is not None:
+            mx.synchronize()
+            mx.set_wired_limit(previous)
 
 
 def system() -> str:

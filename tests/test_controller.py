@@ -97,7 +97,15 @@ def test_the_forecast_against_sums_done_apart():
 
 def test_a_loss_in_one_request_does_not_keep_the_next_from_drafting():
     memory = Memory()
-    simulate([(LONG_CONTEXT, 0.9), (LONG_CONTEXT, 0.0)], seed=0, tokens=120, memory=memory)
-    memory.budget.enter(memory.costs.index(Choice("mtp", 8), True), 1, returning=False)
-    assert memory.budget.balance < -2
+    simulate([(LONG_CONTEXT, 0.9), (LONG_CONTEXT, 0.2)], seed=0, tokens=120, memory=memory)
+    while memory.budget.balance > -3:
+        memory.budget.enter(memory.costs.index(Choice("mtp", 8), True), 1, returning=False)
     assert simulate([(LONG_CONTEXT, 0.9)], seed=0, tokens=200, memory=memory)[0] > 1.15
+
+
+def test_a_useless_head_is_probed_ever_less_but_not_given_up():
+    memory, curve = Memory(), Curve({1: 16.0, 2: 19.0, 4: 23.0})
+    speeds = [simulate([(curve, 0)], seed, tokens=128, memory=memory)[0] for seed in range(12)]
+    assert speeds[0] >= 0.98
+    assert mean(speeds[6:]) >= 0.995
+    assert simulate([(curve, 0.8)], seed=0, tokens=1000, memory=memory)[0] > 1.4

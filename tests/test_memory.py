@@ -6,6 +6,7 @@ import families
 import mlx.core as mx
 import pytest
 import tiny
+from mlx.utils import tree_flatten
 
 from mlx_mtp import load, memory
 from mlx_mtp.memory import weight_bytes
@@ -33,7 +34,9 @@ def test_loading_peaks_near_the_weights_and_the_head(official, qwen_folder, tmp_
     peak, held = mx.get_peak_memory() - before, mx.get_active_memory() - before
     assert hasattr(model.mtp.head.fc, "bits") == (kind == "quantised")
     weights = weight_bytes(model) + weight_bytes(model.mtp.head)
-    assert weights <= held <= peak <= 1.1 * weights
+    # Metal rounds each buffer of over a page up to whole pages, which shows in so small a model.
+    rounding = 16384 * len(tree_flatten(model.parameters())) * mx.metal.is_available()
+    assert weights <= held <= peak <= 1.1 * weights + rounding
 
 
 def test_a_model_that_is_too_large_gets_one_warning_before_it_is_read(official, monkeypatch):

@@ -14,7 +14,7 @@ import tiny
 
 import mlx_mtp
 from mlx_mtp import loading, tuning
-from mlx_mtp.kernels import Kernels, select_kernels
+from mlx_mtp.kernels import select_kernels
 from mlx_mtp.kernels.backend import Backend, Case, row_band
 from mlx_mtp.kernels.tuning import Profile, Verdict, tuner
 from mlx_mtp.kernels.tuning.trial import Trial
@@ -149,6 +149,16 @@ def test_what_is_not_checked_in_time_waits_for_the_next_start(load_on, clock, mo
     assert launches_used(backend, load_on(backend))
 
 
+def test_running_out_of_memory_is_no_verdict(load_on, clock):
+    def exhaust(_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+
+    short = Fake(exhaust)
+    assert not launches_used(short, load_on(short))
+    backend = Fake()
+    assert launches_used(backend, load_on(backend))
+
+
 def test_ctrl_c_is_no_verdict(load_on, clock, caplog):
     with pytest.raises(KeyboardInterrupt):
         load_on(Fake(lambda y: signal.raise_signal(signal.SIGINT)))
@@ -224,12 +234,11 @@ def test_an_unwritable_cache_folder_costs_only_the_memory_of_it(load_on, clock, 
     assert launches_used(backend, load_on(backend))
 
 
+@pytest.mark.skipif(mx.metal.is_available(), reason="test_metal_generation.py covers a Mac")
 def test_this_machines_own_backend_passes_and_nothing_runs_unchecked(folder, clock, caplog):
     clock.update(dict.fromkeys([(n,) for n in range(65)], 0.0001))
     loaded = mlx_mtp.load(folder)
     kernels = loaded[0].mtp.kernels
-    if type(kernels) is Kernels or kernels.name != "cpu":
-        pytest.skip("on a Mac, test_metal_generation.py covers this")
     for dtype in (mx.float32, mx.float16):  # a change of type after loading is noticed
         loaded[0].set_dtype(dtype)
         loaded[0].mtp.head.set_dtype(dtype)

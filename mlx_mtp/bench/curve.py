@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafters import mtp_drafter
+from ..machine import wired
 from ..models import Target
 from ..sampling import Sampler, make_settings
 from ..tuning import fresh_caches, pass_timer
@@ -18,6 +19,7 @@ CONTEXT = 128
 DRAFTS = 4
 
 
+@wired()
 def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
     """Medians over rounds that take the row counts in turn, so that load hits them all alike."""
     target = Target(model)

@@ -49,8 +49,8 @@ def describe(report: dict[str, Any]) -> str:
         f"Kernels: {report['backend']}",
     ]
     for kernel in report["kernels"]:
-        gains = kernel["speedup"]
-        speed = f"; {gains[0]:.2f}-{gains[1]:.2f}x stock's speed" if gains else ""
+        gains = "-".join(f"{gain:.2f}" for gain in dict.fromkeys(kernel["speedup"]))
+        speed = f"; {gains}x stock's speed" if gains else ""
         lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}")
     if forecast := report.get("forecast"):
         lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]

@@ -31,7 +31,8 @@ class _Command(click.Command):
 @click.option("--max-tokens", "-m", default=100, show_default=True, help="-1 for no limit.")
 @click.option("--stop", multiple=True, help="End before this text. May be repeated.")
 @click.option("--extra-eos-token", multiple=True, help="Further tokens that end the text.")
-@options.drafting_options
+@options.depth_option
+@options.engine_options
 @options.sampling_options
 @options.cache_options
 @click.option("--prompt-cache-file", metavar="FILE", help="A file from mlx_lm.cache_prompt.")

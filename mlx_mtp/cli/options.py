@@ -52,18 +52,19 @@ model_options = together(
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
 )
 
-drafting_options = together(
-    click.option(
-        "--depth",
-        "--num-draft-tokens",
-        "--spec-draft-n-max",
-        "depth",
-        type=depth,
-        default="auto",
-        show_default=True,
-        metavar="auto|N",
-        help="Drafts per cycle; 0 is plain decoding.",
-    ),
+depth_option = click.option(
+    "--depth",
+    "--num-draft-tokens",
+    "--spec-draft-n-max",
+    "depth",
+    type=depth,
+    default="auto",
+    show_default=True,
+    metavar="auto|N",
+    help="Drafts per cycle; 0 is plain decoding.",
+)
+
+engine_options = together(
     click.option(
         "--drafter",
         type=click.Choice(["auto", "mtp", "ngram"], case_sensitive=False),

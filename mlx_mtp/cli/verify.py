@@ -21,8 +21,7 @@ from . import options
     metavar="auto|N",
     help="Fixed by default, so that drafts are made even where they do not pay.",
 )
-@click.option("--drafter", type=click.Choice(["auto", "mtp", "ngram"]), default="auto")
-@click.option("--kernels", type=click.Choice(["auto", "stock"]), default="auto")
+@options.engine_options
 def verify(model: str | None, prompt: tuple[str, ...], **flags: Any) -> None:
     """Check that MTP leaves the greedy text as stock mlx-lm has it. Exits with 1 on a fault."""
     if not all(text.strip() for text in prompt):

@@ -46,6 +46,7 @@ class Drafting:
         self, hidden: mx.array | None, picks: list[Pick], max_depth: int
     ) -> mx.array | None:
         """End the cycle that gave `picks`, and queue the next one's drafts, if it has any."""
+        began = time.perf_counter()
         self._end_cycle(len(picks) - 1)
         self._picked += len(picks)
         for drafter in self._drafters.values():
@@ -56,9 +57,9 @@ class Drafting:
         if choice.depth and picks[-1].known_id is None:
             # A plain pass is still running. Its token may change the odds, and its time is its own.
             _ = picks[-1].id
-            choice = self._choose(max_depth)
+            began, choice = time.perf_counter(), self._choose(max_depth)
             self._timed = choice != PLAIN
-        self._choice, self._began, self._paused = choice, time.perf_counter(), 0.0
+        self._choice, self._began, self._paused = choice, began, 0.0
         drafts = None
         if choice.drafter:
             drafts = self._drafters[choice.drafter].propose(choice.depth)

@@ -5,11 +5,13 @@ import numpy as np
 from .costs import Costs
 
 FIRST = 1.5
-ALLOWANCE = 0.006  # added per token: what probing may cost in the long run
+ALLOWANCE = 0.005  # added per token: what probing may cost in the long run
 MOST = 12.0  # of savings; more would let good text pay for a long stretch of bad
 # What a request inherits. Old savings must not make it slow, nor an old loss keep it from trying.
-LEAST_INHERITED, MOST_INHERITED = 0.3, 2.0
-RETURN_COST = 0.1  # a first plain pass has none before it to overlap with
+LEAST_INHERITED, MOST_INHERITED = 0.2, 1.5
+# After so many cycles in a row without one draft kept, probing gets only a share of the above.
+HOPELESS, HOPELESS_SHARE = 16, 0.25
+RETURN_COST = 0.2  # a first plain pass has none before it to overlap with
 
 
 class Budget:
@@ -17,6 +19,7 @@ class Budget:
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
+        self._failures = 0
         self._reset(FIRST)
 
     @property
@@ -24,13 +27,19 @@ class Budget:
         return self._credit - float(self._cycles @ self._costs.relative)
 
     def begin(self) -> None:
-        self._reset(min(MOST_INHERITED, max(LEAST_INHERITED, self.balance)))
+        self._reset(min(MOST_INHERITED, max(LEAST_INHERITED * self._share, self.balance)))
 
     def enter(self, index: int, tokens: int, returning: bool) -> None:
-        self._credit += tokens * (1 + ALLOWANCE) - RETURN_COST * returning
+        if index:
+            self._failures = self._failures + 1 if tokens == 1 else 0
+        self._credit += tokens * (1 + ALLOWANCE * self._share) - RETURN_COST * returning
         self._cycles[index] += 1
-        if self.balance > MOST:
+        if index and self.balance > MOST:
             self._reset(MOST)
+
+    @property
+    def _share(self) -> float:
+        return HOPELESS_SHARE if self._failures >= HOPELESS else 1.0
 
     def _reset(self, credit: float) -> None:
         self._credit, self._cycles = credit, np.zeros(Costs.CHOICES)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .acceptance import Acceptance
+from .acceptance import TEXT_MEMORY, Acceptance
 from .budget import Budget
 from .choice import PLAIN, Choice
 from .costs import Costs
@@ -16,7 +16,7 @@ Odds = Mapping[str, Sequence[float] | None]
 OPTIMISM = 0.3  # standard deviations in favour of what is uncertain, so that it gets tried
 PLAIN_OPTIMISM = 2.0  # more for plain decoding: every gain is judged by its time
 CAUTION = 1.0  # and against it, in judging whether a cycle risks more than the budget holds
-REST = 6  # in a run of plain cycles little changes, so most need no decision
+REST = 8  # in a run of plain cycles little changes, so only one in so many is looked at
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
 
 MISFIT_DRAFTS, MISFIT_RATE = 20, 0.04
@@ -53,6 +53,8 @@ class Controller:
         self._plain_run = 0
         self._memory.costs.begin(context)
         self._memory.budget.begin()
+        for acceptance in self._memory.acceptance.values():
+            acceptance.age(TEXT_MEMORY)  # a new request may be another kind of text
 
     def choose(self, odds: Odds, max_depth: int) -> Choice:
         """`odds` has each drafter's own, as `Drafter.odds` gives them."""
@@ -63,8 +65,7 @@ class Controller:
         if self._fixed is not None:
             return self._best_at(offers, min(self._fixed, max_depth))
         memory = self._memory
-        resting = self._plain_run > REST and self._plain_run % REST
-        if (resting and offers.keys() <= self._learnt) or memory.cycles < WARM_UP:
+        if (self._resting and offers.keys() <= self._learnt) or memory.cycles < WARM_UP:
             return PLAIN
 
         costs, budget = memory.costs.relative, memory.budget.balance
@@ -95,7 +96,7 @@ class Controller:
         index = self._index(choice)
         self._plain_run = self._plain_run + 1 if choice == PLAIN else 0
         # Plain passes overlap, so one's time shows only when it follows another.
-        if seconds is not None and self._plain_run != 1:
+        if seconds is not None and self._plain_run != 1 and not self._resting:
             memory.costs.observe(index, seconds)
             self._last = index
         memory.cycles += 1
@@ -104,6 +105,10 @@ class Controller:
     def detach(self) -> None:
         """From now on, what this request learns is not passed on to the next."""
         self._memory = copy.deepcopy(self._memory)
+
+    @property
+    def _resting(self) -> bool:
+        return self._plain_run > REST and self._plain_run % REST > 0
 
     def _best_at(self, offers: Odds, depth: int) -> Choice:
         name = max(offers, key=lambda name: self._tokens(name, offers[name], 0)[depth - 1])

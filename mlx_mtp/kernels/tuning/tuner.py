@@ -2,13 +2,16 @@
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import mlx.core as mx
 from huggingface_hub.utils import tqdm
 
 from ...errors import first_line
+from ...machine import wired
 from ..backend import ROW_BANDS, Backend, Case, Launch
 from .profile import Profile, Verdict
 from .recording import Use
@@ -52,14 +55,15 @@ class Tuner:
         if cases := due():
             log.info("Checking the kernels on this machine (the verdicts are kept)...")
             try:
-                with tqdm(desc="Kernels", unit="case", leave=False, disable=None) as bar:
+                with wired(), tqdm(desc="Kernels", unit="case", leave=False, disable=None) as bar:
                     # A case that loses to stock brings those of its fallback into use.
                     while (left := due()) and time.monotonic() < deadline - CONFIRMING_SECONDS:
                         bar.total = len(judged) + len(left)
-                        self._judge(left[0], uses[left[0]], thorough)
+                        with suppress(MemoryError):  # no verdict: there may be room next time
+                            self._judge(left[0], uses[left[0]], thorough)
                         judged.append(left[0])
                         bar.update()
-                self._confirm(judged, time_pass, deadline)
+                    self._confirm(judged, time_pass, deadline)
             finally:
                 self.profile.save()
                 self._backend.plan.clear()
@@ -98,6 +102,8 @@ class Tuner:
             with self.profile.risking(case.op):
                 outputs = trial.result(launch)
         except Exception as error:  # whatever a compiler or a driver raises
+            if re.search(r"insufficient memory|out ?of ?memory|malloc", repr(error), re.IGNORECASE):
+                raise MemoryError from error
             lines = str(error).splitlines()
             cause = next((line.strip() for line in lines if "error:" in line), first_line(error))
             return f"it did not run ({cause})"
@@ -120,7 +126,8 @@ class Tuner:
                 if case.rows == rows and case.context <= 256 and self.profile.launch(case)
                 if (verdict := self.profile.verdict(case)) and verdict.speedup < LANDSLIDE
             }
-            ours = stock = math.inf
+            # One row is plain decoding, which gets no benefit of the doubt.
+            ours, stock, margin = math.inf, math.inf, MARGIN if rows > 1 else 1.0
             for done in range(3 if won else 0):
                 if time.monotonic() > deadline:
                     return
@@ -128,9 +135,9 @@ class Tuner:
                 ours = min(ours, time_pass(rows))
                 self._backend.plan.update(dict.fromkeys(won))
                 stock = min(stock, time_pass(rows))
-                if done and ours <= stock * MARGIN:
+                if done and ours <= stock * margin:
                     break
-            for case in won if ours > stock * MARGIN else ():
+            for case in won if ours > stock * margin else ():
                 self.profile.set(case, Verdict(None, stock / ours))
 
     def _warn(self, used: Iterable[str]) -> None:
