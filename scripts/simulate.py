@@ -30,6 +30,14 @@ CURVES = {
 ACCEPTANCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
 NOISE = 0.1
 
+# The M1 Ultra run that lost 30% at depth 2, with 2.18 tokens a cycle. Besides the verify pass, its
+# cycles spent 19.9 ms on three drafts, 13 on extending the head's cache and 2.7 on rolling back.
+_VERIFY = CURVES["M1 Ultra, 27B, with rollback"].ms
+PUBLISHED_LOSS = (
+    Curve({rows: ms + (13 + 2.7) * (rows > 1) for rows, ms in _VERIFY.items()}, 19.9 / 3 / 43.6),
+    0.696,
+)
+
 Regime = tuple[Curve, float]  # and its acceptance
 
 
@@ -77,6 +85,9 @@ def sweep(curve: Curve, seeds: range) -> list[tuple[float, float]]:
 
 
 def main() -> None:
+    for depth in (2, None):
+        speed = mean(simulate([PUBLISHED_LOSS], seed, fixed=depth)[0] for seed in range(20))
+        print(f"The published M1 Ultra run at depth {depth or 'auto'}: {speed:.2f}x plain\n")
     print("| curve | breaks even at | code | prose | auto's worst run | auto against the best |")
     print("|---|---|---|---|---|---|")
     everything = []

@@ -3,6 +3,7 @@
 import logging
 from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 import tiny
 
@@ -81,3 +82,13 @@ def test_the_statistics_add_up(llama, clock):
         sum(cycle.accepted > 0 for cycle in stats.trace) / sum(bool(c.drafts) for c in stats.trace)
     )
     assert 0 < stats.accepted == 49 - stats.cycles < stats.drafted
+
+
+def test_an_idle_head_does_not_hoard_log_probabilities(tmp_path, clock):
+    clock.per_row, vocab = 0.02, 20_000
+    loaded, used = mlx_mtp.load(tiny.write_llama(tmp_path, vocab_size=vocab)), []
+    for response in mlx_mtp.stream_generate(*loaded, tiny.PROMPT, max_tokens=150, drafter="mtp"):
+        used.append(mx.get_active_memory())
+        stats = response.stats
+    assert stats.depths[0] > 140
+    assert max(used[20:]) - used[20] < 10 * 4 * vocab

@@ -6,7 +6,7 @@ import pytest
 
 from mlx_mtp.bench.forecast import Curve
 from mlx_mtp.decode.controller import PLAIN, Choice, Controller, Memory
-from scripts.simulate import CURVES, best_possible, simulate
+from scripts.simulate import CURVES, PUBLISHED_LOSS, best_possible, simulate
 
 M1_ULTRA = CURVES["M1 Ultra, 27B, with rollback"]
 FLAT, HOT = CURVES["M5 Max, 27B, cold"], CURVES["M5 Max, 27B, hot"]
@@ -15,12 +15,9 @@ SWITCHES = [(0.2, 0.2), (0.2, 0.9), (0.9, 0.2), (0.35, 0.65), (0.65, 0.5), (0.8,
 
 
 def test_the_published_loss_at_a_fixed_depth_is_reproduced_and_removed():
-    # That run measured 0.70x at depth 2, with 2.18 tokens a cycle and 19.9 ms for three drafts.
-    regime = Curve(M1_ULTRA.ms, draft_step=19.9 / 3 / 43.6), 0.696
-    assert mean(simulate([regime], seed, fixed=2)[0] for seed in range(8)) == pytest.approx(
-        0.7, abs=0.1
-    )
-    assert min(simulate([regime], seed)[0] for seed in range(8)) >= 0.98
+    fixed = mean(simulate([PUBLISHED_LOSS], seed, fixed=2)[0] for seed in range(8))
+    assert fixed == pytest.approx(0.70, abs=0.02)
+    assert min(simulate([PUBLISHED_LOSS], seed)[0] for seed in range(8)) >= 0.98
 
 
 @pytest.mark.parametrize("name", CURVES)

@@ -37,7 +37,10 @@ class HeadDrafter(MtpDrafter):
             cache.trim(max(0, length - self._length))
             self._cache = cache
         self._states: list[mx.array] = []
-        self._picks: list[Pick] = []
+        # The token after each of those states. Only the last may still be on its way, and the rest
+        # are kept as ids, since a pick holds a whole vocabulary's log-probabilities.
+        self._ids: list[int] = []
+        self._last: Pick | None = None
         self._rare_share = 0.0
 
     @staticmethod
@@ -62,7 +65,8 @@ class HeadDrafter(MtpDrafter):
             self._run(*self._take_backlog())
             mx.async_eval(self._cache.state)
         self._states.append(hidden if hidden.shape[1] == len(picks) else hidden[:, : len(picks)])
-        self._picks += picks
+        self._ids += [pick.id for pick in (self._last, *picks[:-1]) if pick]
+        self._last = picks[-1]
 
     def propose(self, depth: int) -> mx.array:
         tokens, states = self._take_backlog()
@@ -94,9 +98,12 @@ class HeadDrafter(MtpDrafter):
         return self._head(self._target.embed(tokens), states, self._cache)
 
     def _take_backlog(self) -> tuple[mx.array, mx.array]:
-        picks, states, self._picks, self._states = self._picks, self._states, [], []
-        self._note([pick.known_id for pick in picks if pick.known_id is not None])
-        return mx.concatenate([pick.token for pick in picks]), mx.concatenate(states, axis=1)
+        ids, last, states = self._ids, self._last, self._states
+        self._ids, self._last, self._states = [], None, []
+        assert last is not None
+        self._note(ids if last.known_id is None else [*ids, last.id])
+        tokens = mx.concatenate([mx.array(ids, mx.uint32), last.token]) if ids else last.token
+        return tokens, mx.concatenate(states, axis=1)
 
     def _note(self, tokens: list[int]) -> None:
         for token in tokens:

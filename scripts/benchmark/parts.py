@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,8 +41,8 @@ def speed(library: Any, loaded: tuple[Any, Any], text: str, **options: Any) -> f
         first.append(time.perf_counter())  # the last call comes when the first token is known
 
     prompt = encode(loaded[1], text)
-    *_, last = library.stream_generate(*loaded, prompt, prompt_progress_callback=note, **options)
-    return (last.generation_tokens - 1) / (time.perf_counter() - first[-1])
+    responses = library.stream_generate(*loaded, prompt, prompt_progress_callback=note, **options)
+    return (sum(1 for _ in responses) - 1) / (time.perf_counter() - first[-1])
 
 
 def against_mlx_lm(folders: Folders, rounds: int) -> None:
@@ -65,21 +64,19 @@ def prefill(folders: Folders, rounds: int) -> None:
     report("bf16, prefill of 512 tokens against mlx-lm", runs[mlx_mtp], runs[mlx_lm], "tokens/s")
 
 
-def _peaks(library_name: str, folder: Path) -> tuple[float, float]:
+def _peak_mb(library_name: str, folder: Path) -> float:
     library = {"mlx_mtp": mlx_mtp, "mlx_lm": mlx_lm}[library_name]
     speed(library, load(library, folder), PROMPTS["code"][0])
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return mx.get_peak_memory() / 1e6, resident * (1 if mx.metal.is_available() else 1024) / 1e6
+    return mx.get_peak_memory() / 1e6
 
 
 def memory(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
         load(mlx_mtp, folder)  # so that no first-use check runs in the measured process
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            ours, theirs = (pool.apply(_peaks, (lib, folder)) for lib in ("mlx_mtp", "mlx_lm"))
-        for kind, a, b in zip(("MLX's peak", "peak resident"), ours, theirs, strict=True):
-            sides = f"{a:.0f} against {b:.0f} MB"
-            print(f"| {name}, {kind} memory against mlx-lm | {a / b:.2f}x | {sides} | 1 |")
+        with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+            ours, theirs = pool.starmap(_peak_mb, [("mlx_mtp", folder), ("mlx_lm", folder)], 1)
+        sides = f"{ours:.0f} against {theirs:.0f} MB"
+        print(f"| {name}, peak memory against mlx-lm | {ours / theirs:.2f}x | {sides} | 1 |")
 
 
 def rows(folders: Folders, rounds: int) -> None:
