@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It replaces `path` only if the block ends without an error."""
-    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    partial = _hidden_beside(path)
     try:
         yield partial
         partial.replace(path)
@@ -29,13 +29,18 @@ def atomic_path(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a new folder. It becomes `path` only if the block ends without an error."""
-    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    partial = _hidden_beside(path)
     partial.mkdir(parents=True)
     try:
         yield partial
         partial.rename(path)  # which fails, should something with content have appeared there
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _hidden_beside(path: Path) -> Path:
+    """In the same folder, so that renaming it is atomic."""
+    return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
 
 
 def readable_size(count: int) -> str:

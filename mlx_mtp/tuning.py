@@ -7,14 +7,13 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 
 from .drafters import mtp_drafter
 from .errors import MTPError
 from .kernels import PickRule
 from .kernels.backend import ROW_BANDS, Backend, Case
 from .kernels.tuning import Tuner, Use, record
-from .models import Caches, Target
+from .models import Target
 
 KvFormat = tuple[int, int]  # bits and group size
 
@@ -62,7 +61,7 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
 
     def rehearse() -> None:
         for rows in ROW_BANDS:
-            tokens, caches = mx.zeros(rows, mx.uint32), fresh_caches(target)
+            tokens, caches = mx.zeros(rows, mx.uint32), target.fresh_caches()
             if kv:
                 caches.quantise(*kv)
             caches.begin(rows, provisional=False)
@@ -80,7 +79,7 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
 
 def pass_timer(target: Target, context: int = 0) -> Callable[[int], float]:
     """Gives the seconds that a verify pass over so many rows takes, after `context` tokens."""
-    caches = fresh_caches(target)
+    caches = target.fresh_caches()
     tokens = mx.arange(max(context, 16), dtype=mx.uint32) % target.vocab_size
     if context:
         caches.begin(context, provisional=False)
@@ -96,10 +95,6 @@ def pass_timer(target: Target, context: int = 0) -> Callable[[int], float]:
         return time.perf_counter() - began
 
     return seconds
-
-
-def fresh_caches(target: Target) -> Caches:
-    return target.caches(make_prompt_cache(target.model))
 
 
 def _float_types(model: nn.Module) -> set[mx.Dtype]:

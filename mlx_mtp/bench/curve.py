@@ -11,7 +11,7 @@ from ..drafters import mtp_drafter
 from ..machine import wired
 from ..models import Target
 from ..sampling import Sampler, make_settings
-from ..tuning import fresh_caches, pass_timer
+from ..tuning import pass_timer
 from .forecast import DRAFT_STEP, Curve
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
@@ -24,7 +24,7 @@ def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
     """Medians over rounds that take the row counts in turn, so that load hits them all alike."""
     target = Target(model)
     time_pass = pass_timer(target, CONTEXT)
-    rows = (1, 2) if fresh_caches(target).obstacle else ROWS
+    rows = (1, 2) if target.fresh_caches().obstacle else ROWS
     time_drafts = _draft_timer(target) if target.attachment.head is not None else None
     passes: dict[int, list[float]] = {count: [] for count in rows}
     drafts = []
@@ -39,7 +39,7 @@ def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
 
 
 def _draft_timer(target: Target) -> Callable[[], float]:
-    caches = fresh_caches(target)
+    caches = target.fresh_caches()
     sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
     drafter = mtp_drafter(target)(target, sampler, caches)
 

@@ -151,7 +151,7 @@ def _stock_caches(target: Target, options: Options) -> list[Any]:
 
 def _check_quantisable(target: Target, bits: int, options: Options) -> None:
     """Refuse now, not thousands of tokens on. The graph that shows it is never run."""
-    caches = target.caches(make_prompt_cache(target.model, options.max_kv_size))
+    caches = target.fresh_caches(options.max_kv_size)
     try:
         caches.quantise(bits, options.kv_group_size)
         caches.begin(1, provisional=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..models import Assistant, Caches, DraftOutput, Target, rows_of, weight_of
+from ..models import Assistant, Caches, DraftOutput, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
 
@@ -63,4 +63,4 @@ class AssistantDrafter(MtpDrafter):
 def _output(assistant: Assistant, ids: mx.array | None) -> DraftOutput | None:
     """The rows to score, or None if the output layer is in a format that the kernels lack."""
     weight = weight_of(assistant.output_layer)
-    return DraftOutput(weight if ids is None else rows_of(weight, ids), ids) if weight else None
+    return DraftOutput(weight if ids is None else weight.rows(ids), ids) if weight else None

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ..kernels import TailCache
-from ..models import Caches, DraftOutput, Head, Target, rows_of, weight_of
+from ..models import Caches, DraftOutput, Head, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
 
@@ -116,5 +116,5 @@ def _output(target: Target, common: bool) -> DraftOutput | None:
         return trimmed
     weight = weight_of(target.output_layer)
     if weight and common and len(weight.matrix) > COMMON_TOKENS:
-        weight = rows_of(weight, slice(COMMON_TOKENS))
+        weight = weight.rows(slice(COMMON_TOKENS))
     return DraftOutput(weight) if weight else None

@@ -16,6 +16,14 @@ class Weight(NamedTuple):
     bits: int = 0  # 0 when not quantised
     group_size: int = 0
 
+    def rows(self, outputs: mx.array | slice) -> "Weight":
+        """The layer that computes only these outputs."""
+        bias, scales, biases = (
+            None if part is None else part[outputs]
+            for part in (self.bias, self.scales, self.biases)
+        )
+        return self._replace(matrix=self.matrix[outputs], bias=bias, scales=scales, biases=biases)
+
 
 class Norm(NamedTuple):
     """An RMS norm over the last axis."""

@@ -23,9 +23,14 @@ def _gumbel(ids: mx.array, low: mx.array, high: mx.array) -> mx.array:
     return -mx.log(-mx.log(uniform))
 
 
+def split_key(key: int) -> tuple[int, int]:
+    """A 64-bit noise key's low word and high word."""
+    return key & 0xFFFFFFFF, key >> 32
+
+
 def key_words(keys: Sequence[int]) -> mx.array:
     """64-bit noise keys as `(rows, 2)` uint32, the low word first."""
-    return mx.array([(key & 0xFFFFFFFF, key >> 32) for key in keys], mx.uint32)
+    return mx.array([split_key(key) for key in keys], mx.uint32)
 
 
 def gumbel(ids: mx.array, keys: Sequence[int]) -> mx.array:

@@ -5,7 +5,7 @@ from .caches import Caches
 from .families import FAMILIES
 from .head import Head
 from .layers import weight_of
-from .output import DraftOutput, rows_of
+from .output import DraftOutput
 from .target import Target, attach, attach_head
 
 __all__ = [
@@ -17,6 +17,5 @@ __all__ = [
     "Target",
     "attach",
     "attach_head",
-    "rows_of",
     "weight_of",
 ]

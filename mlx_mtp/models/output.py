@@ -15,18 +15,12 @@ class DraftOutput(NamedTuple):
     ids: mx.array | None = None  # each row's token, if that is not its index
 
 
-def rows_of(weight: Weight, rows: mx.array | slice) -> Weight:
-    matrix, bias, scales, biases = (None if part is None else part[rows] for part in weight[:4])
-    assert matrix is not None
-    return weight._replace(matrix=matrix, bias=bias, scales=scales, biases=biases)
-
-
 def trimmed_output(layer: nn.Module, ids: mx.array, quantise: bool) -> DraftOutput | None:
     """A copy of the rows for `ids`, or None if the layer is not a plain matrix."""
     whole = weight_of(layer)
     if whole is None:
         return None
-    weight = rows_of(whole, ids)
+    weight = whole.rows(ids)
     if quantise and not weight.bits and weight.matrix.shape[1] % GROUP_SIZE == 0:
         matrix, scales, biases = mx.quantize(weight.matrix, GROUP_SIZE, BITS)
         weight = Weight(matrix, weight.bias, scales, biases, BITS, GROUP_SIZE)

@@ -84,13 +84,16 @@ class Target:
     @property
     def vocab_size(self) -> int:
         if not self.attachment.vocab_size:  # from a graph that is never run: configs vary too much
-            logits, _ = self(mx.zeros(1, mx.uint32), self.caches(make_prompt_cache(self.model)))
+            logits, _ = self(mx.zeros(1, mx.uint32), self.fresh_caches())
             self.attachment.vocab_size = logits.shape[-1]
         return self.attachment.vocab_size
 
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""
         return Caches(stock, [self._wrapped(cache) for cache in stock])
+
+    def fresh_caches(self, max_kv_size: int | None = None) -> Caches:
+        return self.caches(make_prompt_cache(self.model, max_kv_size))
 
     def _wrapped(self, cache: Any) -> Any:
         family = self._family

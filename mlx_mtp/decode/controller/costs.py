@@ -68,7 +68,7 @@ class Costs:
         if abs(error) > OUTLIER * math.sqrt(self._covariance[index, index] + TIMING_NOISE**2):
             # Sleep and stalls only add time, and do not last. Anything else is a real change.
             self._slow_streak += error > 0
-            if 0 < self._slow_streak < 3 and error > 0:
+            if error > 0 and self._slow_streak < 3:
                 return
             self._covariance += error**2
         self._slow_streak = 0

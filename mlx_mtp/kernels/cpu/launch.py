@@ -16,6 +16,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 from ...errors import MTPError
 from ..backend import Backend, Case, Launch, row_band
 from ..operands import DeltaRows, Norm, PickRule, TailCache, Weight
+from ..picking import split_key
 from ..reference import Rope
 from .build import NATIVE, load_bridge, load_kernels
 
@@ -166,7 +167,7 @@ class CpuKernels(Backend):
         launch = self.choose(Case("pick", (logits.dtype, size), row_band(rows)))
         if not launch:
             return super().pick(logits, rule, keys, ids)
-        words = [word for key in keys for word in (key & 0xFFFFFFFF, key >> 32)]
+        words = [word for key in keys for word in split_key(key)]
         outputs = (((rows,), mx.uint32), (logits.shape, mx.float32))
         tokens, logprobs = self._call(
             self._kernel["pick"], *launch, (logits, ids), outputs, (*rule, *words)

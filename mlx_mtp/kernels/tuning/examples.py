@@ -1,13 +1,14 @@
 """Turns a recorded call into one that can run alone: the model's own weights, random inputs."""
 
 import copy
+import math
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from ..backend import CONTEXT_BANDS
-from ..operands import DeltaRows, PickRule, TailCache, Weight
+from ..operands import DeltaRows, PickRule, Weight
 
 Arguments = tuple[Any, ...]
 
@@ -17,7 +18,7 @@ _PERIOD = 65521  # a prime, so that no two rows repeat each other
 
 def noise(shape: tuple[int, ...], dtype: mx.Dtype, seed: int = 0) -> mx.array:
     """Normal values. Long runs repeat, since drawing millions takes a CPU seconds."""
-    size = mx.zeros(shape).size
+    size = math.prod(shape)
     values = mx.random.normal((min(size, _PERIOD),), key=_KEY + seed).astype(dtype)
     return mx.tile(values, -(-size // len(values)))[:size].reshape(shape)
 
@@ -57,7 +58,7 @@ def renewed(args: Arguments) -> Arguments:
     """The same call again. An operation may append to a cache, or scale its queries in place."""
 
     def fresh(value: Any) -> Any:
-        if type(value) in (KVCache, TailCache):
+        if type(value) is KVCache:
             value = copy.copy(value)
             value.keys, value.values = fresh(value.keys), fresh(value.values)
         return copy.copy(value) if isinstance(value, mx.array) else value
@@ -68,8 +69,7 @@ def renewed(args: Arguments) -> Arguments:
 def widened(value: Any, outputs: int | None = None) -> Any:
     """The same in float32. Given `outputs`, a weight keeps only `sample_of` its rows."""
     if isinstance(value, Weight) and outputs is not None:
-        rows = sample_of(len(value.matrix), outputs)
-        value = Weight(*(p[rows] if isinstance(p, mx.array) else p for p in value))  # type: ignore[arg-type]
+        value = value.rows(sample_of(len(value.matrix), outputs))
     if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating):
         return value.astype(mx.float32)
     if isinstance(value, tuple | list):
