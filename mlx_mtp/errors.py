@@ -1,6 +1,7 @@
 """The error that bad input raises, and helpers that word it."""
 
 import math
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
@@ -46,3 +47,12 @@ def require_mlx() -> None:
             f"MLX does not load ({first_line(error)}); on Linux, run "
             'pip install ".[cpu]" in the checkout, or ".[cuda12]" or ".[cuda13]" for an NVIDIA GPU'
         ) from None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on unless the `modules` that `extra` installs are there."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise MTPError(
+            f'this needs {", ".join(missing)}, from the extra "{extra}"; '
+            f'run pip install ".[{extra}]" in the checkout'
+        )
