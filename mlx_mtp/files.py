@@ -1,11 +1,14 @@
 """Where mlx_mtp keeps its own files, how it writes any file, and how it states a size."""
 
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from .errors import MTPError
 
 
 def cache_folder() -> Path:
@@ -41,6 +44,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def _hidden_beside(path: Path) -> Path:
     """In the same folder, so that renaming it is atomic."""
     return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+
+
+def read_small_text(path: Path, limit: int = 1_000_000) -> str:
+    """A file that people edit, in whichever form of Unicode their editor saved it."""
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise MTPError(f"{path} is over {readable_size(limit)}; check that it is the right file")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def readable_size(count: int) -> str:

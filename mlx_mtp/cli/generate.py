@@ -20,6 +20,7 @@ class _Command(click.Command):
 
 @click.command(cls=_Command)
 @options.model_options
+@options.preset_options
 @click.option("--prompt", "-p", default="hello", help="The message; '-' reads standard input.")
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--prefill-response", help="Text that the reply starts with.")

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,11 +47,27 @@ def logit_bias(text: str) -> dict[int, Any]:
     return {int(token): bias for token, bias in biases.items()}
 
 
+def over_preset(flags: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
+    """The running command's `flags`, with the `preset`'s options for those that were not typed."""
+    source = click.get_current_context().get_parameter_source
+    typed = {name for name in flags if source(name) is ParameterSource.COMMANDLINE}
+    return flags | {name: value for name, value in preset.items() if name not in typed}
+
+
 model_options = together(
     click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
     click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters."),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
+)
+
+preset_options = together(
+    click.option(
+        "--models-preset",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="An INI file of llama.cpp presets.",
+    ),
+    click.option("--preset", metavar="NAME", help="The section to use. Flags override it."),
 )
 
 depth_option = click.option(

@@ -1,6 +1,7 @@
 """Turns the flags of `generate` into a call of the API, with mlx-lm's meanings."""
 
 import json
+import logging
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -11,11 +12,18 @@ from ..api import Response, stream_generate
 from ..decode import Options
 from ..errors import MTPError, first_line, require_utf8
 from ..loading import load
-from .options import DEFAULT_MODEL
+from ..presets import choose_preset
+from .options import DEFAULT_MODEL, over_preset
+
+_log = logging.getLogger(__name__)
 
 
 def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     """The flags that this does not take out are keywords of `stream_generate`."""
+    preset = choose_preset(flags.pop("models_preset"), flags.pop("preset"))
+    flags = over_preset(flags, preset.options)
+    if preset.gguf and flags["model"] is None:
+        _log.warning("%s is for llama.cpp only; name its MLX form with --model", preset.gguf)
     text = _prompt_text(flags.pop("prompt"))
     Options(flags["max_tokens"], flags["depth"], stop=flags["stop"])  # refuse before a long load
     name, tokenizer_config = flags.pop("model"), dict[str, Any]()
@@ -38,13 +46,17 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     template_config = flags.pop("chat_template_config")
     templated = not flags.pop("ignore_chat_template") and tokenizer.has_chat_template
     if templated:
-        text = _as_chat(tokenizer, text, system, reply, template_config, continues_cache=bool(file))
+        config = preset.template_kwargs | (template_config or {})
+        text = _as_chat(tokenizer, text, system, reply, config, continues_cache=bool(file))
     elif system or reply or template_config:
         raise MTPError(
             "--system-prompt, --prefill-response and --chat-template-config need a chat template, "
             "and none is in use; put their text into --prompt"
         )
+    elif preset.template_kwargs:
+        _log.warning("no chat template is in use to take %s", ", ".join(preset.template_kwargs))
     ids = tokenizer.encode(require_utf8(text), add_special_tokens=not templated)
+    flags["max_tokens"] = preset.tokens_left(len(ids), flags["max_tokens"])
     yield from stream_generate(model, tokenizer, ids, **flags)
 
 
@@ -65,7 +77,7 @@ def _as_chat(
     text: str,
     system: str | None,
     reply: str | None,
-    config: dict[str, Any] | None,
+    config: dict[str, Any],
     continues_cache: bool,
 ) -> str:
     def render(content: str) -> str:
@@ -76,7 +88,7 @@ def _as_chat(
                 tokenize=False,
                 continue_final_message=reply is not None,
                 add_generation_prompt=reply is None,
-                **(config or {}),
+                **config,
             )
         except Exception as error:  # a template may raise anything
             raise MTPError(

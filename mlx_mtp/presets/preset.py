@@ -1,0 +1,94 @@
+"""A preset, and reading a file of them."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import MTPError
+from .ini import UNNAMED, Entry, read_sections
+from .keys import canonical, read_value
+from .meanings import take_gguf, take_options, take_template_kwargs
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """One section of the file, on top of `[*]`."""
+
+    name: str = UNNAMED
+    options: dict[str, Any] = field(default_factory=dict)  # keywords of `stream_generate`
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    context_size: int | None = None
+    gguf: str | None = None  # for llama.cpp only
+    values: dict[str, Any] = field(default_factory=dict)  # every key, by llama.cpp's long name
+
+    def tokens_left(self, prompt_tokens: int, max_tokens: int) -> int:
+        """`max_tokens`, lowered if need be so that the prompt and the reply fit the context."""
+        if self.context_size is None:
+            return max_tokens
+        room = self.context_size - prompt_tokens
+        if room < 1:
+            raise MTPError(
+                f"the prompt has {prompt_tokens} tokens, and [{self.name}] has a ctx-size of "
+                f"{self.context_size}; shorten the prompt or raise ctx-size"
+            )
+        return room if max_tokens == -1 else min(max_tokens, room)
+
+
+def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Preset]:
+    """The file's presets, or those in `names`. Warns once of each key that MLX cannot honour."""
+    path = Path(path).expanduser()
+    sections = read_sections(path)
+    if not sections:
+        raise MTPError(f"{path} holds no preset; add a [name] line, and key = value lines below it")
+    shared = sections.pop("*", [])
+    sections = sections or {UNNAMED: []}
+    presets, unused, notes = {}, list[str](), list[str]()
+    for name in [_section(path, name, sections) for name in names] or sections:
+        values, spelt = _values(path, shared + sections[name])
+        rest = dict(values)
+        options, template_kwargs = take_options(rest, notes), take_template_kwargs(rest)
+        size, gguf = rest.pop("ctx-size", 0) or None, take_gguf(rest)
+        presets[name] = Preset(name, options, template_kwargs, size, gguf, values)
+        unused += [spelt[key] for key in rest]
+    if unused:
+        notes.append(f"these keys have no effect on MLX: {', '.join(dict.fromkeys(unused))}")
+    for note in dict.fromkeys(notes):
+        _log.warning("%s: %s", path, note)
+    return presets
+
+
+def choose_preset(path: str | Path | None, name: str | None) -> Preset:
+    """What `--models-preset` and `--preset` ask for. With neither, a preset that sets nothing."""
+    if path is None:
+        if name is not None:
+            raise MTPError(f"no file is given for the preset {name!r}; add --models-preset FILE")
+        return Preset()
+    if name is None:
+        names = [name for name in read_sections(Path(path).expanduser()) if name != "*"]
+        if len(names) > 1:
+            raise MTPError(f"{path} has several presets; give --preset one of {', '.join(names)}")
+    (preset,) = read_presets(path, [] if name is None else [name]).values()
+    return preset
+
+
+def _section(path: Path, name: str, sections: Collection[str]) -> str:
+    alike = [section for section in sections if section.lower() == name.lower()]
+    if name not in sections and len(alike) != 1:
+        raise MTPError(f"{path} has no preset {name!r}; use one of {', '.join(sections)}")
+    return name if name in sections else alike[0]
+
+
+def _values(path: Path, entries: list[Entry]) -> tuple[dict[str, Any], dict[str, str]]:
+    """By long name: the last value of each key, and how the file spells that key."""
+    values, spelt = {}, {}
+    for key, text, line in entries:
+        try:
+            name, value = read_value(canonical(key), text)
+        except ValueError as wanted:
+            raise MTPError(f"{path}, line {line}: {key} is {text[:60]!r}; use {wanted}") from None
+        values[name], spelt[name] = value, key
+    return values, spelt
