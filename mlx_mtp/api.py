@@ -14,6 +14,7 @@ from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .decode import Drafting, Options, Sequence, Stats, TextStream, decode
+from .decode.stats import summary_as_html
 from .errors import MTPError, require_utf8
 from .models import Target
 from .sampling import Sampler, make_settings
@@ -27,6 +28,7 @@ class Response(GenerationResponse):
     """mlx-lm's response, with the drafting statistics so far."""
 
     stats: Stats = field(kw_only=True)
+    cached_tokens: int = field(default=0, kw_only=True)  # of the prompt, from the prefix cache
 
     def summary(self) -> str:
         """The lines that follow a generation."""
@@ -36,6 +38,9 @@ class Response(GenerationResponse):
             f"{self.stats.summary()}\n"
             f"Peak memory: {self.peak_memory:.3f} GB"
         )
+
+    def _repr_html_(self) -> str:
+        return summary_as_html(self.summary())
 
 
 def stream_generate(
@@ -49,8 +54,8 @@ def stream_generate(
 ) -> Generator[Response, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does.
 
-    Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, and those of
-    `make_sampler` and `make_logits_processors` (`temp`, `top_k`, `repetition_penalty`...).
+    Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, `prefix_cache`, and
+    those of `make_sampler` and `make_logits_processors` (`temp`, `top_k`, `repetition_penalty`...).
     """
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
@@ -65,6 +70,8 @@ def stream_generate(
         sampler = Sampler(settings, target.kernels, ids, sequence.cached)
         drafting = Drafting(target, sampler, sequence.caches, ids, options)
     text = TextStream(tokenizer.detokenizer, options.stops)
+    if options.keep_leading_space:
+        text.follow(tokenizer.encode("a", add_special_tokens=False))
     picks = decode(sequence, sampler, drafting)
 
     def close() -> None:
@@ -92,12 +99,13 @@ def stream_generate(
                 logprobs=pick.logprobs,
                 from_draft=pick.from_draft,
                 prompt_tokens=len(ids),
-                prompt_tps=len(ids) / (sequence.first_token_at - began),
+                prompt_tps=(len(ids) - sequence.reused) / (sequence.first_token_at - began),
                 generation_tokens=sequence.generated,
                 generation_tps=sequence.generated / (now - sequence.first_token_at),
                 peak_memory=mx.get_peak_memory() / 1e9,
                 finish_reason=reason,
                 stats=drafting.stats,
+                cached_tokens=sequence.reused,
             )
             drafting.pause(time.perf_counter() - now)
 

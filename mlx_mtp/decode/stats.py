@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from html import escape
 
 
 @dataclass(slots=True)
@@ -32,13 +33,18 @@ class Stats:
         return dict(sorted(Counter(len(cycle.drafts) for cycle in self.trace).items()))
 
     @property
-    def acceptance(self) -> list[float]:
-        """By draft position: of the cycles that drafted so far, the share that kept that draft."""
-        shares = []
+    def kept_by_position(self) -> list[tuple[int, int]]:
+        """By draft position: the cycles that kept that draft, and those that made it."""
+        counts = []
         for position in range(max(self.depths, default=0)):
             reached = [cycle for cycle in self.trace if len(cycle.drafts) > position]
-            shares.append(sum(cycle.accepted > position for cycle in reached) / len(reached))
-        return shares
+            counts.append((sum(cycle.accepted > position for cycle in reached), len(reached)))
+        return counts
+
+    @property
+    def acceptance(self) -> list[float]:
+        """By draft position: of the cycles that drafted so far, the share that kept that draft."""
+        return [kept / made for kept, made in self.kept_by_position]
 
     def summary(self) -> str:
         """The lines that follow a generation."""
@@ -54,3 +60,16 @@ class Stats:
             depths = ", ".join(f"{count} at depth {depth}" for depth, count in self.depths.items())
             lines.append(f"Cycles: {depths}")
         return "\n".join([*lines, f"Kernels: {self.backend}"])
+
+    def _repr_html_(self) -> str:
+        return summary_as_html(self.summary())
+
+
+def summary_as_html(summary: str) -> str:
+    """For Jupyter: a table with a row for each "name: value" line."""
+    rows = []
+    for line in summary.splitlines():
+        name, _, value = line.partition(": ") if ": " in line else ("", "", line)
+        cells = f'<th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td>'
+        rows.append(f"<tr>{cells}</tr>")
+    return f"<table>{''.join(rows)}</table>"
