@@ -47,12 +47,16 @@ def model_folder(
     revision: str | None,
     trust_remote_code: bool,
     before_download: Callable[[int], None] = lambda size: None,
+    splitting: bool = False,
 ) -> Path:
     """The model's folder. One that cannot be loaded is refused before its weights are fetched."""
 
     def check(config: Config) -> None:
-        if model_class(name, config) is None and not trust_remote_code:
+        kind = model_class(name, config)
+        if kind is None and not trust_remote_code:
             raise MTPError(f"{name} needs its own code to run; if you trust it, {_TRUST}")
+        if kind is not None and splitting:
+            require_splittable(name, kind, config)
 
     def vet(config: Config, size: int) -> None:
         check(config)
@@ -62,6 +66,14 @@ def model_folder(
     check_model_folder(folder)
     check(Folder(folder).json("config.json"))
     return folder
+
+
+def require_splittable(name: str | Path, kind: type, config: Config) -> None:
+    if not hasattr(kind, "shard"):
+        raise MTPError(
+            f"mlx-lm cannot split {config['model_type']} models such as {name} among ranks; "
+            "run it without mlx.launch"
+        )
 
 
 def load_trunk(

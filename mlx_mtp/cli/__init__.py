@@ -14,6 +14,7 @@ from .convert import convert
 from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
+from .launch import first_rank_prints, require_distributed
 from .tune import tune
 from .verify import verify
 
@@ -22,8 +23,10 @@ __all__ = ["main"]
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="mlx-mtp")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Multi-token-prediction speculative decoding on MLX."""
+    require_distributed(context.invoked_subcommand)
 
 
 for command in (generate, inspect, convert, verify, tune, doctor):
@@ -39,7 +42,7 @@ def main() -> NoReturn:
     # Or transformers would say that it found no PyTorch, and that a long prompt is long.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        with cli.make_context("mlx_mtp", sys.argv[1:]) as context:
+        with first_rank_prints(), cli.make_context("mlx_mtp", sys.argv[1:]) as context:
             cli.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as done:

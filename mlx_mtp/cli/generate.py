@@ -7,6 +7,7 @@ import click
 
 from ..errors import MTPError, require_mlx
 from . import options
+from .launch import for_this_rank
 
 
 class _Command(click.Command):
@@ -51,6 +52,7 @@ def generate(
     """Generate text. It goes to standard output, and statistics to standard error."""
     if flags.pop("draft_model"):
         raise MTPError("--draft-model is not supported, since the MTP head drafts; leave it out")
+    trace = for_this_rank(flags, trace)
     require_mlx()
     from .output import print_json, print_text, traced
     from .request import responses_for

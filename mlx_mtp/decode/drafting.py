@@ -48,21 +48,15 @@ class Drafting:
         """End the cycle that gave `picks`, and queue the next one's drafts, if it has any."""
         began = time.perf_counter()
         self._end_cycle(len(picks) - 1)
+        self._began, self._paused, self._timed = began, 0.0, True
         self._picked += len(picks)
         for drafter in self._drafters.values():
             drafter.read(hidden, picks)
 
-        choice = self._choose(max_depth)
-        self._timed = True
-        if choice.depth and picks[-1].known_id is None:
-            # A plain pass is still running. Its token may change the odds, and its time is its own.
-            _ = picks[-1].id
-            began, choice = time.perf_counter(), self._choose(max_depth)
-            self._timed = choice != PLAIN
-        self._choice, self._began, self._paused = choice, began, 0.0
+        self._choice = choice = self._decide(picks[-1], max_depth)
         drafts = None
         if choice.drafter:
-            drafts = self._drafters[choice.drafter].propose(choice.depth)
+            drafts = self._draft(choice)
             mx.async_eval(drafts)
         self._unreported.append((Cycle(self._picked, choice.drafter, []), drafts))
         return drafts
@@ -88,6 +82,23 @@ class Drafting:
     def leave(self, caches: Caches) -> None:
         for drafter in self._drafters.values():
             drafter.leave(caches)
+
+    def _decide(self, anchor: Pick, max_depth: int) -> Choice:
+        choice = self._choose(max_depth)
+        if choice.depth and anchor.known_id is None:
+            return self._choose_after(anchor, max_depth)
+        return choice
+
+    def _choose_after(self, anchor: Pick, max_depth: int) -> Choice:
+        """A plain pass is still running. Its token may change the odds, and its time is its own."""
+        _ = anchor.id
+        self._began, choice = time.perf_counter(), self._choose(max_depth)
+        self._timed = choice != PLAIN
+        return choice
+
+    def _draft(self, choice: Choice) -> mx.array:
+        assert choice.drafter is not None
+        return self._drafters[choice.drafter].propose(choice.depth)
 
     def _choose(self, max_depth: int) -> Choice:
         odds = {name: drafter.odds() for name, drafter in self._drafters.items()}

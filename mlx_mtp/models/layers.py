@@ -30,6 +30,18 @@ class _Embedding:
         return super().as_linear(x) if y is None else y  # type: ignore[misc]
 
 
+class _PartialLinear:
+    """Each rank holds some of the inputs' columns, so the result is a sum over the ranks."""
+
+    def __call__(self: nn.Module, x: mx.array) -> mx.array:
+        weight = None if self.training else _weight(self, "scales" in self)
+        if weight is None:
+            return super().__call__(x)  # type: ignore[misc]
+        part = self.kernels.matmul(x, weight._replace(bias=None))
+        y = mx.distributed.all_sum(part, group=self.group)
+        return y if weight.bias is None else y + weight.bias
+
+
 class Linear(_Linear, nn.Linear): ...
 
 
@@ -42,13 +54,33 @@ class Embedding(_Embedding, nn.Embedding): ...
 class QuantizedEmbedding(_Embedding, nn.QuantizedEmbedding): ...
 
 
+class AllToShardedLinear(_Linear, nn.AllToShardedLinear): ...
+
+
+class QuantizedAllToShardedLinear(_Linear, nn.QuantizedAllToShardedLinear): ...
+
+
+class ShardedToAllLinear(_PartialLinear, nn.ShardedToAllLinear): ...
+
+
+class QuantizedShardedToAllLinear(_PartialLinear, nn.QuantizedShardedToAllLinear): ...
+
+
 class RMSNorm(nn.RMSNorm):
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x) if self.training else self.kernels.rms_norm(x, norm_of(self))
 
 
-_PLAIN = {nn.Linear: Linear, nn.Embedding: Embedding}
-_QUANTISED = {nn.QuantizedLinear: QuantizedLinear, nn.QuantizedEmbedding: QuantizedEmbedding}
+_PLAIN = {nn.Linear: Linear, nn.Embedding: Embedding, nn.AllToShardedLinear: AllToShardedLinear}
+_QUANTISED = {
+    nn.QuantizedLinear: QuantizedLinear,
+    nn.QuantizedEmbedding: QuantizedEmbedding,
+    nn.QuantizedAllToShardedLinear: QuantizedAllToShardedLinear,
+}
+_PARTIAL = {
+    nn.ShardedToAllLinear: ShardedToAllLinear,
+    nn.QuantizedShardedToAllLinear: QuantizedShardedToAllLinear,
+}
 _IS_QUANTISED = {
     kind: table is _QUANTISED
     for table in (_PLAIN, _QUANTISED)
@@ -59,7 +91,7 @@ _IS_QUANTISED = {
 
 def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type]) -> None:
     """Swap in the layers above and a family's own `subclasses`, each with `.kernels` set."""
-    table = {**_PLAIN, **_QUANTISED, nn.RMSNorm: RMSNorm, **subclasses}
+    table = {**_PLAIN, **_QUANTISED, **_PARTIAL, nn.RMSNorm: RMSNorm, **subclasses}
     for module in model.modules():
         if subclass := table.get(type(module)):
             module.__class__ = subclass
@@ -69,9 +101,13 @@ def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type])
 def weight_of(layer: nn.Module) -> Weight | None:
     """None for a layer that does more than one product, such as LoRA's, or in another format."""
     quantised = _IS_QUANTISED.get(type(layer))
-    if quantised is False:
+    return None if quantised is None else _weight(layer, quantised)
+
+
+def _weight(layer: nn.Module, quantised: bool) -> Weight | None:
+    if not quantised:
         return Weight(layer["weight"], layer.get("bias"))
-    if quantised and layer.mode == "affine":
+    if layer.mode == "affine":
         arrays = layer["weight"], layer.get("bias"), layer["scales"], layer["biases"]
         return Weight(*arrays, layer.bits, layer.group_size)
     return None

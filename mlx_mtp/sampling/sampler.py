@@ -56,6 +56,7 @@ class Sampler:
             ]
             logits = mx.concatenate(rows)
         tokens, logprobs = self._draw(logits)
+        tokens = self._agreed(tokens)
         picks = [Pick(tokens[row : row + 1], logprobs[row]) for row in range(len(logits))]
         mx.async_eval([(pick.token, pick.logprobs) for pick in picks])
         return self._all_at_once(picks, tokens, drafts)
@@ -100,7 +101,7 @@ class Sampler:
             tokens, logprobs = self._draw(self._process(settings.processors, logits[row][None], []))
             if settings.custom_sampler:
                 tokens = settings.custom_sampler(logprobs).reshape(1).astype(mx.uint32)
-            pick = Pick(tokens, logprobs[0])
+            pick = Pick(self._agreed(tokens), logprobs[0])
             mx.async_eval(pick.token, pick.logprobs)
             pick.from_draft = guess is not None and pick.id == guess
             yield self._advance(pick)
@@ -116,6 +117,10 @@ class Sampler:
             rest = PickRule(rule.temp, top_k=rule.top_k)
             tokens, _ = self._kernels.pick(xtc.apply(logprobs, rule, coins), rest, keys)
         return tokens, logprobs
+
+    def _agreed(self, tokens: mx.array) -> mx.array:
+        """Where a model is split among processes, one of them picks for all."""
+        return tokens
 
     def _process(
         self, processors: Sequence[Processor], logits: mx.array, drafts: Sequence[mx.array]

@@ -102,6 +102,10 @@ class Controller:
         memory.cycles += 1
         memory.budget.enter(index, tokens, returning=self._plain_run == 1)
 
+    def wake(self) -> None:
+        """Have the next choice looked at, however long the run of plain cycles."""
+        self._plain_run = min(self._plain_run, REST)
+
     def detach(self) -> None:
         """From now on, what this request learns is not passed on to the next."""
         self._memory = copy.deepcopy(self._memory)
