@@ -7,12 +7,18 @@ from .errors import MTPError, require_mlx
 
 if TYPE_CHECKING:
     from .api import generate, stream_generate
+    from .decode import PrefixCache
     from .loading import load
 
-__all__ = ["MTPError", "generate", "load", "stream_generate"]
+__all__ = ["MTPError", "PrefixCache", "generate", "load", "stream_generate"]
 
 # Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
-_HOMES = {"generate": ".api", "stream_generate": ".api", "load": ".loading"}
+_HOMES = {
+    "PrefixCache": ".decode",
+    "generate": ".api",
+    "stream_generate": ".api",
+    "load": ".loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from .decode.stats import summary_as_html
 from .errors import MTPError, require_utf8
 from .models import Target
 from .sampling import Sampler, make_settings
+from .sharding import group_of, in_lockstep
 from .tuning import check_kernels
 
 Prompt = str | mx.array | Tokens[int]
@@ -67,12 +68,16 @@ def stream_generate(
         settings = make_settings(target.vocab_size, **kwargs)
         kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
         check_kernels(model, kv)
-        sampler = Sampler(settings, target.kernels, ids, sequence.cached)
-        drafting = Drafting(target, sampler, sequence.caches, ids, options)
+        if group := group_of(model):
+            ends = tokenizer.eos_token_ids
+            drafting, picks = in_lockstep(group, target, sequence, settings, ids, options, ends)
+        else:
+            sampler = Sampler(settings, target.kernels, ids, sequence.cached)
+            drafting = Drafting(target, sampler, sequence.caches, ids, options)
+            picks = decode(sequence, sampler, drafting)
     text = TextStream(tokenizer.detokenizer, options.stops)
     if options.keep_leading_space:
         text.follow(tokenizer.encode("a", add_special_tokens=False))
-    picks = decode(sequence, sampler, drafting)
 
     def close() -> None:
         with mx.stream(stream):
@@ -116,6 +121,7 @@ def generate(
     """Return the whole text. `verbose` also prints it as it comes, then the statistics."""
     rule = "=" * 10
     segments = []
+    verbose = verbose and not ((group := group_of(model)) and group.rank())
     if verbose:
         print(rule)
     for response in stream_generate(model, tokenizer, prompt, **kwargs):

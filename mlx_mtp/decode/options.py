@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import MTPError, require_number
+from .prefix_cache import PrefixCache
 
 MAX_DEPTH = 15  # the few-row kernels take up to 16 rows
 DRAFTERS = ("auto", "mtp", "ngram")
@@ -23,6 +24,9 @@ class Options:
     kv_group_size: int = 64
     quantized_kv_start: int = 5000
     prompt_progress_callback: Callable[[int, int], None] | None = None
+    prefix_cache: PrefixCache | None = None
+    prefix_marks: Sequence[int] = ()
+    keep_leading_space: bool = False
 
     def __post_init__(self) -> None:
         require_number("max_tokens", self.max_tokens, -1, whole=True)
@@ -42,6 +46,21 @@ class Options:
             raise MTPError(f"kv_group_size is {self.kv_group_size!r}; use 32, 64 or 128")
         if self.max_kv_size is not None:
             require_number("max_kv_size", self.max_kv_size, 8, whole=True)
+        for mark in self.prefix_marks:
+            require_number("a prefix mark", mark, 0, whole=True)
+        if self.prefix_cache is not None:
+            self._check_prefix_cache()
+
+    def _check_prefix_cache(self) -> None:
+        if not isinstance(self.prefix_cache, PrefixCache):
+            raise MTPError("prefix_cache is not a PrefixCache; make one with mlx_mtp.PrefixCache()")
+        if self.prompt_cache is not None:
+            raise MTPError("both prompt_cache and prefix_cache are given; pass only one of them")
+        if self.max_kv_size is not None:
+            raise MTPError(
+                "max_kv_size drops tokens, so a reused prefix would change the text; "
+                "leave it out, and save memory with kv_bits"
+            )
 
     @property
     def stops(self) -> tuple[str, ...]:

@@ -13,8 +13,10 @@ from ..errors import MTPError, first_line
 from ..models import Caches, Target
 from ..sampling import Pick
 from .options import MAX_DEPTH, Options
+from .reuse import Reuse
 
 Outputs = tuple[mx.array, mx.array | None]
+Reader = Callable[[mx.array | None, list[int]], None]
 
 
 class Sequence:
@@ -30,19 +32,31 @@ class Sequence:
         self._kept = 0
         self._quantise_at = options.quantized_kv_start if options.kv_bits else math.inf
         self._callers_cache = options.prompt_cache is not None
+        self._reuse = options.prefix_cache and Reuse(target, self.caches, prompt, options)
+        self.reused = 0  # tokens of the prompt that came from the prefix cache
+        self._text = list(prompt)
+        self._hidden: mx.array | None = None  # of the current pass
+        # How much of the text the ended passes hold, the last one's states, and its rows kept.
+        self._ended: tuple[int, mx.array | None, int] = 0, None, 0
 
-    def prefill(self, read: Callable[[mx.array | None, list[int]], None]) -> Outputs:
+    def prefill(self, read: Reader) -> Outputs:
         """Read the prompt in mlx-lm's chunks, and return the outputs for its last token.
 
         `read` gets each earlier chunk's states, and the token that follows each.
         """
         prompt, last = self._prompt, len(self._prompt) - 1
-        for start in range(0, last, self._options.prefill_step_size):
+        reuse, step = self._reuse, self._options.prefill_step_size
+        start = self._resume(reuse, read) if reuse else 0
+        while start < last:
             self._report(start)
-            end = min(start + self._options.prefill_step_size, last)
+            end = int(min(start + step, last, reuse.next_halt(start) if reuse else last))
             read(self._commit(prompt[start:end])[1], prompt[start + 1 : end + 1])
             self.caches.evaluate()
+            if reuse:
+                self._end_pass()
+                reuse.note(end, self._last_state())
             mx.clear_cache()
+            start = end
         self._report(last)
         return self._commit(prompt[last:])
 
@@ -70,7 +84,8 @@ class Sequence:
         return self.generated + 1 >= self.limit or anchor.known_id in self._end_ids
 
     def keep(self, pick: Pick) -> Pick:
-        _ = pick.id  # wait first, so that an interrupt finds the token neither kept nor yielded
+        # This waits first, so that an interrupt finds the token neither kept nor yielded.
+        self._text.append(pick.id)
         if self.generated % 256 == 255:
             mx.clear_cache()  # as in mlx-lm: the buffers that a growing context outgrew pile up
         self._kept += 1
@@ -89,11 +104,34 @@ class Sequence:
         """On any exit, leave the caller's caches as mlx-lm would after the last token kept."""
         try:
             yield
+        except (RuntimeError, MemoryError):
+            self._reuse = None  # how the device fails, after which its buffers cannot be trusted
+            raise
         finally:
-            if self._callers_cache:
+            if self._callers_cache or self._reuse:
                 self._end_pass()
                 self.caches.settle()
                 then(self.caches)
+                self._save()
+
+    def _resume(self, reuse: Reuse, read: Reader) -> int:
+        self.reused, hidden = reuse.resume()
+        self._ended = self.reused, hidden, 1
+        if hidden is not None:
+            read(hidden, self._prompt[self.reused : self.reused + 1])
+        if self.caches.quantised:
+            self._quantise_at = math.inf
+        elif self.reused:
+            self._quantise_if_due()
+        return self.reused
+
+    def _save(self) -> None:
+        if self._reuse:
+            self._reuse.save(self._text[: self._ended[0]], self._last_state())
+
+    def _last_state(self) -> mx.array | None:
+        _, hidden, kept = self._ended
+        return None if hidden is None else mx.contiguous(hidden[:, kept - 1 : kept])
 
     def _commit(self, tokens: list[int]) -> Outputs:
         outputs = self._run(mx.array(tokens, mx.uint32), provisional=False)
@@ -103,13 +141,19 @@ class Sequence:
     def _run(self, tokens: mx.array, provisional: bool) -> Outputs:
         self._end_pass()
         self.caches.begin(len(tokens), provisional)
-        return self._target(tokens, self.caches)
+        logits, self._hidden = self._target(tokens, self.caches)
+        return logits, self._hidden
 
     def _end_pass(self) -> None:
         self.caches.keep(self._kept)
-        due, self._kept = self._kept and self._quantise_at < math.inf, 0
-        if due and self.caches.length >= self._quantise_at:
+        if kept := self._kept:
+            self._ended, self._kept = (self._ended[0] + kept, self._hidden, kept), 0
+            self._quantise_if_due()
+
+    def _quantise_if_due(self) -> None:
+        if self._quantise_at < math.inf and self.caches.length >= self._quantise_at:
             self._quantise_at = math.inf
+            self._save()  # a prompt that parts before this token needs the plain rows
             self.caches.quantise(self._options.kv_bits or 0, self._options.kv_group_size)
 
     def _report(self, done: int) -> None:

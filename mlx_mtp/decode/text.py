@@ -12,10 +12,16 @@ class TextStream:
         self._held = ""
         self.stopped = False
 
+    def follow(self, tokens: list[int]) -> None:
+        """Go on after these tokens. At the start of a text, detokenizers drop a space."""
+        for token in tokens:
+            self._detokenizer.add_token(token)
+        _ = self._detokenizer.last_segment
+
     def add(self, token: int) -> str:
         self._detokenizer.add_token(token)
         text = self._until_stop()
-        cut = len(text) if self.stopped else self._start_of_partial_stop(text)
+        cut = len(text) if self.stopped else start_of_partial(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -31,9 +37,11 @@ class TextStream:
         self.stopped = bool(starts)
         return text[: min(starts, default=len(text))]
 
-    def _start_of_partial_stop(self, text: str) -> int:
-        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
-        for start in range(earliest, len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
+
+def start_of_partial(text: str, markers: Sequence[str]) -> int:
+    """Where the end of `text` could begin one of the `markers`, or else its length."""
+    earliest = max(0, len(text) - max(map(len, markers), default=0))
+    for start in range(earliest, len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

@@ -15,7 +15,7 @@ class AssistantDrafter(MtpDrafter):
     def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
         super().__init__(target, sampler, caches)
         assert isinstance(target.attachment.head, Assistant)
-        self._assistant, self._caches = target.attachment.head, caches
+        self._assistant = target.attachment.head
 
     @staticmethod
     def rehearse(
@@ -32,21 +32,22 @@ class AssistantDrafter(MtpDrafter):
         return scored, [output] if output else []
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
-        self._length += len(following)
+        self._caches.head.length += len(following)
 
     def read(self, hidden: mx.array | None, picks: Sequence[Pick]) -> None:
         assert hidden is not None
-        self._length += len(picks)
+        self._caches.head.length += len(picks)
         self._hidden, self._picks = hidden, picks
 
     def propose(self, depth: int) -> mx.array:
-        # The caches still hold the pass's rejected rows, which `_length` leaves out.
-        shared = self._assistant.shared_rows(self._caches, self._length)
+        # The caches still hold the pass's rejected rows, which `length` leaves out.
+        length = self._caches.head.length
+        shared = self._assistant.shared_rows(self._caches, length)
         token, state = self._picks[-1].token, self._hidden[:, len(self._picks) - 1, None]
         drafts: list[mx.array] = []
         for _ in range(depth):
             embedding = self._target.embed(token)
-            scored, state = self._assistant(embedding, state, shared, self._length - 1)
+            scored, state = self._assistant(embedding, state, shared, length - 1)
             token = self._guess(scored, drafts)
             drafts.append(token)
         return mx.concatenate(drafts)

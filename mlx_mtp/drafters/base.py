@@ -41,8 +41,7 @@ class MtpDrafter(Drafter):
     name = "mtp"
 
     def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
-        self._target, self._sampler = target, sampler
-        self._length = caches.length  # the model's positions that have been taken in
+        self._target, self._sampler, self._caches = target, sampler, caches
 
     @staticmethod
     def rehearse(

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ..kernels import TailCache
-from ..models import Caches, DraftOutput, Head, Target, weight_of
+from ..models import Caches, DraftOutput, Head, HeadCache, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
 
@@ -20,8 +20,8 @@ MAX_STEP_ROWS = 4  # beyond this, only the last row goes through the whole layer
 COMMON_TOKENS = 65536
 MAX_RARE_SHARE, RARE_SHARE_MEMORY = 0.05, 64
 
-# The head's cache and the model's length at its end, by the last cache of a caller's prompt_cache.
-_left_behind: WeakKeyDictionary[Any, tuple[Any, KVCache, int]] = WeakKeyDictionary()
+# The head and its cache, by the last cache of a caller's prompt_cache.
+_left_behind: WeakKeyDictionary[Any, tuple[Head, HeadCache]] = WeakKeyDictionary()
 
 
 class HeadDrafter(MtpDrafter):
@@ -31,17 +31,19 @@ class HeadDrafter(MtpDrafter):
         super().__init__(target, sampler, caches)
         assert isinstance(target.attachment.head, Head)
         self._head = target.attachment.head
-        self._cache = KVCache()
-        head, cache, length = _left_behind.pop(caches.layers[-1], (None, None, 0))
+        head, cache = _left_behind.pop(caches.layers[-1], (None, caches.head))
         if head is self._head:
-            cache.trim(max(0, length - self._length))
-            self._cache = cache
+            caches.head = cache.at(caches.length)
         self._states: list[mx.array] = []
         # The token after each of those states. Only the last may still be on its way, and the rest
         # are kept as ids, since a pick holds a whole vocabulary's log-probabilities.
         self._ids: list[int] = []
         self._last: Pick | None = None
         self._rare_share = 0.0
+
+    @property
+    def _cache(self) -> KVCache:
+        return self._caches.head.rows
 
     @staticmethod
     def rehearse(
@@ -90,11 +92,11 @@ class HeadDrafter(MtpDrafter):
         if self._states:
             self._run(*self._take_backlog())
         mx.eval(self._cache.state)
-        _left_behind[caches.layers[-1]] = self._head, self._cache, self._length
+        _left_behind[caches.layers[-1]] = self._head, caches.head
 
     def _run(self, tokens: mx.array, states: mx.array) -> mx.array:
         """Append to the head's cache. Unless the result is used, only keys and values are made."""
-        self._length += len(tokens)
+        self._caches.head.length += len(tokens)
         return self._head(self._target.embed(tokens), states, self._cache)
 
     def _take_backlog(self) -> tuple[mx.array, mx.array]:

@@ -2,9 +2,10 @@
 
 from .assistant import Assistant
 from .caches import Caches
+from .copies import HeadCache, arrays_of, detached, first_rows
 from .families import FAMILIES
 from .head import Head
-from .layers import weight_of
+from .layers import install, weight_of
 from .output import DraftOutput
 from .target import Target, attach, attach_head
 
@@ -14,8 +15,13 @@ __all__ = [
     "Caches",
     "DraftOutput",
     "Head",
+    "HeadCache",
     "Target",
+    "arrays_of",
     "attach",
     "attach_head",
+    "detached",
+    "first_rows",
+    "install",
     "weight_of",
 ]

@@ -1,6 +1,7 @@
 """A model's caches, with the last pass provisional until it is known how much of it to keep."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -13,8 +14,11 @@ from mlx_lm.models.cache import (
     RotatingKVCache,
 )
 
+from .copies import HeadCache, detached, is_cuttable
 from .delta_cache import DeltaCache
 from .window_cache import WindowCache
+
+_STAND_INS = DeltaCache, WindowCache
 
 
 class _Rollback(Protocol):
@@ -82,6 +86,17 @@ def _leaves(caches: Any) -> Iterator[Any]:
         yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
 
 
+def _stock(cache: Any) -> Any:
+    return cache.settle() if isinstance(cache, _STAND_INS) else cache
+
+
+def _refilled(cache: Any, rows: Iterator[Any], states: Iterator[Any]) -> Any:
+    if isinstance(cache, CacheList):
+        return CacheList(*(_refilled(part, rows, states) for part in cache.caches))
+    stock = next(rows if is_cuttable(cache) else states)
+    return cache.over(stock) if isinstance(cache, _STAND_INS) else stock
+
+
 def _rollback(cache: Any) -> _Rollback:
     if isinstance(cache, DeltaCache):
         return cache
@@ -95,8 +110,9 @@ class Caches:
     """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
 
     def __init__(self, stock: list[Any], layers: list[Any]) -> None:
-        self._stock, self.layers = stock, layers
-        self._rollbacks = [_rollback(cache) for cache in _leaves(layers)]
+        self._stock = stock
+        self._use(layers)
+        self.head = HeadCache(self.length)
 
     @property
     def length(self) -> int:
@@ -108,6 +124,14 @@ class Caches:
         """The kind of cache, if any, that cannot take back part of a pass."""
         stuck = (type(r.cache).__name__ for r in self._rollbacks if isinstance(r, _Snapshot))
         return next(stuck, None)
+
+    @property
+    def cuttable(self) -> bool:
+        return all(map(is_cuttable, _leaves(self.layers)))
+
+    @property
+    def quantised(self) -> bool:
+        return any(isinstance(cache, QuantizedKVCache) for cache in self.layers)
 
     def begin(self, rows: int, provisional: bool) -> None:
         """Call before a pass. Only a `provisional` one may later be kept in part."""
@@ -134,13 +158,29 @@ class Caches:
         for index, cache in enumerate(self.layers):
             if hasattr(cache, "to_quantized"):
                 self.layers[index] = cache.to_quantized(group_size=group_size, bits=bits)
-        self._rollbacks = [_rollback(cache) for cache in _leaves(self.layers)]
+        self._use(self.layers)
+
+    def cuttable_rows(self) -> list[Any]:
+        """Copies of the caches that can be cut. Like those of `states`, they share the buffers."""
+        return [detached(cache) for cache in _leaves(self.layers) if is_cuttable(cache)]
+
+    def states(self) -> list[Any]:
+        """Stock copies of the other caches. Call between passes."""
+        return [deepcopy(_stock(c)) for c in _leaves(self.layers) if not is_cuttable(c)]
+
+    def restore(self, rows: list[Any], states: list[Any], head: HeadCache) -> None:
+        """Go on from copies made earlier, which stay as they are."""
+        sources = iter(rows), iter(deepcopy(states))
+        self._use([_refilled(cache, *sources) for cache in self.layers])
+        self.head = head
 
     def evaluate(self) -> None:
         mx.eval([cache.state for cache in self.layers])
 
     def settle(self) -> None:
-        ours = DeltaCache, WindowCache
-        self.layers = [c.settle() if isinstance(c, ours) else c for c in self.layers]
+        self.layers = list(map(_stock, self.layers))
         self._stock[:] = self.layers
         self.evaluate()  # a lazy array could not be used from another thread
+
+    def _use(self, layers: list[Any]) -> None:
+        self.layers, self._rollbacks = layers, [_rollback(cache) for cache in _leaves(layers)]

@@ -27,6 +27,9 @@ class DeltaCache:
         self._before = self._now = _Held(*stock.cache)
         self._rows, self._provisional = 0, False
 
+    def over(self, stock: ArraysCache) -> "DeltaCache":
+        return DeltaCache(stock, self._kernels)
+
     def begin(self, rows: int, provisional: bool) -> None:
         self._before, self._rows, self._provisional = self._now, rows, provisional
 

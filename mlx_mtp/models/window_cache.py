@@ -22,6 +22,9 @@ class WindowCache:
         # The rows, and the position of their first: one field, so an interrupt cannot part them.
         self._held = rows, stock.offset - rows.offset
 
+    def over(self, stock: RotatingKVCache) -> "WindowCache":
+        return WindowCache(stock)
+
     @property
     def first(self) -> int:
         return self._held[1]
