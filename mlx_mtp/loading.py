@@ -1,5 +1,6 @@
 """Loads a checkpoint with mlx-lm, then gives it the kernels and its head."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ from .errors import MTPError
 from .kernels import select_kernels
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .models import FAMILIES, attach, attach_head
-from .trunk import load_tokenizer, load_trunk, model_folder
+from .sharding import launched, output_head, scoring_on, split
+from .trunk import load_tokenizer, load_trunk, model_folder, require_splittable
 from .tuning import check_kernels
+
+_DIFFERENT_MODELS = "the ranks found different models under one name; give each the same files"
 
 
 def load(
@@ -34,6 +38,7 @@ def load(
     *,
     head: str | Path | None = None,
     kernels: str = "auto",
+    shard: bool = True,
 ) -> tuple[Any, ...]:
     """Load a model and its tokenizer as `mlx_lm.load` does, and the model's MTP head with them.
 
@@ -41,18 +46,33 @@ def load(
         head: The head's file, folder or Hub repo. By default it is looked for in and beside the
             checkpoint, then in mlx_mtp's cache, then on the Hub.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
+        shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
 
     Returns:
         `(model, tokenizer)`, and the config too with `return_config`. mlx-lm can use both.
     """
-    watch = MemoryWatch(path_or_hf_repo)
-    folder = model_folder(path_or_hf_repo, revision, trust_remote_code, watch.expect)
-    model, config = load_trunk(folder, model_config, adapter_path, trust_remote_code)
-    watch.expect(weight_bytes(model))
-    tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
-    attach(model, select_kernels(kernels), context_size(config))
-    # The head comes first, so that what its quantisation leaves is freed before the trunk is read.
-    give_head(model, folder, config, head, watch)
+    name, ranks = path_or_hf_repo, launched() if shard else None
+    if ranks and adapter_path is not None:
+        raise MTPError("adapters cannot be split among ranks; merge them in with mlx_lm.fuse")
+    watch, shares = MemoryWatch(name), ranks.size if ranks else 1
+    with ranks.together(_DIFFERENT_MODELS) if ranks else nullcontext() as notes:
+        folder = model_folder(
+            name, revision, trust_remote_code, lambda size: watch.expect(size // shares), shares > 1
+        )
+        model, config = load_trunk(folder, model_config, adapter_path, trust_remote_code)
+        whole_output = output_head(model)
+        if ranks and notes:
+            require_splittable(name, type(model), config)  # a repo's own class is known only now
+            split(name, model, ranks.group)
+            notes.same = config
+        watch.expect(weight_bytes(model))
+        tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
+        attach(model, select_kernels(kernels), context_size(config))
+        # The head comes before the trunk is read, so that what its quantisation leaves is freed.
+        if not ranks or ranks.first:
+            with scoring_on(whole_output, model):
+                give_head(model, folder, config, head, watch)
+    del whole_output  # or reading this rank's share of it would keep it all
     if not lazy:
         evaluate_gradually(model)
         check_kernels(model)

@@ -14,6 +14,7 @@ from .kernels import PickRule
 from .kernels.backend import ROW_BANDS, Backend, Case
 from .kernels.tuning import Tuner, Use, record
 from .models import Target
+from .sharding import group_of
 
 KvFormat = tuple[int, int]  # bits and group size
 
@@ -28,7 +29,9 @@ def check_kernels(model: nn.Module, kv: KvFormat | None = None) -> None:
     if state not in seen:
         # A cache is plain until it is long enough to be quantised.
         uses = uses_of(target) | (uses_of(target, kv) if kv else {})
-        if tuner_of(target).check(uses, pass_timer(target)):
+        # A pass of a split model needs every rank, and each rank has its own cases to check.
+        time_pass = pass_timer(target) if group_of(model) is None else lambda rows: 0.0
+        if tuner_of(target).check(uses, time_pass):
             mx.clear_cache()
             mx.reset_peak_memory()  # the checks' memory is no part of any generation's
         seen.add(state)

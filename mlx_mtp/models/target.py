@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
+from mlx_lm.models.base import gather_last_axis
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
 from ..checkpoints import StoredHead
@@ -30,6 +31,7 @@ class Attachment:
     installed: bool = True
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
+    whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
     why_no_head: str = ""
     vocab_size: int = 0  # found on first use
     learnt: dict[str, Any] = field(default_factory=dict)  # what one generation leaves to the next
@@ -80,6 +82,7 @@ class Target:
         self.kernels = self.attachment.kernels
         self._family = FAMILIES.get(type(model)) if self.attachment.installed else None
         self._text = self._family.text_model(model) if self._family else model
+        self._output_group = getattr(self._text, "sharding_group", None)
 
     @property
     def vocab_size(self) -> int:
@@ -110,15 +113,28 @@ class Target:
         """
         if self._family is None:
             return self.model(tokens[None], cache=caches.layers).squeeze(0), None
-        hidden = self._text.model(tokens[None], caches.layers)
-        return self._family.final_logits(self._text, self.logits(hidden.squeeze(0))), hidden
+        hidden = self.states(tokens[None], caches.layers)
+        return self.final_logits(hidden.squeeze(0)), hidden
+
+    def states(self, tokens: mx.array, caches: list[Any]) -> mx.array:
+        """What the output layer is given, for a batch of rows of tokens."""
+        return self._text.model(tokens, cache=caches)
+
+    def final_logits(self, hidden: mx.array) -> mx.array:
+        assert self._family is not None
+        if self._output_group is None:
+            logits = self.logits(hidden)
+        else:
+            logits = gather_last_axis(self._text.lm_head(hidden), self._output_group)
+        return self._family.final_logits(self._text, logits)
 
     def embed(self, tokens: mx.array) -> mx.array:
         return self._text.model.embed_tokens(tokens[None])
 
     @property
     def output_layer(self) -> nn.Module:
-        return self._text.get("lm_head") or self._text.model.embed_tokens
+        whole = self.attachment.whole_output
+        return whole or self._text.get("lm_head") or self._text.model.embed_tokens
 
     def logits(self, hidden: mx.array) -> mx.array:
         layer = self.output_layer

@@ -30,6 +30,7 @@ def split(name: str | Path, model: nn.Module, group: mx.distributed.Group) -> No
         )
     # Some shares are views, which would keep the whole tensor in memory.
     model.update(tree_map(mx.contiguous, model.parameters()))
+    model.eval()  # the new layers are made in training mode, which keeps them off the kernels
     model.shard = lambda group=None: None  # a script that splits its model itself must not twice
 
 
