@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from emulator import calls, metal_backend
+from emulator import calls, gpu_backend
 from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from mlx_lm.models.rope_utils import initialize_rope
@@ -22,8 +22,9 @@ F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 TOLERANCE = {F32: 3e-5, F16: 3e-3, BF16: 2.5e-2}
 FORMATS = [(BF16, 0, 0), (F16, 0, 0), (F32, 0, 0), (BF16, 4, 64), (F16, 8, 32), (F32, 4, 128)]
 
-BACKENDS = {"metal": lambda: metal_backend(checked=False)}
+BACKENDS = {"metal": lambda: gpu_backend("metal", checked=False)}
 if sys.platform == "linux":
+    BACKENDS["cuda"] = lambda: gpu_backend("cuda", checked=False)
     BACKENDS["cpu"] = lambda: nullcontext(CpuKernels())
 if sys.platform == "linux" and platform.machine() == "x86_64":  # the same code in NEON's width
     BACKENDS["cpu-128-bit"] = lambda: nullcontext(CpuKernels("-march=x86-64-v2"))
@@ -129,7 +130,7 @@ def test_attention(backend, dtype, rows, held, rope):
         inputs = (normal(n, (1, rows, heads * 64), dtype) for n, heads in enumerate((6, 2, 2)))
         return *inputs, cache, 64, rope, 0.125, "causal" if rows > 1 else None
 
-    conform(backend, "attention", *arguments())
+    conform(backend, "attention", *arguments(), taken=backend.name != "cuda")
     ours, theirs = arguments(), arguments()
     backend.attention(*ours), Kernels().attention(*theirs)
     for a, b in zip(ours[3].keys_and_values(), theirs[3].keys_and_values(), strict=True):

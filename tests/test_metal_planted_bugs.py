@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 from emulator import CompileError, KernelFault, calls, require_emulator, traffic
 
-from mlx_mtp.kernels.metal import sources
+from mlx_mtp.kernels.gpu.sources import METAL
 
 F16, F32 = mx.float16, mx.float32
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
@@ -47,9 +47,9 @@ def plant(monkeypatch):
     require_emulator()
 
     def replace(file, old, new):
-        text = sources._texts()[file]
+        text = METAL.texts[file]
         assert old in text
-        monkeypatch.setitem(sources._texts(), file, text.replace(old, new))
+        monkeypatch.setitem(METAL.texts, file, text.replace(old, new))
 
     return replace
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ..errors import require_mlx
+from . import options
 
 MODES = ["affine", "mxfp4", "nvfp4", "mxfp8"]
 RECIPES = ["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"]
@@ -34,6 +35,7 @@ DTYPES = ["float16", "bfloat16", "float32"]
 @click.option("--revision", help="The source's branch, tag or commit.")
 @click.option("--upload-repo", metavar="REPO", help="Upload the result to this repo on the Hub.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run.")
+@options.device_option
 def convert(model: str, mlx_path: Path, upload_repo: str | None, **flags: Any) -> None:
     """Convert and quantise a model as mlx_lm.convert does, and keep its MTP head."""
     require_mlx()

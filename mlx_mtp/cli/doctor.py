@@ -5,11 +5,13 @@ import json
 import click
 
 from ..errors import MTPError, require_mlx
+from . import options
 
 
 @click.command()
 @click.option("--model", metavar="PATH|REPO", help="Also forecast what MTP gains on this model.")
 @click.option("--head", metavar="PATH|REPO", help="Its MTP head, if that is not found by itself.")
+@options.device_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def doctor(model: str | None, head: str | None, as_json: bool) -> None:
     """Describe this machine and each kernel's verdict, to paste into a bug report."""

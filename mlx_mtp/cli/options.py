@@ -8,6 +8,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ..errors import require_mlx
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Decorator = Callable[[Any], Any]
@@ -47,18 +49,39 @@ def logit_bias(text: str) -> dict[int, Any]:
     return {int(token): bias for token, bias in biases.items()}
 
 
+def was_typed(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def over_preset(flags: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
     """The running command's `flags`, with the `preset`'s options for those that were not typed."""
-    source = click.get_current_context().get_parameter_source
-    typed = {name for name in flags if source(name) is ParameterSource.COMMANDLINE}
-    return flags | {name: value for name, value in preset.items() if name not in typed}
+    return flags | {name: value for name, value in preset.items() if not was_typed(name)}
 
+
+def _use_device(context: click.Context, option: click.Parameter, name: str) -> None:
+    """While the arguments are parsed, so before mlx-lm is imported and makes its stream."""
+    if name != "auto":
+        require_mlx()
+        from ..device import use_device
+
+        use_device(name)
+
+
+device_option = click.option(
+    "--device",
+    type=click.Choice(["auto", "metal", "cuda", "cpu"], case_sensitive=False),
+    default="auto",
+    callback=_use_device,
+    expose_value=False,
+    help="Where the model runs. [default: the first of these that is present]",
+)
 
 model_options = together(
     click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
     click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters."),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
+    device_option,
 )
 
 preset_options = together(
@@ -82,13 +105,15 @@ depth_option = click.option(
     help="Drafts per cycle; 0 is plain decoding.",
 )
 
+drafter_option = click.option(
+    "--drafter",
+    type=click.Choice(["auto", "mtp", "ngram"], case_sensitive=False),
+    default="auto",
+    help="Where drafts come from: the head, earlier text, or both.",
+)
+
 engine_options = together(
-    click.option(
-        "--drafter",
-        type=click.Choice(["auto", "mtp", "ngram"], case_sensitive=False),
-        default="auto",
-        help="Where drafts come from: the head, earlier text, or both.",
-    ),
+    drafter_option,
     click.option(
         "--kernels",
         type=click.Choice(["auto", "stock"], case_sensitive=False),

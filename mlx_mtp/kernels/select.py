@@ -6,6 +6,7 @@ import sys
 
 import mlx.core as mx
 
+from .. import device
 from ..errors import MTPError
 from .reference import Kernels
 
@@ -18,9 +19,7 @@ def select_kernels(choice: str = "auto") -> Kernels:
         raise MTPError(f"kernels is {choice!r}; use 'auto' or 'stock'")
     if choice == "stock":
         return Kernels()
-    if mx.default_device() == mx.gpu:
-        return _metal() if mx.metal.is_available() else Kernels()
-    return _cpu() if sys.platform == "linux" else Kernels()
+    return {"metal": _metal, "cuda": _cuda, "cpu": _cpu}[device.current()]()
 
 
 def _metal() -> Kernels:
@@ -29,7 +28,16 @@ def _metal() -> Kernels:
     return MetalKernels()
 
 
+def _cuda() -> Kernels:
+    from .cuda import CudaKernels
+
+    # The tensor cores' instruction came with Ampere.
+    return CudaKernels() if int(mx.device_info()["compute_capability_major"]) >= 8 else Kernels()
+
+
 def _cpu() -> Kernels:
+    if sys.platform != "linux":
+        return Kernels()
     from .cpu import CpuKernels
 
     return CpuKernels() if _cpu_builds() else Kernels()

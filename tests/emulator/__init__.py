@@ -1,6 +1,6 @@
-"""Runs the Metal kernels' real sources on an x86-64 Linux CPU. See docs/metal.md."""
+"""Runs the GPU kernels' real sources on an x86-64 Linux CPU. See docs/metal.md and docs/cuda.md."""
 
-from .backend import LoggedKernels, metal_backend, on_metal, require_emulator
+from .backend import LoggedKernels, gpu_backend, metal_backend, on_metal, require_emulator
 from .errors import CompileError, KernelFault
 from .kernel import EmulatedKernel
 from .log import Log, Record
@@ -12,6 +12,7 @@ __all__ = [
     "Log",
     "LoggedKernels",
     "Record",
+    "gpu_backend",
     "metal_backend",
     "on_metal",
     "require_emulator",

@@ -1,16 +1,20 @@
-"""The Metal backend for tests: on the GPU on a Mac, in the emulator elsewhere."""
+"""The GPU backends for tests: on the GPU where MLX has that kind, else in the emulator."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mlx.core as mx
 import pytest
 
+from mlx_mtp.device import present
+from mlx_mtp.kernels.cuda import CudaKernels
+from mlx_mtp.kernels.gpu import GpuKernels
+from mlx_mtp.kernels.gpu.linear import Kernel
 from mlx_mtp.kernels.metal import MetalKernels
-from mlx_mtp.kernels.metal.sources import Kernel
 
 from . import toolchain
+from .cuda import EmulatedCudaKernel
 from .kernel import EmulatedKernel, as_arrays, variant
 from .layout import raw
 from .log import Log, Record
@@ -23,20 +27,22 @@ def on_metal() -> bool:
 def require_emulator() -> None:
     """Skip the calling test where the emulator cannot run."""
     if reason := toolchain.obstacle():
-        subject = "emulator-only test" if on_metal() else "THE METAL KERNELS ARE NOT TESTED"
+        subject = "emulator-only test" if on_metal() else "THE GPU KERNELS ARE NOT TESTED"
         pytest.skip(f"{subject}: {reason}")
 
 
-class LoggedKernels(MetalKernels):
-    """`MetalKernels` that keeps a `log` of its launches."""
+class LoggedKernels(GpuKernels):
+    """Goes before a backend among a class's bases, to keep a `log` of its launches."""
 
-    def __init__(self, checked: bool = True, skewed: bool = False) -> None:
-        self.checked, self.skewed = checked, skewed
-        self.log = Log()
+    emulator: type[EmulatedKernel]
+
+    def __init__(self, **options: Any) -> None:
+        self.options, self.log = options, Log()
+        self.native = self.name in present()
         super().__init__()
 
     def build(self, **spec: Any) -> Kernel:
-        emulated = None if on_metal() else EmulatedKernel(self.checked, self.skewed, **spec)
+        emulated = None if self.native else self.emulator(**self.options, **spec)
         kernel = emulated or super().build(**spec)
 
         def logged(*, inputs: Sequence[Any], **call: Any) -> list[mx.array]:
@@ -55,10 +61,22 @@ class LoggedKernels(MetalKernels):
         return logged
 
 
+class LoggedMetal(LoggedKernels, MetalKernels):
+    emulator = EmulatedKernel
+
+
+class LoggedCuda(LoggedKernels, CudaKernels):
+    emulator = EmulatedCudaKernel
+
+
 @contextmanager
-def metal_backend(checked: bool = True, skewed: bool = False) -> Iterator[LoggedKernels]:
+def gpu_backend(name: str, **options: Any) -> Iterator[LoggedKernels]:
     """Yield a fresh backend, or skip the test. The options are those of `EmulatedKernel`."""
-    if not on_metal():
+    if name not in present():
         require_emulator()
-    with mx.stream(mx.gpu if on_metal() else mx.cpu):
-        yield LoggedKernels(checked, skewed)
+    with mx.stream(mx.gpu if name in present() else mx.cpu):
+        yield {"metal": LoggedMetal, "cuda": LoggedCuda}[name](**options)
+
+
+def metal_backend(**options: Any) -> AbstractContextManager[LoggedKernels]:
+    return gpu_backend("metal", **options)

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from mlx_mtp.kernels import DeltaRows, Kernels, PickRule, Weight
 from mlx_mtp.kernels.backend import Launch
 
-from .backend import LoggedKernels, metal_backend, on_metal
+from .backend import LoggedKernels, gpu_backend, on_metal
 
 # Of the largest value. The kernels work in float32 and round once.
 TOLERANCE = {mx.float32: 2e-5, mx.float16: 6e-4, mx.bfloat16: 4.2e-3, mx.uint32: 0}
@@ -131,16 +131,19 @@ def each_launch(kernels: LoggedKernels, call: Call) -> Iterator[Launch]:
         yield launch
 
 
-def check(call: Call) -> None:
+def check(call: Call, backend: str = "metal", **options: Any) -> None:
     """Every launch must match the reference, copy nothing large, and ignore the thread order."""
     expected = call.expected()
-    with metal_backend() as kernels, metal_backend(skewed=True) as skewed:
+    with (
+        gpu_backend(backend, **options) as kernels,
+        gpu_backend(backend, skewed=True, **options) as skewed,
+    ):
         for _ in each_launch(kernels, call):
             got = call.on(kernels)
             assert kernels.log.kernels[0] == call.op
             assert not kernels.log.large_copies
             assert_close(got, expected)
-            if not on_metal():
+            if not kernels.native:
                 skewed.plan = kernels.plan
                 same = map(mx.array_equal, got, call.on(skewed))
                 assert all(same), "the result depends on the thread order"

@@ -2,7 +2,7 @@
 
 
 class CompileError(Exception):
-    """The source breaks a rule of Metal, or uses something that the shim lacks."""
+    """The source breaks a rule of its language, or uses something that the shim lacks."""
 
 
 class KernelFault(Exception):

@@ -21,6 +21,7 @@ class Binding(NamedTuple):
     name: str
     memory: np.ndarray  # flat
     output: bool = False
+    shifted: bool = False  # by one element from an aligned address
 
 
 class _Buffer(ctypes.Structure):
@@ -39,10 +40,11 @@ class _Report(ctypes.Structure):
     _fields_ = (("message", ctypes.c_char * 256), ("pc", ctypes.c_size_t))
 
 
-def _isolated(memory: np.ndarray) -> np.ndarray:
-    """A copy that is aligned like a Metal buffer, with NaN on both sides."""
+def _isolated(memory: np.ndarray, shifted: bool) -> np.ndarray:
+    """A copy that is aligned like a GPU buffer, with NaN on both sides."""
     block = np.full(memory.nbytes + 2 * GAP + 256, 0xFF, np.uint8)
-    copy = block[GAP + -block.ctypes.data % 256 :][: memory.nbytes].view(memory.dtype)
+    start = GAP + -block.ctypes.data % 256 + shifted * memory.itemsize
+    copy = block[start:][: memory.nbytes].view(memory.dtype)
     copy[:] = memory
     return copy
 
@@ -67,9 +69,9 @@ def run(
     """Fill the outputs in place. Returns the bytes read from each input, if `checked`."""
     if math.prod(threadgroup) > 1024:
         raise KernelFault(f"threadgroup {threadgroup} exceeds 1024 threads")
-    copies = [_isolated(binding.memory) for binding in bindings]
+    copies = [_isolated(binding.memory, binding.shifted) for binding in bindings]
     buffers = (_Buffer * len(bindings))()
-    for i, ((name, _, output), copy) in enumerate(zip(bindings, copies, strict=True)):
+    for i, ((name, _, output, _), copy) in enumerate(zip(bindings, copies, strict=True)):
         place = (copy.ctypes.data, copy.nbytes, copy.itemsize)
         buffers[i] = _Buffer(name.encode(), *place, output, not output)
     report, triple = _Report(), ctypes.c_uint * 3

@@ -1,4 +1,4 @@
-"""Finds clang, and compiles kernels as C++ for OpenCL, which has address spaces and `half`."""
+"""Finds clang, and compiles CUDA as C++, and Metal as C++ for OpenCL, which has address spaces."""
 
 import ctypes
 import fcntl
@@ -9,6 +9,7 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from .errors import CompileError
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("EMULATOR_CACHE") or HERE.parents[1] / ".emulator_cache").resolve()
-LANGUAGE = """-x clcpp -cl-std=clc++2021 -cl-no-stdinc -nostdinc -cl-single-precision-constant
+METAL = """-x clcpp -cl-std=clc++2021 -cl-no-stdinc -cl-single-precision-constant
     -Xclang -cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space
-    -D__METAL__ -D__METAL_VERSION__=310 -Xclang -fbfloat16-excess-precision=none
-    -ffp-contract=off -fno-strict-aliasing -mf16c -mfma
+    -D__METAL__ -D__METAL_VERSION__=310 -Xclang -fbfloat16-excess-precision=none"""
+CUDA = "-x c++ -std=c++17 -fno-exceptions -fno-threadsafe-statics"
+COMMON = """-nostdinc -ffp-contract=off -fno-strict-aliasing -mf16c -mfma
     -Wno-unknown-attributes -Wno-unknown-pragmas -Wno-ignored-pragmas -Wno-pass-failed
     -O1 -g1 -gdwarf-4 -fPIC -fkeep-persistent-storage-variables
     -ftrivial-auto-var-init=pattern -Wframe-larger-than=32768 -Werror=frame-larger-than"""
@@ -58,12 +60,12 @@ def _clang(*args: object) -> str:
     return done.stdout
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def _flags(root: Path, checked: bool) -> list[object]:
-    return [*LANGUAGE.split(), *(CHECKS.split() if checked else []), "-isystem", root]
+def _flags(root: Path, checked: bool, language: str = METAL) -> list[object]:
+    return [*f"{language} {COMMON} {CHECKS * checked}".split(), "-isystem", root]
 
 
 @functools.cache
@@ -71,7 +73,7 @@ def _workspace() -> Path:
     """A folder with the host and the precompiled preamble, named after all that shapes them."""
     own = ("host.cpp", "include/metal_stdlib", "msl_rules.py", "preamble.py", "toolchain.py")
     texts = [(HERE / name).read_text() for name in own]
-    root = CACHE / _digest(texts, _clang("--version"), metadata.version("mlx"), CACHE)
+    root = CACHE / digest(texts, _clang("--version"), metadata.version("mlx"), CACHE)
     root.mkdir(parents=True, exist_ok=True)
     with (root / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -93,22 +95,39 @@ def host() -> ctypes.CDLL:
 
 
 @functools.cache
-def build(unit: str, checked: bool) -> ctypes.CDLL:
+def build_metal(unit: str, checked: bool) -> ctypes.CDLL:
+    root = _workspace()
+    flags = [*_flags(root, checked), "-include-pch", root / f"preamble{checked:d}.pch"]
+
+    def vet(source: Path) -> None:  # the dump leaves out the precompiled preamble
+        ast = _clang(*flags, "-fsyntax-only", "-Xclang", "-ast-dump=json", source)
+        if problems := msl_rules.violations(json.loads(ast)):
+            raise CompileError("\n".join(problems))
+
+    return _build(preamble.plain_constructors(unit), flags, vet if checked else None)
+
+
+@functools.cache
+def build_cuda(unit: str, checked: bool) -> ctypes.CDLL:
+    shim = (HERE / "include/cuda_shim.h").read_text()
+    return _build(shim + unit, _flags(_workspace(), checked, CUDA))
+
+
+def _build(
+    unit: str, flags: list[object], vet: Callable[[Path], None] | None = None
+) -> ctypes.CDLL:
     """Compile a translation unit, unless the cache holds it, and load it."""
     if not unit.isascii():
         raise CompileError("the source must be ASCII")
     root = _workspace()
-    library = root / f"{_digest(unit, checked)}.so"
+    library = root / f"{digest(unit, flags)}.so"
     if not library.exists():
-        source = root / f"{os.getpid()}.clcpp"
+        source = root / f"{os.getpid()}.cpp"
         compiled = source.with_suffix(".o")
-        flags = [*_flags(root, checked), "-include-pch", root / f"preamble{checked:d}.pch"]
-        source.write_text(preamble.plain_constructors(unit))
+        source.write_text(unit)
         _clang(*flags, "-c", source, "-o", compiled)
-        if checked:  # the dump leaves out the precompiled preamble
-            ast = _clang(*flags, "-fsyntax-only", "-Xclang", "-ast-dump=json", source)
-            if problems := msl_rules.violations(json.loads(ast)):
-                raise CompileError("\n".join(problems))
+        if vet:
+            vet(source)
         with atomic_path(library) as partial:
             link = ("-shared", "-Wl,-z,defs,-Bsymbolic")
             _clang(*link, compiled, root / "host.so", "-lm", "-o", partial)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_mtp.kernels.backend import Case
-from mlx_mtp.kernels.metal import linear
+from mlx_mtp.kernels.gpu import linear
 
 from . import calls
 from .backend import metal_backend
@@ -64,7 +64,7 @@ def counted(workload: Workload, rows: int) -> int:
             case = Case(call.op, linear.shape(x, weights[0]), 1)
             launch = kernels.launches(case._replace(rows=2))[0]
             buffers = (part for weight in weights for part in linear.buffers(weight))
-            linear.run(getattr(kernels, f"_{call.op}"), case, launch, x, *buffers)
+            linear.run(getattr(kernels, f"_{call.op}"), kernels.settings(case, launch), x, *buffers)
         read = kernels.log[0].bytes_read
     large = ("matrix", "scales", "biases", "state")
     cached = ("keys", "values") if call.op == "attend" else ()

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from ..backend import Case, Launch, context_band, row_band
-from .sources import BITS, FLOATS, GROUP_SIZES, Kernel
+from ..gpu.linear import BITS, FLOATS, GROUP_SIZES, Kernel
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
 
@@ -50,7 +50,7 @@ def _tiles(case: Case) -> int:
 def launches(case: Case) -> tuple[Launch, ...]:
     dtype, bits, group_size, _, _, size, taken = case.shape
     known = bits == 0 or (bits in BITS and group_size in GROUP_SIZES)
-    if not (taken and known and dtype in FLOATS and size in HEAD_SIZES and case.rows <= 16):
+    if not (taken and known and dtype in FLOATS and size in HEAD_SIZES):
         return ()
     # At most 64 accumulators a lane. Half that reads the cache again, but keeps more threads busy.
     most = 8 if size <= 256 else 4

@@ -1,73 +1,40 @@
-"""The Metal backend: which calls go to which kernel."""
+"""The Metal backend: the shared GPU operations, and attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import mlx.core as mx
 
-from ..backend import Backend, Case, Launch, row_band
-from ..operands import DeltaRows, Norm, PickRule, Weight
-from . import attention, delta, draft, linear, sources, stock_attention
-from .sources import Kernel, spec
-
-_LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
-    "matmul": linear.launches,
-    "swiglu": linear.launches,
-    "attend": attention.launches,
-    "gated_delta": delta.launches,
-    "draft_pick": draft.launches,
-}
+from ..backend import Case, Launch
+from ..gpu import GpuKernels
+from ..gpu.grids import Settings
+from ..gpu.linear import Kernel
+from ..gpu.sources import METAL
+from . import attention, linear, stock_attention
 
 
-class MetalKernels(Backend):
+class MetalKernels(GpuKernels):
     name = "metal"
+    sources = METAL
+    fewest_rows = 2
 
     def __init__(self) -> None:
         super().__init__()
-        self.version = sources.version()
-        self._matmul = self.build(**spec("matmul", "x matrix scales biases", "y"))
-        pair = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
-        self._swiglu = self.build(**spec("swiglu", f"x {pair}", "y"))
-        cache = "keys key_scales key_biases values value_scales value_biases"
-        self._attend = (
-            self.build(**spec("attend", f"queries {cache} tokens span scale causal", "partial")),
-            self.build(**spec("attend_merge", "partial", "out")),
-        )
-        rows = "keys past_keys values decay beta past_values past_decay past_beta"
-        inputs = f"state queries {rows} kept commit"
-        self._gated_delta = self.build(**spec("gated_delta", inputs, "out saved", contiguous=False))
-        inputs = "x matrix scales biases ids key temp"
-        self._draft_pick = (
-            self.build(**spec("draft_pick", inputs, "scores columns")),
-            self.build(**spec("draft_merge", "scores columns ids", "token")),
-        )
+        self._attend = self.kernel("attend"), self.kernel("attend_merge")
 
     def build(self, **spec: Any) -> Kernel:
-        """Make a kernel object. MLX compiles each variant when it first runs."""
         return cast(Kernel, mx.fast.metal_kernel(**spec))
 
     def launches(self, case: Case) -> Sequence[Launch]:
-        return _LAUNCHES[case.op](case) if case.op in _LAUNCHES else ()
+        if case.rows > 16:
+            return ()
+        return attention.launches(case) if case.op == "attend" else super().launches(case)
 
-    def matmul(self, x: mx.array, weight: Weight) -> mx.array:
-        # No kernel takes one row, and naming its case would slow the host in plain decoding.
-        if (rows := x.size // x.shape[-1]) == 1:
-            return super().matmul(x, weight)
-        case = Case("matmul", linear.shape(x, weight), row_band(rows))
-        if (launch := self.choose(case)) is None:
-            return super().matmul(x, weight)
-        y = linear.run(self._matmul, case, launch, x, *linear.buffers(weight))
-        return y if weight.bias is None else y + weight.bias
+    def linear_launches(self, case: Case) -> Sequence[Launch]:
+        return linear.launches(case)
 
-    def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
-        if (rows := x.size // x.shape[-1]) == 1:
-            return super().swiglu(x, gate, up, norm)
-        if norm is not None:
-            x = self.rms_norm(x, norm)
-        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(rows))
-        if (launch := self.choose(case)) is None:
-            return super().swiglu(x, gate, up)
-        return linear.run(self._swiglu, case, launch, x, *linear.buffers(gate), *linear.buffers(up))
+    def settings(self, case: Case, launch: Launch) -> Settings:
+        return linear.settings(case, launch)
 
     def attend(
         self,
@@ -86,24 +53,3 @@ class MetalKernels(Backend):
         parts = stock_attention.parts(queries, keys, values, mask)
         outputs = [stock(q, k, v, cache, scale, m) for q, k, v, m in parts]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
-
-    def gated_delta(
-        self,
-        state: mx.array,
-        past: DeltaRows | None,
-        kept: int,
-        queries: mx.array,
-        rows: DeltaRows,
-        commit: bool,
-    ) -> tuple[mx.array, mx.array]:
-        if (launch := self.choose(delta.case(state, queries, rows))) is None:
-            return super().gated_delta(state, past, kept, queries, rows, commit)
-        return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
-
-    def draft_pick(
-        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
-    ) -> mx.array:
-        case = draft.case(x, weight, rule, ids)
-        if (launch := self.choose(case)) is None:
-            return super().draft_pick(x, weight, rule, key, ids)
-        return draft.run(self._draft_pick, case, launch, x, weight, rule.temp, key, ids)

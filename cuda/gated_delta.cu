@@ -1,0 +1,44 @@
+// The gated delta rule with a deferred commit: applies the first `kept` rows of the past pass to
+// the state, then runs this pass's rows. The state saved is the one before those, unless `commit`.
+//   state, saved    (1, heads, size, KEY_SIZE), float32
+//   queries, keys   (1, rows, key heads, KEY_SIZE)
+//   values, out     (1, rows, heads, size), read by their strides
+//   decay, beta     (1, rows, heads), likewise
+//
+// The state stays in registers for any number of rows, so it is read once and written once.
+#include "delta.cuh"
+
+const int rows = values_shape[1], heads = values_shape[2], size = values_shape[3];
+const int head = blockIdx.y, wanted = (blockIdx.x * blockDim.x + threadIdx.x) / LANES;
+
+// The grid is whole blocks. Spare lanes repeat the last row of the state, and store nothing.
+const bool stores = wanted < size;
+const int column = min(wanted, size - 1), state_at = (head * size + column) * KEY_SIZE;
+const long long key_at = head / (heads / keys_shape[2]) * KEY_SIZE;
+const long long key_pitch = keys_shape[2] * KEY_SIZE;
+const int replayed = *kept;
+const bool commits = *commit;
+
+Part<float, KEY_SIZE, LANES> held;
+held.load(state + state_at);
+
+for (int row = 0; row < replayed; row++) {
+  delta_step(
+      held, past_keys + row * key_pitch + key_at,
+      strided_at(past_values + column * past_values_strides[3], past_values_strides, row, head),
+      strided_at(past_decay, past_decay_strides, row, head),
+      strided_at(past_beta, past_beta_strides, row, head));
+}
+if (stores && !commits) held.store(saved + state_at);
+
+for (int row = 0; row < rows; row++) {
+  Part<T, KEY_SIZE, LANES> query;  // asked for first, to arrive with the key
+  query.load(queries + row * key_pitch + key_at);
+  delta_step(
+      held, keys + row * key_pitch + key_at,
+      strided_at(values + column * values_strides[3], values_strides, row, head),
+      strided_at(decay, decay_strides, row, head), strided_at(beta, beta_strides, row, head));
+  const float sum = dot(held, query);
+  if (stores && threadIdx.x % LANES == 0) out[(1ll * row * heads + head) * size + column] = T(sum);
+}
+if (stores && commits) held.store(saved + state_at);

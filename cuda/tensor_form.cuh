@@ -1,0 +1,137 @@
+// The products on the tensor cores, for 16-bit activations. A tile's 16 outputs are the rows of the
+// first operand, and 8 rows of x are the columns of the second, so 8 rows cost what one does.
+//
+// A run is 16 bytes of one output's weights. In a step, each quad of lanes takes four neighbouring
+// runs of two outputs of each tile, straight into registers. The warps take turns along the inputs.
+#include "pairs.cuh"
+#include "tiles.cuh"
+
+template <int BITS> constexpr int OCTETS = BITS == 4 ? 4 : BITS == 8 ? 2 : 1;  // in a run
+
+template <int BITS>
+DEVICE_FUNC unsigned runs_of(Sizes sizes) { return sizes.inputs / (8 * OCTETS<BITS>); }
+
+// A lane's operands for one step, as they are in memory.
+template <typename T, int BITS, int GROUP, int ROWS, int TILES>
+struct Loaded {
+  uint4 runs[TILES][2], x[ROWS / 8][OCTETS<BITS>];
+  unsigned scales[TILES][2], biases[TILES][2];
+
+  // Past the end, a lane repeats the last run. Spare rows of x are left as they are.
+  DEVICE_FUNC void load(const T* from, const Tile<T> (&tiles)[TILES], Sizes sizes, unsigned step) {
+    const unsigned length = runs_of<BITS>(sizes), run = min(4 * step + threadIdx.x % 4, length - 1);
+    UNROLL for (int t = 0; t < TILES; t++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const unsigned at = output_of(tiles[t], half, sizes) * length + run;
+        runs[t][half] = load_once(static_cast<const uint4*>(tiles[t].matrix) + at);
+        if constexpr (BITS != 0) {
+          const unsigned group = at / (GROUP / (8 * OCTETS<BITS>));
+          scales[t][half] = __ldg(reinterpret_cast<const unsigned short*>(tiles[t].scales) + group);
+          biases[t][half] = __ldg(reinterpret_cast<const unsigned short*>(tiles[t].biases) + group);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+      const unsigned row = 8 * r + threadIdx.x % 32 / 4;
+      const uint4* octets = reinterpret_cast<const uint4*>(from) + (row * length + run) * OCTETS<BITS>;
+      UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
+        if (row < sizes.rows) x[r][o] = __ldg(octets + o);
+      }
+    }
+  }
+};
+
+// The same, arranged for the tensor cores.
+template <typename T, int BITS, int GROUP, int ROWS, int TILES>
+struct Arranged {
+  uint4 runs[TILES][2];
+  Pairs x[ROWS / 8][OCTETS<BITS>];
+  unsigned scales[TILES][2], biases[TILES][2];
+
+  DEVICE_FUNC explicit Arranged(const Loaded<T, BITS, GROUP, ROWS, TILES>& loaded) {
+    UNROLL for (int t = 0; t < TILES; t++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        runs[t][half] = loaded.runs[t][half];
+        scales[t][half] = __byte_perm(loaded.scales[t][half], 0, 0x1010);
+        biases[t][half] = __byte_perm(loaded.biases[t][half], 0, 0x1010);
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+      UNROLL for (int o = 0; o < OCTETS<BITS>; o++) x[r][o] = activation_pairs<BITS>(loaded.x[r][o]);
+    }
+  }
+
+  DEVICE_FUNC void multiply(float (&sums)[TILES][ROWS / 8][4]) const {
+    UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
+      UNROLL for (int t = 0; t < TILES; t++) {
+        const Pairs upper = weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][0], o, scales[t][0], biases[t][0]);
+        const Pairs lower = weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][1], o, scales[t][1], biases[t][1]);
+        UNROLL for (int r = 0; r < ROWS / 8; r++) {
+          UNROLL for (int i = 0; i < 4; i += 2) {
+            mma_16x8x16<IS_BFLOAT<T>>(
+                sums[t][r], upper.at[i], lower.at[i], upper.at[i + 1], lower.at[i + 1],
+                x[r][o].at[i], x[r][o].at[i + 1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+// Two lanes ask for the two 32-byte sectors that each output has in a step.
+template <int BITS, typename T, int TILES>
+DEVICE_FUNC void prefetch_step(const Tile<T> (&tiles)[TILES], Sizes sizes, unsigned step) {
+  const unsigned length = runs_of<BITS>(sizes), run = 4 * step + threadIdx.x % 2 * 2;
+  UNROLL for (int t = 0; t < TILES; t++) {
+    const unsigned output = min(tiles[t].first + threadIdx.x % 32 / 2, sizes.outputs - 1);
+    if (run < length) prefetch(static_cast<const uint4*>(tiles[t].matrix) + (output * length + run));
+  }
+}
+
+// A tile's scales lie together, as do its biases, so the block asks for all of them at once.
+template <int GROUP, typename T, int TILES>
+DEVICE_FUNC void prefetch_scales(const Tile<T> (&tiles)[TILES], Sizes sizes) {
+  const unsigned groups = sizes.inputs / GROUP;
+  UNROLL for (int t = 0; t < TILES; t++) {
+    const unsigned end = min(tiles[t].first + 16, sizes.outputs) * groups;
+    ROLLED for (unsigned at = tiles[t].first * groups + 16 * threadIdx.x; at < end; at += 16 * blockDim.x) {
+      prefetch(tiles[t].scales + at);
+      prefetch(tiles[t].biases + at);
+    }
+  }
+}
+
+// While a warp multiplies one step, it loads the next, and has AHEAD more on their way to L2.
+// A deeper queue in registers gains nothing: ptxas has a wait for one load wait for all of them.
+template <int BITS, int GROUP, int AHEAD, typename T, int ROWS, int TILES>
+DEVICE_FUNC void tensor_sums(
+    Sums<ROWS, TILES>& sums, const T* x, const Tile<T> (&tiles)[TILES], Sizes sizes) {
+  const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
+  const unsigned steps = (runs_of<BITS>(sizes) + 3) / 4;
+  float own[TILES][ROWS / 8][4] = {};
+
+  if (warp < steps) {
+    Loaded<T, BITS, GROUP, ROWS, TILES> next = {};
+    next.load(x, tiles, sizes, warp);
+    if constexpr (BITS != 0 && AHEAD != 0) prefetch_scales<GROUP>(tiles, sizes);
+    UNROLL for (int i = 1; i <= AHEAD; i++) prefetch_step<BITS>(tiles, sizes, warp + i * warps);
+
+    unsigned step = warp;
+    ROLLED while (step + warps < steps) {
+      const Arranged<T, BITS, GROUP, ROWS, TILES> now(next);
+      next.load(x, tiles, sizes, step += warps);
+      if constexpr (AHEAD != 0) prefetch_step<BITS>(tiles, sizes, step + AHEAD * warps);
+      now.multiply(own);
+    }
+    if (4 * step + lane % 4 >= runs_of<BITS>(sizes)) next = {};  // a repeated run adds nothing
+    Arranged<T, BITS, GROUP, ROWS, TILES>(next).multiply(own);
+  }
+
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        sums.at[warp][8 * r + lane % 4 * 2 + i % 2][16 * t + i / 2 * 8 + lane / 4] = own[t][r][i];
+      }
+    }
+  }
+}

@@ -1,0 +1,39 @@
+"""Which device MLX runs on. No import of mlx-lm here: it ties its stream to the device then set."""
+
+import mlx.core as mx
+
+from .errors import MTPError
+
+_CURES = {
+    "metal": "it needs a Mac with Apple silicon",
+    "cuda": 'it needs Linux, an NVIDIA GPU with its driver, and the extra "cuda12" or "cuda13"',
+}
+
+
+def present() -> list[str]:
+    """The devices that MLX can use here, the preferred one first."""
+    # MLX's CUDA build says that CUDA is available even where it finds no GPU.
+    cuda = mx.cuda.is_available() and mx.device_count(mx.gpu) > 0
+    return ["metal"] * mx.metal.is_available() + ["cuda"] * cuda + ["cpu"]
+
+
+def current() -> str:
+    return present()[0] if mx.default_device() == mx.gpu else "cpu"
+
+
+def use_device(name: str = "auto") -> None:
+    """Make it MLX's default device. `auto` keeps that: the GPU, unless someone changed it."""
+    if name not in ("auto", "cpu", *_CURES):
+        raise MTPError(f"device is {name!r}; use 'auto', 'metal', 'cuda' or 'cpu'")
+    found = present()
+    if name not in ("auto", *found):
+        raise MTPError(
+            f"there is no {name} device here, as {_CURES[name]}; use {' or '.join(found)}"
+        )
+    if mx.cuda.is_available() and "cuda" not in found:  # that build allocates only through a GPU
+        raise MTPError(
+            "MLX is installed for CUDA but finds no GPU; check nvidia-smi and "
+            'CUDA_VISIBLE_DEVICES, or install the extra "cpu" in a new environment'
+        )
+    if name not in ("auto", current()):
+        mx.set_default_device(mx.Device(mx.cpu if name == "cpu" else mx.gpu))

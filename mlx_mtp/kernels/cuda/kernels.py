@@ -1,0 +1,30 @@
+"""The CUDA backend: the shared GPU operations, from one row up."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import mlx.core as mx
+
+from ..backend import Case, Launch
+from ..gpu import GpuKernels, grids
+from ..gpu.linear import Kernel
+from ..gpu.sources import CUDA
+
+_MOST_OUTPUTS = 65535 * 16  # CUDA's limit on blocks along y
+_MOST_WEIGHTS = 2**32 * 8  # runs of 16 bytes are counted in 32 bits
+
+
+class CudaKernels(GpuKernels):
+    name = "cuda"
+    sources = CUDA
+
+    def build(self, **spec: Any) -> Kernel:
+        return cast(Kernel, mx.fast.cuda_kernel(**spec))
+
+    def linear_launches(self, case: Case) -> Sequence[Launch]:
+        outputs, inputs = case.shape[3:5]
+        fits = outputs <= _MOST_OUTPUTS and outputs * inputs < _MOST_WEIGHTS
+        return grids.cuda_launches(case.op, outputs) if fits and 0 < case.rows <= 16 else ()
+
+    def settings(self, case: Case, launch: Launch) -> grids.Settings:
+        return grids.cuda_linear(case.shape[:3], case.shape[3], case.rows, launch)

@@ -1,0 +1,69 @@
+"""Launch settings, and the template arguments and grid that each stands for.
+
+It imports neither MLX nor this package, so that scripts/check_cuda can load it by its path.
+A warp is what Metal calls a SIMD-group, and a block what it calls a threadgroup.
+"""
+
+import functools
+from typing import Any
+
+Launch = tuple[int, ...]
+Settings = dict[str, Any]  # the template, grid and threadgroup of a launch
+Format = tuple[Any, int, int]  # the activations' type, bits (0 if plain) and group size
+
+_MERGE_WARPS = 8
+# With fewer outputs, a large CUDA GPU has so few blocks that each needs all the warps it can have.
+_WIDE = 8192
+
+
+def _settings(template: dict[str, Any], warps: int, grid: tuple[int, int]) -> Settings:
+    return {
+        "template": list(template.items()),
+        "grid": (*grid, 1),
+        "threadgroup": (32 * warps, 1, 1),
+    }
+
+
+@functools.cache
+def linear(
+    format: Format, outputs: int, rows: int, width: int, warps: int, **more: int
+) -> Settings:
+    """A block of `warps` for each `width` outputs. `rows` is the most that it has room for."""
+    dtype, bits, group_size = format
+    template = {"T": dtype, "BITS": bits, "GROUP": group_size, "ROWS": rows, "WIDTH": width}
+    return _settings(template | more, warps, (32 * warps, -(-outputs // width)))
+
+
+def cuda_launches(op: str, outputs: int) -> tuple[Launch, ...]:
+    """`(width, steps prefetched, warps)` for a linear kernel. The warps are read at run time."""
+    width = 16 if op == "swiglu" else 32
+    warps = (4, 8, 2) if outputs >= _WIDE else (8, 4)
+    narrower = ((16, 2, 4), (16, 2, 8)) if op == "matmul" and outputs < _WIDE else ()
+    return *((width, 2, count) for count in warps), (width, 0, warps[0]), *narrower
+
+
+def cuda_linear(format: Format, outputs: int, rows: int, launch: Launch) -> Settings:
+    width, ahead, warps = launch
+    return linear(format, outputs, 8 if rows <= 8 else 16, width, warps, AHEAD=ahead)
+
+
+def draft(product: Settings, trimmed: bool) -> tuple[Settings, Settings]:
+    """For the two kernels of a draft pick, given the settings of its product."""
+    merge = {"SIMDS": _MERGE_WARPS, "TRIMMED": trimmed}
+    return (
+        product | {"template": [*product["template"], ("TRIMMED", trimmed)]},
+        _settings(merge, _MERGE_WARPS, (32 * _MERGE_WARPS, 1)),
+    )
+
+
+def delta_launches(key_size: int) -> tuple[Launch, ...]:
+    """`(lanes per row of the state, warps)`."""
+    # A lane holds whole octets: more of them save shuffles, and over four cost too many registers.
+    fitting = [n for n in (8, 4, 16, 2, 1) if key_size % (8 * n) == 0 and key_size <= 32 * n]
+    return tuple((lanes, warps) for lanes in fitting[:2] for warps in (4, 2))
+
+
+def delta(dtype: Any, state_shape: tuple[int, ...], launch: Launch) -> Settings:
+    (_, heads, size, key_size), (lanes, warps) = state_shape, launch
+    template = {"T": dtype, "KEY_SIZE": key_size, "LANES": lanes}
+    return _settings(template, warps, (-(-size * lanes // 32) * 32, heads))

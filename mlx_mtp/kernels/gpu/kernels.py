@@ -1,0 +1,92 @@
+"""Which calls go to which kernel, for the operations that both GPU backends have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Backend, Case, Launch, row_band
+from ..operands import DeltaRows, Norm, PickRule, Weight
+from . import delta, draft, linear
+from .grids import Settings
+from .linear import Kernel
+from .sources import Sources
+
+
+class GpuKernels(Backend):
+    sources: Sources
+    # A product with fewer goes straight to stock: naming its case would only slow the host.
+    fewest_rows = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.version = self.sources.version()
+        self._matmul, self._swiglu = self.kernel("matmul"), self.kernel("swiglu")
+        self._gated_delta = self.kernel("gated_delta")
+        self._draft_pick = self.kernel("draft_pick"), self.kernel("draft_merge")
+
+    def kernel(self, name: str) -> Kernel:
+        return self.build(**self.sources.spec(name))
+
+    def build(self, **spec: Any) -> Kernel:
+        """Make a kernel object. MLX compiles each variant when it first runs."""
+        raise NotImplementedError
+
+    def linear_launches(self, case: Case) -> Sequence[Launch]:
+        """For a `matmul`, `swiglu` or `draft_pick` in a format that the kernels take."""
+        raise NotImplementedError
+
+    def settings(self, case: Case, launch: Launch) -> Settings:
+        """What one of `linear_launches` stands for."""
+        raise NotImplementedError
+
+    def launches(self, case: Case) -> Sequence[Launch]:
+        if case.op == "gated_delta":
+            return delta.launches(case)
+        if case.op == "draft_pick":
+            taken = draft.takes(case)
+        else:
+            taken = case.op in ("matmul", "swiglu") and linear.takes(case.shape)
+        return self.linear_launches(case) if taken else ()
+
+    def matmul(self, x: mx.array, weight: Weight) -> mx.array:
+        if (rows := x.size // x.shape[-1]) < self.fewest_rows:
+            return super().matmul(x, weight)
+        case = Case("matmul", linear.shape(x, weight), row_band(rows))
+        if (launch := self.choose(case)) is None:
+            return super().matmul(x, weight)
+        y = linear.run(self._matmul, self.settings(case, launch), x, *linear.buffers(weight))
+        return y if weight.bias is None else y + weight.bias
+
+    def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
+        if (rows := x.size // x.shape[-1]) < self.fewest_rows:
+            return super().swiglu(x, gate, up, norm)
+        if norm is not None:
+            x = self.rms_norm(x, norm)
+        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(rows))
+        if (launch := self.choose(case)) is None:
+            return super().swiglu(x, gate, up)
+        weights = *linear.buffers(gate), *linear.buffers(up)
+        return linear.run(self._swiglu, self.settings(case, launch), x, *weights)
+
+    def gated_delta(
+        self,
+        state: mx.array,
+        past: DeltaRows | None,
+        kept: int,
+        queries: mx.array,
+        rows: DeltaRows,
+        commit: bool,
+    ) -> tuple[mx.array, mx.array]:
+        if (launch := self.choose(delta.case(state, queries, rows))) is None:
+            return super().gated_delta(state, past, kept, queries, rows, commit)
+        return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
+
+    def draft_pick(
+        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
+    ) -> mx.array:
+        case = draft.case(x, weight, rule, ids)
+        if (launch := self.choose(case)) is None:
+            return super().draft_pick(x, weight, rule, key, ids)
+        product = self.settings(case, launch)
+        return draft.run(self._draft_pick, product, x, weight, rule.temp, key, ids)

@@ -1,0 +1,69 @@
+"""Reads kernel sources into the form that `mx.fast.metal_kernel` and `cuda_kernel` take.
+
+It imports neither MLX nor this package, so that scripts/check_cuda can load it by its path.
+"""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
+
+_PAIR = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
+_CACHE = "keys key_scales key_biases values value_scales value_biases"
+_ROWS = "keys past_keys values decay beta past_values past_decay past_beta"
+_ARGUMENTS = {  # each kernel's inputs and outputs
+    "matmul": ("x matrix scales biases", "y"),
+    "swiglu": (f"x {_PAIR}", "y"),
+    "attend": (f"queries {_CACHE} tokens span scale causal", "partial"),
+    "attend_merge": ("partial", "out"),
+    "gated_delta": (f"state queries {_ROWS} kept commit", "out saved"),
+    "draft_pick": ("x matrix scales biases ids key temp", "scores columns"),
+    "draft_merge": ("scores columns ids", "token"),
+}
+
+
+class Sources:
+    """A top-level folder of the checkout, installed as `mlx_mtp/<folder>_sources`."""
+
+    def __init__(self, folder: str, body_suffix: str, header_suffix: str) -> None:
+        package = Path(__file__).resolve().parents[2]
+        installed = package / f"{folder}_sources"
+        self._folder = installed if installed.is_dir() else package.parent / folder
+        self._suffixes = body_suffix, header_suffix
+
+    @functools.cached_property
+    def texts(self) -> dict[str, str]:
+        """Without comments and indents, as MLX copies and hashes the text at every launch."""
+        return {
+            path.name: re.sub(r"^ +| *//.*", "", path.read_text("utf-8"), flags=re.M)
+            for path in sorted(self._folder.iterdir())
+            if path.suffix in self._suffixes
+        }
+
+    def version(self) -> str:
+        return hashlib.sha256(repr(self.texts).encode()).hexdigest()[:16]
+
+    def spec(self, name: str) -> dict[str, Any]:
+        """The arguments that make the kernel whose function's body is in the file `name`."""
+        body, (inputs, outputs) = name + self._suffixes[0], _ARGUMENTS[name]
+        header = "".join(f'\n#line 1 "{file}"\n{self.texts[file]}' for file in self._headers(body))
+        return {
+            "name": name,
+            "input_names": inputs.split(),
+            "output_names": outputs.split(),
+            "header": _INCLUDE.sub("", header),
+            "source": f'#line 1 "{body}"\n{_INCLUDE.sub("", self.texts[body])}',
+            "ensure_row_contiguous": name != "gated_delta",  # which reads slices by their strides
+        }
+
+    def _headers(self, name: str) -> list[str]:
+        """The files that `name` includes, each after those that it needs."""
+        direct = _INCLUDE.findall(self.texts[name])
+        return list(dict.fromkeys(found for one in direct for found in (*self._headers(one), one)))
+
+
+METAL = Sources("metal", ".metal", ".h")
+CUDA = Sources("cuda", ".cu", ".cuh")
