@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import mlx.core as mx
@@ -24,6 +25,15 @@ def chip() -> str:
     if mx.default_device() == mx.gpu:
         return str(mx.device_info()["device_name"])
     return cpu_fact("model name", "Model")
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "not installed")
 
 
 def memory_bytes() -> int:

@@ -3,7 +3,6 @@
 import platform
 import time
 from collections import defaultdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,8 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
         "system": machine.system(),
         "memory_gb": round(machine.memory_bytes() / 2**30, 1),
         "bandwidth_gb_s": round(_bandwidth(target.kernels) / 1e9, 1),
-        "versions": {"python": platform.python_version()} | {p: _version(p) for p in PACKAGES},
+        "versions": {"python": platform.python_version()}
+        | {p: machine.version(p) for p in PACKAGES},
         "backend": target.kernels.name,
         "kernels": _kernels(target),
     }
@@ -66,10 +66,6 @@ def describe(report: dict[str, Any]) -> str:
             line = "at {acceptance:.0%} acceptance: {speedup:.2f}x, at depth {depth}"
             lines.append(f"  {text} {line.format(**forecast[text])}")
     return "\n".join(lines)
-
-
-def _version(package: str) -> str:
-    return next((found.version for found in metadata.distributions(name=package)), "not installed")
 
 
 def _bandwidth(kernels: Kernels) -> float:

@@ -44,6 +44,17 @@ class Ledger:
         self.path.write_text(json.dumps(self.balances, indent=2))
 '''
 
+TOOL = """{"name": "book_room", "description": "Reserve a meeting room.", "parameters": {
+  "room": "string", "date": "YYYY-MM-DD", "start": "HH:MM", "minutes": "integer",
+  "attendees": "list of strings", "needs_projector": "boolean"}}"""
+
+_FAULTS = ("", "", "valve slow to close", "", "", "", "seal replaced", "", "sensor reset", "", "")
+LOG = "\n".join(
+    f"Day {day}: pump {day * 7 % 5 + 1} ran {day * 37 % 19 + 4} hours at {day * 53 % 31 + 20} bar; "
+    f"{_FAULTS[day * 3 % len(_FAULTS)] or 'no fault'}."
+    for day in range(1, 121)
+)
+
 PROMPTS = {
     "code": (
         "Write a Python class for a ring buffer with push, pop and peek methods.",
@@ -62,12 +73,24 @@ PROMPTS = {
     "edit": (
         f"```python\n{FILE}```\n\nRepeat this file exactly, but rename the class Ledger to Bank.",
     ),
+    "reasoning": (
+        "A tank fills in 6 hours by one pipe and in 9 by another, and a drain empties it in 12. "
+        "How long does it take to fill with all three open? Think step by step.",
+        "Five runners finish a race. Ida beats Jon but not Kai. Lea finishes right after Jon, and "
+        "Max is last. Work out the order, and justify each place.",
+    ),
+    "short": ("Which planet has the shortest year? Answer in one sentence.",),
+    "tool": (
+        f"You can call this tool:\n{TOOL}\n\nReply with JSON calls only. Book the Oak room for 45 "
+        "minutes at 9:30 on 2, 3 and 4 March 2027, for design and sales, with a projector.",
+    ),
+    "long": (f"{LOG}\n\nSummarise this log, and list the days on which a seal was replaced.",),
 }
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+def encode(tokenizer: Any, text: str, **template_kwargs: Any) -> list[int]:
     """`text` as a user's message, if the model has a chat template."""
     if not tokenizer.has_chat_template:
         return tokenizer.encode(text)
     message = {"role": "user", "content": text}
-    return tokenizer.apply_chat_template([message], add_generation_prompt=True)
+    return tokenizer.apply_chat_template([message], add_generation_prompt=True, **template_kwargs)

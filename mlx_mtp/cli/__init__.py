@@ -10,11 +10,16 @@ from typing import NoReturn
 import click
 
 from ..errors import MTPError, first_line
+from .bench import bench
+from .chat import chat
+from .compare import compare
 from .convert import convert
 from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .launch import first_rank_prints, require_distributed
+from .report import report
+from .serve import serve
 from .tune import tune
 from .verify import verify
 
@@ -29,7 +34,7 @@ def cli(context: click.Context) -> None:
     require_distributed(context.invoked_subcommand)
 
 
-for command in (generate, inspect, convert, verify, tune, doctor):
+for command in (generate, chat, serve, inspect, convert, verify, tune, doctor, compare, bench, report):
     cli.add_command(command)
 
 

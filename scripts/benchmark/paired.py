@@ -1,4 +1,4 @@
-"""Interleaved runs, and ratios with a confidence interval."""
+"""Runs that are interleaved within one process, more finely than `mlx_mtp compare` can."""
 
 import random
 import time
@@ -9,8 +9,9 @@ from statistics import geometric_mean
 from typing import Any, TypeVar
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.generate import generation_stream
+
+from mlx_mtp.bench.paired import ratio
 
 TURN = 16  # tokens
 
@@ -53,14 +54,6 @@ def _advance(stream: Iterator[Any], tokens: int) -> float:
         pass
     mx.synchronize(generation_stream)
     return time.perf_counter() - began
-
-
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """The geometric mean of the paired ratios, with its 95% bootstrap interval."""
-    logs = np.log(np.divide(ours, theirs))
-    resampled = np.random.default_rng(0).choice(logs, (2000, len(logs))).mean(axis=1)
-    low, high = np.exp(np.percentile(resampled, [2.5, 97.5]))
-    return f"{np.exp(logs.mean()):.2f}x ({low:.2f}-{high:.2f})"
 
 
 def report(measure: str, ours: Sequence[float], theirs: Sequence[float], unit: str) -> None:

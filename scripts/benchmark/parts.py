@@ -1,24 +1,21 @@
 """Each part of the benchmark prints its rows of a table."""
 
 import logging
-import multiprocessing
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import click
-import mlx.core as mx
 import mlx_lm
 
 import mlx_mtp
+from mlx_mtp.bench.paired import ratio
 from mlx_mtp.bench.prompts import FILE, PROMPTS, encode
 from mlx_mtp.models import Target
 from mlx_mtp.tuning import pass_timer
 
-from .paired import interleave, race, ratio, report
+from .paired import interleave, race, report
 
 TOKENS = 128
 EDIT_TOKENS = 300  # most of the file
@@ -32,28 +29,6 @@ def load(library: Any, folder: Path) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def speed(library: Any, loaded: tuple[Any, Any], text: str, **options: Any) -> float:
-    """Tokens per second from the first token to the last, by one clock for both libraries."""
-    options.setdefault("max_tokens", TOKENS)
-    first = []
-
-    def note(done: int, total: int) -> None:
-        first.append(time.perf_counter())  # the last call comes when the first token is known
-
-    prompt = encode(loaded[1], text)
-    responses = library.stream_generate(*loaded, prompt, prompt_progress_callback=note, **options)
-    return (sum(1 for _ in responses) - 1) / (time.perf_counter() - first[-1])
-
-
-def against_mlx_lm(folders: Folders, rounds: int) -> None:
-    for name, folder in folders.items():
-        ours, theirs = load(mlx_mtp, folder), load(mlx_lm, folder)
-        arms = {depth: partial(speed, mlx_mtp, ours, depth=depth) for depth in (0, "auto")}
-        runs = interleave(arms | {"stock": partial(speed, mlx_lm, theirs)}, PROMPTS["code"][:3], 1)
-        report(f"{name}, kernels alone: depth 0 against mlx-lm", runs[0], runs["stock"], "tokens/s")
-        report(f"{name}, kernels and MTP against mlx-lm", runs["auto"], runs["stock"], "tokens/s")
-
-
 def prefill(folders: Folders, rounds: int) -> None:
     def rate(library: Any, loaded: tuple[Any, Any], ids: list[int]) -> float:
         return next(library.stream_generate(*loaded, ids, max_tokens=1)).prompt_tps
@@ -64,48 +39,12 @@ def prefill(folders: Folders, rounds: int) -> None:
     report("bf16, prefill of 512 tokens against mlx-lm", runs[mlx_mtp], runs[mlx_lm], "tokens/s")
 
 
-def _peak_mb(library_name: str, folder: Path) -> float:
-    library = {"mlx_mtp": mlx_mtp, "mlx_lm": mlx_lm}[library_name]
-    speed(library, load(library, folder), PROMPTS["code"][0])
-    return mx.get_peak_memory() / 1e6
-
-
-def memory(folders: Folders, rounds: int) -> None:
-    for name, folder in folders.items():
-        load(mlx_mtp, folder)  # so that no first-use check runs in the measured process
-        with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
-            ours, theirs = pool.starmap(_peak_mb, [("mlx_mtp", folder), ("mlx_lm", folder)], 1)
-        sides = f"{ours:.0f} against {theirs:.0f} MB"
-        print(f"| {name}, peak memory against mlx-lm | {ours / theirs:.2f}x | {sides} | 1 |")
-
-
 def rows(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
         seconds = pass_timer(Target(load(mlx_mtp, folder)[0]), context=TOKENS)
         arms = {count: lambda _, count=count, f=seconds: 1000 * f(count) for count in (1, 4)}
         runs = interleave(arms, [None], 40 * rounds)
         report(f"{name}, a pass over 4 rows against 1", runs[4], runs[1], "ms")
-
-
-def llama_cpp(folders: Folders, rounds: int) -> None:
-    try:
-        from . import llama_cpp_arm
-    except ImportError:
-        print("| llama.cpp | not run: pip install llama-cpp-python gguf | | |")
-        return
-    ours, path = load(mlx_mtp, folders["bf16"]), folders["4-bit"].with_name("f16.gguf")
-    llama_cpp_arm.write_gguf(folders["bf16"], path)
-    decode = llama_cpp_arm.decoder(path, getattr(ours[0].mtp.kernels, "threads", 4), TOKENS)
-    prompt = encode(ours[1], PROMPTS["code"][0])
-    start = [response.token for response in mlx_mtp.stream_generate(*ours, prompt, 8)]
-    if decode(prompt)[1][:8] != start:
-        raise click.ClickException("llama.cpp's text is not ours, so its GGUF file is wrong")
-    arms = {depth: partial(speed, mlx_mtp, ours, depth=depth) for depth in (0, "auto")}
-    arms["theirs"] = lambda text: decode(encode(ours[1], text))[0]
-    runs = interleave(arms, PROMPTS["code"], rounds)
-    report("16-bit, depth 0 against plain llama.cpp", runs[0], runs["theirs"], "tokens/s")
-    report("16-bit, auto against plain llama.cpp, code", runs["auto"], runs["theirs"], "tokens/s")
-    click.echo(llama_cpp_arm.describe(), err=True)
 
 
 def races(
@@ -127,7 +66,8 @@ def depths(folders: Folders, rounds: int) -> None:
     print("|---|---|---|---|---|---|")
     for name, folder in folders.items():
         loaded = load(mlx_mtp, folder)
-        for kind, texts in PROMPTS.items():
+        for kind in ("code", "prose", "factual", "edit"):
+            texts = PROMPTS[kind]
             if kind == "edit":
                 fixed, count, repeats = (0, 3, 7, 11, 15), EDIT_TOKENS, 1
             else:
@@ -157,11 +97,8 @@ def head_alone(folders: Folders, rounds: int) -> None:
 
 
 PARTS: dict[str, Callable[[Folders, int], None]] = {
-    "mlx-lm": against_mlx_lm,
     "prefill": prefill,
-    "memory": memory,
     "rows": rows,
-    "llama.cpp": llama_cpp,
     "head": head_alone,
     "useless-head": useless_head,
     "depths": depths,

@@ -1,0 +1,34 @@
+"""What every engine is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .child import Child
+
+
+@dataclass(frozen=True)
+class Job:
+    ids: list[int]
+    tokens: int  # exactly so many: end tokens do not end it
+    options: dict[str, Any]  # sampling and cache keywords of `stream_generate`
+
+
+@dataclass
+class Outcome:
+    tokens: list[int]
+    first_seconds: float  # until the first token is known
+    rest_seconds: float  # from then until the last
+    drafted: int = 0
+    accepted: int = 0
+    acceptance: list[tuple[int, int]] = field(default_factory=list)  # by position: kept, drafted
+    mlx_peak_bytes: int = 0
+
+
+class Engine(Protocol):
+    """Making one starts its process and loads the model."""
+
+    child: Child
+    weight_bytes: int
+    notes: list[str]
+
+    def run(self, job: Job) -> Outcome: ...

@@ -1,0 +1,98 @@
+"""llama-server's flags for each setting that is tried, and its names for our sampling values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...presets import Preset
+from .base import Job
+from .llama_build import Build
+
+MTP_DEPTHS = (1, 2, 3, 4)
+# Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
+# left out because it remembers earlier requests, and would copy a repeated run from the last.
+NGRAMS = (("ngram-simple", 12, 48), ("ngram-simple", 3, 6), ("ngram-map-k", 4, 12))
+# The keys of a preset that bear on speed. Others could open a port, or write files.
+PASSED_ON = ["flash-attn", "n-gpu-layers", "n-cpu-moe", "batch-size", "ubatch-size"]
+PASSED_ON += ["cache-type-k", "cache-type-v"]
+
+_NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "xtc_probability": 0.0, "xtc_threshold": 0.1}
+_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def settings(
+    build: Build, has_head: bool, preset: Preset, depths: Sequence[int | str]
+) -> dict[str, list[str]]:
+    """Flags by the setting's name. It has no automatic depth, so `auto` tries several."""
+    found = {"plain": list[str]()} if 0 in depths else {}
+    drafting = [depth for depth in depths if depth != 0]
+    mtp = next(filter(build.knows, ("draft-mtp", "mtp")), None)
+    apart = preset.values.get("spec-draft-model")  # Gemma's head is a file of its own
+    wanted = preset.options.get("drafter")
+    if mtp and wanted != "ngram" and (has_head or (apart and wanted == "mtp")):
+        fixed = {
+            each for depth in drafting for each in (MTP_DEPTHS if depth == "auto" else [depth])
+        }
+        for depth in sorted(fixed):
+            flags = _drafting(build, preset, mtp, depth)
+            found[f"MTP depth {depth}"] = flags + (["--model-draft", apart] if apart else [])
+    elif drafting:
+        for kind, matched, drafted in (entry for entry in NGRAMS if build.knows(entry[0])):
+            size = _either(build, f"--spec-{kind}-size-n", "--spec-ngram-size-n").removesuffix("n")
+            sizes = [f"{size}n", str(matched), f"{size}m", str(drafted)]
+            found[f"{kind} {matched}/{drafted}"] = _drafting(build, preset, kind, drafted) + sizes
+    return found
+
+
+def _drafting(build: Build, preset: Preset, kind: str, depth: int | str) -> list[str]:
+    """The depth and the threshold are always given, since their defaults differ between builds."""
+    return [
+        *("--spec-type", kind),
+        *(_either(build, "--spec-draft-n-max", "--draft-max"), str(depth)),
+        _either(build, "--spec-draft-p-min", "--draft-p-min"),
+        preset.values.get("spec-draft-p-min", "0"),
+    ]
+
+
+def _either(build: Build, flag: str, older: str) -> str:
+    return flag if build.knows(flag) else older
+
+
+def common_flags(build: Build, preset: Preset, context: int, threads: int | None) -> list[str]:
+    flags = ["--ctx-size", str(context), "--parallel", "1"]
+    flags += ["--threads", str(threads)] if threads else []
+    for optional in (["--cache-ram", "0"], ["--offline"], ["--no-webui"]):
+        flags += optional if build.knows(optional[0]) else []
+    for key in PASSED_ON:
+        flags += [f"--{key}", str(preset.values[key]).lower()] if key in preset.values else []
+    return flags
+
+
+def request(job: Job) -> dict[str, Any]:
+    """Every sampling value is sent, since llama.cpp's defaults are not mlx-lm's."""
+    options = job.options
+    body = {name: options.get(name, neutral) for name, neutral in _NEUTRAL.items()} | {
+        "prompt": job.ids,
+        "n_predict": job.tokens,
+        "ignore_eos": True,
+        "cache_prompt": False,
+        "return_tokens": True,
+        # In its own order: ours, with top-p first, would make it sort the whole vocabulary.
+        "samplers": ["penalties", "top_k", "top_p", "min_p", "xtc", "temperature"],
+        "temperature": options.get("temp", 0.0),
+        "min_keep": options.get("min_tokens_to_keep", 0),
+        "seed": options["seed"] % (2**32 - 1),
+        "repeat_penalty": options.get("repetition_penalty") or 1.0,
+        "repeat_last_n": _window(job),
+        "logit_bias": [[t, max(bias, -1e30)] for t, bias in options.get("logit_bias", {}).items()],
+    }
+    body["top_p"] = body["top_p"] or 1.0  # mlx-lm's 0 is no filter
+    body["top_k"] = max(body["top_k"], 0) if body["temperature"] else 1
+    return body
+
+
+def _window(job: Job) -> int:
+    """llama.cpp has one window for all three penalties."""
+    for kind, neutral in (("repetition", 1), ("presence", 0), ("frequency", 0)):
+        if job.options.get(f"{kind}_penalty") not in (None, 0, neutral):
+            return job.options.get(f"{kind}_context_size", 20) or len(job.ids) + job.tokens
+    return 0

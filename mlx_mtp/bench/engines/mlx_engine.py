@@ -1,0 +1,58 @@
+"""mlx_mtp or stock mlx-lm, through the process in `worker`."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ... import device
+from ...errors import MTPError
+from .base import Job, Outcome
+from .child import Child
+
+
+class MlxEngine:
+    """`depth` is None for stock mlx-lm. `loading` holds keywords of the library's `load`."""
+
+    def __init__(
+        self, folder: Path, depth: int | str | None, threads: int | None, loading: dict[str, Any]
+    ) -> None:
+        self._name = "mlx-lm" if depth is None else "mlx_mtp"
+        env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
+        if threads:
+            env |= dict.fromkeys(("MLX_MTP_THREADS", "OMP_NUM_THREADS"), str(threads))
+        setup = json.dumps({"folder": str(folder), "depth": depth, **loading})
+        command = [sys.executable, "-m", f"{__package__}.worker", device.current(), setup]
+        self.child = Child(command, env, talks=True)
+        try:
+            loaded = self._answer()
+        except BaseException:
+            self.child.close()
+            raise
+        self.weight_bytes: int = loaded["weight_bytes"]
+        self.notes: list[str] = loaded["notes"]
+
+    def run(self, job: Job) -> Outcome:
+        outcome = Outcome(**self._ask("run", asdict(job)))
+        return replace(outcome, acceptance=[(kept, made) for kept, made in outcome.acceptance])
+
+    def verify_ms(self) -> list[tuple[int, float]]:
+        """The time of a pass, by its rows."""
+        return [(rows, ms) for rows, ms in self._ask("curve", {})]
+
+    def _ask(self, verb: str, arguments: dict[str, Any]) -> Any:
+        with suppress(BrokenPipeError):  # the missing answer will say why
+            print(json.dumps([verb, arguments]), file=self.child.process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        assert self.child.process.stdout
+        if not (line := self.child.process.stdout.readline()).endswith("\n"):
+            raise self.child.failure(self._name)
+        error, answer = json.loads(line)
+        if error:
+            raise MTPError(error)
+        return answer

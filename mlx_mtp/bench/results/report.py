@@ -1,0 +1,142 @@
+"""A list of rows that shows itself: in a terminal, in Jupyter, as Markdown and as a web page."""
+
+from base64 import b64encode
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import Template
+
+from ...errors import MTPError, require_extra
+from ...files import atomic_path
+from . import tables
+from .blocks import Block, Commands, Heading, Paragraph, as_html, as_markdown
+from .csv_file import read_rows
+from .groups import Group, groups_of
+from .row import Row
+from .verdict import verdict, warnings
+
+LEGEND = (
+    "Speeds are geometric means, with the slowest and fastest run. Ratios are of decoding speed in "
+    "paired runs, with a 95% interval. Peak memory is the whole process's."
+)
+
+
+@dataclass
+class Plot:
+    svg: str
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+class Results(list[Row]):
+    """The rows of a comparison. `str` gives its tables and verdicts as Markdown."""
+
+    def __str__(self) -> str:
+        return as_markdown(_brief(groups_of(self)))
+
+    def _repr_html_(self) -> str:
+        return as_html(_brief(groups_of(self)))
+
+    def plot(self, name: str = "speed", path: str | Path | None = None) -> Plot:
+        """One plot of the first preset's rows. With `path`, it is saved too, as .svg or .png."""
+        require_extra("bench", "matplotlib")
+        from .plots import PLOTS, draw
+
+        if name not in PLOTS:
+            raise MTPError(f"there is no plot {name!r}; use one of {', '.join(PLOTS)}")
+        group = next((group for group in groups_of(self) if group.arms), None)
+        if group is None or (svg := draw(name, group)) is None:
+            raise MTPError(f"the rows have nothing for the {name} plot; run more depths or engines")
+        if path is not None:
+            _write(Path(path), draw(name, group, image_format(path)) or svg)
+        return Plot(svg.decode())
+
+    def save(self, folder: str | Path) -> None:
+        """Write report.md and report.html."""
+        require_extra("bench", "matplotlib")
+        groups = groups_of(self)
+        blocks, legend = _overview(groups), Paragraph(LEGEND, "small")
+        parts = [as_html(blocks)]
+        for group in groups:
+            summary, details = _summary(group), _details(group)
+            blocks += summary + details
+            parts += [as_html(summary), _figures(group), as_html(details)]
+        page = Template(Path(__file__).with_name("page.html").read_text())
+        body = "\n".join([*parts, legend.html()])
+        _write(Path(folder, "report.md"), f"{as_markdown([*blocks, legend])}\n".encode())
+        _write(Path(folder, "report.html"), page.substitute(body=body).encode())
+
+    def by_chip(self) -> str:
+        """A Markdown table: on each machine, whether drafting pays, at what depth and how much."""
+        groups = [group for group in groups_of(self) if group.lead]
+        return tables.by_chip(groups).markdown() if groups else "No file has a run of mlx_mtp."
+
+
+def read_results(*paths: str | Path) -> Results:
+    """The rows of CSV files from `compare` and `bench`. A row in several of them counts once."""
+    rows = dict[tuple[str, str], Row]()
+    for index, path in enumerate(paths):
+        if not (found := read_rows(Path(path))):
+            raise MTPError(f"{path} has no results yet; let 'mlx_mtp compare' or 'bench' run")
+        for row in found:  # two like machines give one batch name, but were not measured together
+            rows.setdefault((row.cell, row.time), replace(row, batch=f"{row.batch}-{index}"))
+    return Results(rows.values())
+
+
+def image_format(path: str | Path) -> str:
+    if (suffix := Path(path).suffix.lower()) not in (".svg", ".png"):
+        raise MTPError(f"a plot cannot be saved as {path}; end its name in .svg or .png")
+    return suffix[1:]
+
+
+def _brief(groups: list[Group]) -> list[Block]:
+    return [block for group in groups for block in _summary(group)] + _overview(groups)
+
+
+def _overview(groups: list[Group]) -> list[Block]:
+    groups = [group for group in groups if group.lead]
+    if len({group.first.batch for group in groups}) > 1:
+        return [Heading("By chip", 2), tables.by_chip(groups)]
+    return [Heading("By preset", 2), tables.by_preset(groups)] if len(groups) > 1 else []
+
+
+def _summary(group: Group) -> list[Block]:
+    first = group.first
+    threads = f"; threads: {first.threads}" * bool(first.threads)
+    prompts, runs = {row.prompt for row in group.rows}, {row.run for row in group.rows}
+    versions = dict.fromkeys(row.version for row in sorted(group.rows, key=lambda row: row.engine))
+    about = (
+        f"{first.options or 'Greedy'}; tokens: {max(row.tokens for row in group.rows)}; "
+        f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
+        f"{first.system}; {'; '.join(versions)}."
+    )
+    return [
+        Heading(f"{first.model} on {first.chip}: {first.preset}", 2),
+        Paragraph(about, "small"),
+        *([tables.by_engine(group)] if group.arms else []),
+        *(Paragraph(note, "warning") for note in warnings(group)),
+        Paragraph(verdict(group), "verdict"),
+    ]
+
+
+def _details(group: Group) -> list[Block]:
+    commands = {row.label: row.command for arm in group.arms.values() for row in arm}
+    blocks: list[Block] = [tables.by_task(group)] if group.lead and len(group.arms) > 1 else []
+    return blocks + [Commands(list(commands.values()))] * bool(commands)
+
+
+def _figures(group: Group) -> str:
+    from .plots import PLOTS, draw
+
+    drawn = {name: svg for name in PLOTS if (svg := draw(name, group))}
+    images = (
+        f'<img alt="{name} plot" src="data:image/svg+xml;base64,{b64encode(svg).decode()}">'
+        for name, svg in drawn.items()
+    )
+    return f'<div class="plots">{"".join(images)}</div>'
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)

@@ -1,0 +1,53 @@
+"""One engine's run of one prompt."""
+
+from dataclasses import dataclass, field
+
+OURS, MLX_LM, LLAMA_CPP = "mlx_mtp", "mlx-lm", "llama.cpp"
+ENGINES = (MLX_LM, OURS, LLAMA_CPP)
+PLAIN, AUTO, DEPTH_0 = "plain", "auto", "depth 0"  # settings
+
+
+@dataclass
+class Row:
+    """The fields are the CSV's columns. A row with an `error` has no measurements."""
+
+    chip: str
+    model: str
+    preset: str
+    engine: str
+    setting: str
+    task: str
+    prompt: str
+    run: int
+    prompt_tokens: int = 0
+    tokens: int = 0
+    decode_tps: float = 0.0
+    prefill_tps: float = 0.0
+    first_token_ms: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    peak_mb: float = 0.0
+    mlx_peak_mb: float = 0.0
+    weights_mb: float = 0.0
+    weights: str = ""
+    error: str = ""
+    acceptance: list[tuple[int, int]] = field(default_factory=list)  # by position: kept, drafted
+    verify_ms: list[tuple[int, float]] = field(default_factory=list)  # by the rows of a pass
+    first_tokens: list[int] = field(default_factory=list)
+    options: str = ""
+    threads: int = 0  # 0 leaves it to each engine
+    system: str = ""
+    version: str = ""
+    command: str = ""
+    notes: list[str] = field(default_factory=list)
+    time: str = ""
+    batch: str = ""  # rows that share it were measured together, and may be paired
+    cell: str = ""  # changes with anything that would change the measurement
+
+    @property
+    def label(self) -> str:
+        return self.engine if self.engine == MLX_LM else f"{self.engine} {self.setting}"
+
+    @property
+    def greedy(self) -> bool:
+        return "temp=" not in self.options

@@ -1,0 +1,46 @@
+"""What a comparison comes to, in words, and what its reader should be warned of."""
+
+from collections import Counter
+
+from .groups import Group, paired
+from .row import LLAMA_CPP, MLX_LM, Row
+
+
+def verdict(group: Group) -> str:
+    lead, theirs = group.lead, group.best(LLAMA_CPP)
+    rivals = {"its own plain decoding": group.plain, MLX_LM: group.best(MLX_LM)}
+    if theirs:
+        best = " at its best" * (len(group.of(LLAMA_CPP)) > 1)
+        rivals[f"{LLAMA_CPP}{best} ({theirs[0].setting})"] = theirs
+    clauses = [_clause(name, lead, arm) for name, arm in rivals.items() if arm is not lead]
+    if not any(clauses):
+        return "Verdict: none, since mlx_mtp and another engine did not both run."
+    return f"Verdict: {lead[0].label} decodes {'; '.join(filter(None, clauses))}."
+
+
+def _clause(name: str, ours: list[Row], theirs: list[Row]) -> str | None:
+    if (gain := paired(ours, theirs)) is None:
+        return None
+    if not gain.decided:
+        return f"within noise of {name}, at {gain.mean:.2f}x (pairs of runs: {gain.pairs})"
+    return f"{'faster' if gain.mean > 1 else 'slower'} than {name}, at {gain.mean:.2f}x"
+
+
+def warnings(group: Group) -> list[str]:
+    notes = list(dict.fromkeys(note for row in group.rows for note in row.notes))
+    failures = Counter((row.label, row.error) for row in group.rows if row.error)
+    notes += [f"{label} failed in {n} of its runs: {why}" for (label, why), n in failures.items()]
+    if _other_model(group):
+        notes.append(
+            "llama.cpp began every greedy reply otherwise than mlx_mtp did; "
+            "check that the GGUF is the same model."
+        )
+    return notes
+
+
+def _other_model(group: Group) -> bool:
+    """Another quantisation parts ways sooner or later, but seldom on each first token."""
+    ours = {row.prompt: row.first_tokens[:1] for row in group.lead}
+    theirs = {row.prompt: row.first_tokens[:1] for row in group.best(LLAMA_CPP)}
+    shared = ours.keys() & theirs.keys()
+    return group.first.greedy and len(shared) > 1 and all(ours[p] != theirs[p] for p in shared)

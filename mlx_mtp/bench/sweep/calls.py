@@ -1,0 +1,125 @@
+"""`compare` and `bench`, which the commands of those names call."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from ...errors import MTPError
+from ...presets import Preset, choose_preset
+from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ..results.csv_file import appending, read_rows
+from ..results.groups import Group, paired
+from ..results.report import Results
+from ..results.row import ENGINES, OURS, Row
+from .matrix import Matrix, chosen_prompts, listed
+from .plan import Cell, plan
+from .runner import run_cells
+
+log = logging.getLogger("mlx_mtp")
+
+CSV_NAME = "results.csv"
+RUNS, FAR_BEHIND = 3, 3.0
+PROMPTS = ("code-1", "factual-1", "prose-1")
+OPTIONS = {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed", "drafter"} - {"xtc_special_tokens"}
+
+
+def compare(
+    model: str | Path,
+    *,
+    gguf: str | Path | None = None,
+    engines: str | Sequence[str] = ENGINES,
+    depths: str | Sequence[int | str] | None = None,
+    prompts: str | Sequence[str | Mapping[str, str]] | Mapping[str, str] = PROMPTS,
+    runs: int | None = None,
+    tokens: int = 64,
+    threads: int | None = None,
+    models_preset: str | Path | None = None,
+    preset: str | None = None,
+    against_greedy: bool = False,
+    llama_server: str | Path | None = None,
+    head: str | Path | None = None,
+    trust_remote_code: bool = False,
+    out: str | Path | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Results:
+    """Time mlx-lm, mlx_mtp and llama.cpp on the same token ids, and return a row for each run.
+
+    The arguments are the flags of `mlx_mtp compare`. `options` are `drafter` and the sampling
+    keywords of `stream_generate`. Files are written only if `out` names a folder.
+    """
+    if unknown := options.keys() - OPTIONS:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    chosen = choose_preset(models_preset, preset)
+    given = {name: value for name, value in options.items() if value is not None}
+    chosen = replace(chosen, options=chosen.options | given)
+    matrix = Matrix(
+        str(model),
+        chosen_prompts(prompts),
+        [_greedy(chosen), chosen] if against_greedy else [chosen],
+        listed("engines", engines),
+        listed("depths", (0, chosen.options.get("depth", 0), "auto") if depths is None else depths),
+        RUNS if runs is None else runs,
+        tokens,
+        threads,
+        gguf and str(gguf),
+        llama_server,
+        head and str(head),
+        trust_remote_code,
+    )
+    cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
+    with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:
+
+        def record(row: Row) -> None:
+            append(row)
+            rows.append(row)
+
+        run_cells(cells, record, progress, lambda cell: runs is None and _far_behind(cell, rows))
+    return _finished(cells, rows, out)
+
+
+def bench(matrix: Matrix, out: Path) -> Results:
+    """Measure the cells that `out` does not yet hold, and those that failed before."""
+    cells, path = plan(matrix), out / CSV_NAME
+    with appending(path) as append:
+        done = {row.cell for row in read_rows(path) if not row.error}
+        due = [cell for cell in cells if cell.row.cell not in done]
+        if len(due) < len(cells):
+            log.info("Resuming: %d of %d runs are in %s", len(cells) - len(due), len(cells), path)
+        if due:
+            run_cells(due, append, progress=True)
+    return _finished(cells, read_rows(path), out)
+
+
+def _greedy(preset: Preset) -> Preset:
+    if not preset.options.get("temp"):
+        raise MTPError("the comparison is greedy already; give --temp with --against-greedy")
+    options = {
+        name: value for name, value in preset.options.items() if name not in SAMPLER_KEYWORDS
+    }
+    return replace(preset, name=f"{preset.name}, greedy", options=options)
+
+
+def _far_behind(cell: Cell, rows: list[Row]) -> bool:
+    """Whether the first run left another engine so far behind that more would only take time."""
+    first = [row for row in rows if row.run == 1 and row.preset == cell.row.preset]
+    if cell.row.run == 1 or cell.row.engine == OURS or not first:
+        return False
+    group = Group(first)
+    gain = paired(group.lead, group.best(cell.row.engine))
+    return gain is not None and gain.low > FAR_BEHIND
+
+
+def _finished(cells: list[Cell], rows: list[Row], out: str | Path | None) -> Results:
+    """The plan's rows in the plan's order. The file may hold those of other plans too."""
+    found = {row.cell: row for row in rows}
+    results = Results(found[cell.row.cell] for cell in cells if cell.row.cell in found)
+    if all(row.error for row in results):
+        raise MTPError(f"every run failed: {results[0].error}")
+    if out:
+        results.save(out)
+    return results

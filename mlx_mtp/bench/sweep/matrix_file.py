@@ -1,0 +1,70 @@
+"""Reads a matrix from YAML. Paths in it are relative to the file."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...errors import MTPError, first_line
+from ...files import read_small_text
+from ...presets import read_presets
+from ..prompts import PROMPTS
+from .matrix import Matrix, chosen_prompts, listed
+
+EXAMPLE = Path(__file__).parents[1] / "example" / "matrix.yml"
+FORMAT_VERSION = "1"
+# Code is trusted from the command line only, and a file that was passed around names no program.
+KEYS = {field.name for field in fields(Matrix)} - {"trust_remote_code", "llama_server"}
+KEYS |= {"version", "models_preset"}
+
+
+def read_matrix(path: Path, default_model: str, overrides: dict[str, Any]) -> Matrix:
+    """`overrides` are the command's flags, which beat the file."""
+    values = _values(path)
+    try:
+        return _matrix(path.parent, {"model": default_model} | values, overrides)
+    except MTPError as error:
+        raise MTPError(f"{path}: {error}") from None
+
+
+def _values(path: Path) -> dict[str, Any]:
+    try:
+        # Every value as text: YAML's own typing would turn the names "no" and "1.10" into others.
+        loaded = yaml.load(read_small_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise MTPError(f"{place} is not YAML ({problem}); see docs/comparing.md") from None
+    if not isinstance(loaded, dict):
+        raise MTPError(f"{path} is not a matrix; write lines such as 'depths: [0, 2, auto]'")
+    values = {key.lower().replace("-", "_"): value for key, value in loaded.items()}
+    if unknown := values.keys() - KEYS:
+        known = ", ".join(sorted(key.replace("_", "-") for key in KEYS))
+        raise MTPError(f"{path} has the unknown key {min(unknown)!r}; use {known}")
+    return values
+
+
+def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> Matrix:
+    for key, value in values.items():
+        if key not in ("presets", "engines", "depths", "prompts") and not isinstance(value, str):
+            raise MTPError(f"{key} has several values; give it one")
+        if key in ("runs", "tokens", "threads") and value.isdecimal():
+            values[key] = int(value[:20])
+        elif key in ("model", "head", "gguf", "models_preset") and (folder / value).exists():
+            values[key] = str(folder / value)
+    if values.pop("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise MTPError(f"its version is not {FORMAT_VERSION}; update mlx_mtp")
+    if "models_preset" in overrides:
+        values.pop("presets", None)  # they are another file's
+    values |= overrides
+    names = listed("presets", values.pop("presets")) if "presets" in values else []
+    if not all(isinstance(name, str) for name in names):
+        raise MTPError("presets is not a list of names; put their settings in an INI file")
+    if file := values.pop("models_preset", None):
+        values["presets"] = list(read_presets(file, names).values())
+    elif names:
+        raise MTPError("no file is given for its presets; add models-preset: FILE")
+    values["prompts"] = chosen_prompts(values.get("prompts", [f"{task}-1" for task in PROMPTS]))
+    return Matrix(**values)

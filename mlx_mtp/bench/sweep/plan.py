@@ -1,0 +1,119 @@
+"""Turns a matrix into cells, each with its job and a blank row."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ... import device, machine
+from ...errors import MTPError
+from ...presets import Preset
+from ...sampling import make_settings
+from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ..engines.base import Job
+from ..results.row import Row
+from .arms import Arm, Arms
+from .matrix import Matrix, Prompt
+from .subject import Subject
+
+log = logging.getLogger("mlx_mtp")
+
+WARM_UP, WARM_UP_TOKENS = "Count from one to ten in Python.", 24
+SPARE_CONTEXT = 64  # for drafts beyond the last token
+MOST_THREADS = 16
+# A sweep sets these itself, so that every engine writes as many tokens at each depth.
+_SWEPT = ("depth", "max_tokens", "stop")
+
+
+@dataclass(eq=False)
+class Cell:
+    arm: Arm
+    job: Job
+    warm_up: Job
+    row: Row
+
+
+def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
+    """Plans of one `occasion` name their cells alike, which lets a sweep resume."""
+    subject = Subject(matrix)
+    matrix = replace(matrix, threads=matrix.threads or _default_threads())
+    options = [_options(preset, subject.vocab_size) for preset in matrix.presets]
+    arms = Arms(matrix, subject)
+    place = {"chip": machine.chip(), "system": machine.system(), "model": subject.name}
+    batch = _name("b", place, subject.files, matrix.head, matrix.tokens, matrix.threads, occasion)
+    shared: dict[str, Any] = place | {"threads": matrix.threads or 0, "batch": batch}
+    cells = []
+    for preset, given in zip(matrix.presets, options, strict=True):
+        jobs = {
+            prompt: _job(subject, preset, prompt, matrix.tokens, given) for prompt in matrix.prompts
+        }
+        tokens = min(matrix.tokens, WARM_UP_TOKENS)
+        warm_up = Job(subject.ids(WARM_UP, preset), tokens, {"seed": 0} | given)
+        needed = max(len(job.ids) + job.tokens for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
+        for arm in arms.of(preset, preset.context_size or needed):
+            for run in range(1, matrix.runs + 1):
+                for prompt, job in jobs.items():
+                    seeded = replace(job, options=given | {"seed": given.get("seed", 0) + run - 1})
+                    row = _blank(arm, prompt, seeded, run, shared)
+                    row.notes, row.options = arms.notes, _described(given)
+                    cells.append(Cell(arm, seeded, warm_up, row))
+    if not cells:
+        raise MTPError("no engine that was asked for can run; add mlx_mtp to the engines")
+    return cells
+
+
+def _job(
+    subject: Subject, preset: Preset, prompt: Prompt, tokens: int, options: dict[str, Any]
+) -> Job:
+    return Job(subject.ids(prompt.text, preset), min(tokens, prompt.most_tokens), options)
+
+
+def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any]) -> Row:
+    row = Row(
+        preset=arm.preset.name,
+        engine=arm.engine,
+        setting=arm.setting,
+        task=prompt.task,
+        prompt=prompt.name,
+        run=run,
+        prompt_tokens=len(job.ids),
+        tokens=job.tokens,
+        weights=arm.weights,
+        version=arm.version,
+        **shared,
+    )
+    row.cell = _name("c", row, job, arm.preset, arm.source)
+    return row
+
+
+def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
+    options = {name: value for name, value in preset.options.items() if name not in _SWEPT}
+    if preset.options.keys() & {"max_tokens", "stop"}:
+        log.warning("[%s]: n-predict and reverse-prompt do not apply to a benchmark", preset.name)
+    sampling = options.keys() & {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed"}
+    make_settings(vocab_size, **{name: options[name] for name in sampling})  # refuses bad values
+    return options
+
+
+def _described(options: dict[str, Any]) -> str:
+    shown = {name: value for name, value in options.items() if (name, value) != ("temp", 0)}
+    return " ".join(f"{name}={value}" for name, value in shown.items() if _matters(name, options))
+
+
+def _matters(name: str, options: dict[str, Any]) -> bool:
+    kind = name.removesuffix("_context_size")
+    return kind == name or bool(options.get(f"{kind}_penalty"))
+
+
+def _default_threads() -> int | None:
+    """On a GPU they only feed the device, and each engine knows best how many it needs."""
+    if device.current() != "cpu":
+        return None
+    given = os.environ.get("MLX_MTP_THREADS", "")
+    return int(given) if given.isdecimal() else min(machine.cores(), MOST_THREADS)
+
+
+def _name(letter: str, *facts: Any) -> str:
+    """It starts with a letter, or a spreadsheet might take it for a number."""
+    return letter + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

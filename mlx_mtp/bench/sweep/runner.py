@@ -1,0 +1,115 @@
+"""Runs cells in an interleaved order, and turns each outcome or failure into a row."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ...errors import MTPError
+from ..engines.base import Engine, Outcome
+from ..engines.mlx_engine import MlxEngine
+from ..results.row import MLX_LM, OURS, Row
+from .arms import Arm
+from .plan import Cell
+from .pool import Pool, memory_budget, shifts
+
+FIRST_TOKENS = 8
+_BAR = "{percentage:3.0f}% {n}/{total} runs, {elapsed} gone, {remaining} left{postfix}"
+
+
+def run_cells(
+    cells: list[Cell],
+    record: Callable[[Row], None],
+    progress: bool,
+    needless: Callable[[Cell], bool] = lambda cell: False,
+) -> None:
+    bar = tqdm(total=len(cells), bar_format=_BAR, smoothing=0, leave=False, disable=not progress)
+    curve = list[tuple[int, float]]()
+    with bar, closing(Pool()) as pool:
+        for shift, planned in _turns(cells):
+            due = [cell for cell in planned if not needless(cell)]
+            bar.total -= len(planned) - len(due)
+            pool.keep_only(shift)
+            # All are loaded first, so that no load comes between the two runs of a pair.
+            for cell in {cell.arm: cell for cell in due}.values():
+                bar.set_postfix_str(f"loading {cell.row.label}")
+                with suppress(MTPError):  # each of its cells will record it
+                    engine = pool.engine(cell.arm, cell.warm_up)
+                    if not curve and cell.arm.engine == OURS and isinstance(engine, MlxEngine):
+                        curve = engine.verify_ms()
+            for cell in due:
+                bar.set_postfix_str(f"{cell.row.label} on {cell.row.prompt}")
+                row = _measured(pool, cell)
+                record(replace(row, verify_ms=curve if row.engine == OURS else []))
+                bar.update()
+
+
+def _turns(cells: list[Cell]) -> Iterator[tuple[list[Arm], list[Cell]]]:
+    """Run by run, each shift's cells: a prompt on every arm in random order, then the next."""
+    draw = random.Random(0)
+    prompts = list(dict.fromkeys(cell.row.prompt for cell in cells))
+    packed = shifts(list(dict.fromkeys(cell.arm for cell in cells)), memory_budget())
+
+    def place(cell: Cell) -> tuple[int, bool, float]:
+        # mlx-lm goes last: on a CPU it takes so long that it would part the others.
+        return prompts.index(cell.row.prompt), cell.arm.engine == MLX_LM, draw.random()
+
+    for run in sorted({cell.row.run for cell in cells}):
+        for shift in packed:
+            yield (
+                shift,
+                sorted((c for c in cells if c.row.run == run and c.arm in shift), key=place),
+            )
+        packed.reverse()  # so that a machine that warms up slows no engine more than another
+
+
+def _measured(pool: Pool, cell: Cell) -> Row:
+    row = replace(cell.row, time=datetime.now(UTC).strftime("UTC %Y-%m-%d %H:%M:%S.%f"))
+    job = cell.job
+    try:
+        if cell.arm.preset.tokens_left(len(job.ids), job.tokens) < job.tokens:
+            raise MTPError("the prompt and the reply do not fit the preset's ctx-size; raise it")
+    except MTPError as error:
+        return replace(row, error=str(error))
+    try:
+        engine = pool.engine(cell.arm, cell.warm_up)
+        with engine.child.watching_memory() as peak:
+            outcome = engine.run(job)
+            resident = peak()
+        if len(outcome.tokens) != job.tokens:
+            raise MTPError(f"it wrote {len(outcome.tokens)} of {job.tokens} tokens; ask for fewer")
+    except MTPError as error:
+        pool.stop(cell.arm)  # its next cell gets a fresh process
+        return replace(row, error=_impersonal(str(error)))
+    return _filled(row, engine, outcome, resident)
+
+
+def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
+    def rate(tokens: int, seconds: float) -> float:
+        return max(round(tokens / max(seconds, 1e-6), 2), 0.01)
+
+    return replace(
+        row,
+        decode_tps=rate(row.tokens - 1, outcome.rest_seconds),
+        prefill_tps=rate(row.prompt_tokens, outcome.first_seconds),
+        first_token_ms=round(1000 * outcome.first_seconds, 2),
+        drafted=outcome.drafted,
+        accepted=outcome.accepted,
+        acceptance=outcome.acceptance,
+        # A GPU's buffers need not count as resident.
+        peak_mb=round(max(resident, outcome.mlx_peak_bytes) / 1e6, 2),
+        mlx_peak_mb=round(outcome.mlx_peak_bytes / 1e6, 2),
+        weights_mb=round(engine.weight_bytes / 1e6, 2),
+        first_tokens=outcome.tokens[:FIRST_TOKENS],
+        command=_impersonal(engine.child.command),
+        notes=[*row.notes, *map(_impersonal, engine.notes)],
+    )
+
+
+def _impersonal(text: str) -> str:
+    """Reports are for pasting in public."""
+    return text.replace(f"{Path.home()}/", "~/")

@@ -1,0 +1,65 @@
+"""The model that a sweep measures, as far as it can be known without loading its weights."""
+
+from functools import cached_property
+from typing import Any
+
+from ...checkpoints import Folder, repo_of
+from ...errors import MTPError, first_line
+from ...presets import Preset
+from ...trunk import load_tokenizer, model_folder
+from ..prompts import encode
+from .matrix import Matrix
+
+SMALL_BYTES = 1_000_000_000
+
+
+class Subject:
+    def __init__(self, matrix: Matrix) -> None:
+        self.folder = model_folder(matrix.model, None, matrix.trust_remote_code).absolute()
+        self.name = repo_of(self.folder) or self.folder.resolve().name
+        self.config = Folder(self.folder).json("config.json")
+        self._text = self.config.get("text_config", self.config)
+        self._tokenizer = load_tokenizer(self.folder, self.config, None, matrix.trust_remote_code)
+
+    @cached_property
+    def files(self) -> list[tuple[str, int, int]]:
+        """The name, size and time of each file of weights."""
+        stats = {file.name: file.stat() for file in sorted(self.folder.glob("*.safetensors"))}
+        return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size, _ in self.files)
+
+    @property
+    def kind(self) -> str:
+        if bits := self.config.get("quantization", {}).get("bits"):
+            return f"{bits}-bit"
+        dtype = self._text.get("dtype") or self._text.get("torch_dtype") or ""
+        return dtype.replace("float", "f")
+
+    @property
+    def vocab_size(self) -> int:
+        return self._text.get("vocab_size") or len(self._tokenizer.get_vocab())
+
+    @property
+    def notes(self) -> list[str]:
+        small = "So small a model says little about a GPU: repeat this with the model you use."
+        return [small] if self.size < SMALL_BYTES else []
+
+    def cache_bytes(self, context: int) -> int:
+        """At most so much for a 16-bit KV cache: hybrid and sliding layers take less."""
+        text: dict[str, Any] = self._text
+        heads = text.get("num_attention_heads") or 32
+        head_size = text.get("head_dim") or text.get("hidden_size", 4096) // heads
+        width = (text.get("num_key_value_heads") or heads) * head_size
+        return 4 * width * text.get("num_hidden_layers", 32) * context
+
+    def ids(self, text: str, preset: Preset) -> list[int]:
+        try:
+            return encode(self._tokenizer, text, **preset.template_kwargs)
+        except Exception as error:  # a template may raise anything
+            raise MTPError(
+                f"the chat template failed ({first_line(error)}); "
+                f"change the template arguments of [{preset.name}]"
+            ) from None

@@ -1,0 +1,30 @@
+"""`mlx_mtp bench`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..bench import require_sweep
+from .options import DEFAULT_MODEL
+from .sweeping import given, output_options, require_no_failures, show, sweep_options
+
+
+@click.command()
+@click.argument("matrix", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@sweep_options
+@click.option("--models-preset", metavar="FILE", help="An INI file of llama.cpp presets.")
+@click.option("--presets", "--preset", metavar="LIST", help="The sections to use. [default: all]")
+@output_options("mlx_mtp-bench")
+def bench(matrix: Path | None, out: Path, plot: Path | None, **flags: Any) -> None:
+    """Sweep presets, engines, depths and prompts. Run it again to resume.
+
+    MATRIX is a YAML file, by default the example. Flags override it.
+    """
+    require_sweep()
+    from ..bench.sweep.calls import bench
+    from ..bench.sweep.matrix_file import EXAMPLE, read_matrix
+
+    results = bench(read_matrix(matrix or EXAMPLE, DEFAULT_MODEL, given(flags)), out)
+    show(str(results), results, out, plot)
+    require_no_failures(results)

@@ -1,0 +1,33 @@
+"""`mlx_mtp compare`."""
+
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import click
+
+from . import options
+from .sweeping import given, output_options, require_no_failures, show, sweep_options
+
+
+@click.command()
+@sweep_options
+@click.option("--prompt", "-p", multiple=True, help="A prompt of your own. May be repeated.")
+@options.preset_options
+@options.drafter_option
+@options.sampling_options
+@click.option("--against-greedy", is_flag=True, help="Pair each sampled run with a greedy one.")
+@output_options("mlx_mtp-compare")
+def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
+    """Time mlx-lm, mlx_mtp and llama.cpp on the same tokens, and give a verdict."""
+    from ..bench import compare
+
+    flags = {"model": options.DEFAULT_MODEL} | given(flags)
+    if not options.was_typed("drafter"):
+        del flags["drafter"]  # or it would beat the preset's
+    if prompt:
+        own = {f"{at}. {shorten(text, 40)}": text for at, text in enumerate(prompt, 1)}
+        flags["prompts"] = [*filter(None, flags.get("prompts", "").split(",")), own]
+    results = compare(**flags)
+    show(str(results), results, flags["out"], plot)
+    require_no_failures(results)

@@ -1,0 +1,71 @@
+"""What `compare`, `bench` and `report` share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import MTPError
+from .options import DEFAULT_MODEL, Decorator, together
+
+if TYPE_CHECKING:
+    from ..bench.results.report import Results
+
+sweep_options = together(
+    click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
+    click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
+    click.option("--gguf", metavar="FILE|REPO[:QUANT]", help="The same model, for llama.cpp."),
+    click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
+    click.option("--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp."),
+    click.option("--depths", metavar="LIST", help="Such as 0,2,auto."),
+    click.option(
+        "--prompts", metavar="LIST", help="Tasks or single prompts, such as code,prose-1."
+    ),
+    click.option("--runs", type=int, help="Repeats of each prompt."),
+    click.option("--tokens", type=int, help="Tokens that each run writes."),
+    click.option("--threads", type=int, help="CPU threads, for every engine."),
+)
+
+
+def _image(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+    """Refused now rather than after the runs."""
+    if path is not None:
+        from ..bench.results.report import image_format
+
+        image_format(path)
+    return path
+
+
+def output_options(folder: str) -> Decorator:
+    return together(
+        click.option(
+            "--out",
+            type=click.Path(file_okay=False, path_type=Path),
+            default=folder,
+            show_default=True,
+            help="The folder for the results.",
+        ),
+        click.option(
+            "--plot",
+            type=click.Path(dir_okay=False, path_type=Path),
+            callback=_image,
+            help="Also save the speed plot, as .svg or .png.",
+        ),
+    )
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def show(text: str, results: "Results", out: Path, plot: Path | None) -> None:
+    click.echo(text)
+    if plot:
+        results.plot("speed", plot)
+    click.echo(f"\nThe report is in {out / 'report.md'} and {out / 'report.html'}", err=True)
+
+
+def require_no_failures(results: "Results") -> None:
+    if failed := sum(bool(row.error) for row in results):
+        raise MTPError(f"{failed} of {len(results)} runs failed; mend the causes above, and rerun")
