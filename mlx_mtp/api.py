@@ -61,6 +61,8 @@ def stream_generate(
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
     options = _options(max_tokens, draft_model, kwargs)
+    if stream is generation_stream and stream.device != mx.default_device():
+        stream = mx.default_stream(mx.default_device())  # the device changed after mlx-lm's import
     with mx.stream(stream):
         target = Target(model)
         ids = _prompt_ids(prompt, tokenizer, target.vocab_size)

@@ -1,5 +1,7 @@
 """Which device MLX runs on. No import of mlx-lm here: it ties its stream to the device then set."""
 
+import os
+
 import mlx.core as mx
 
 from .errors import MTPError
@@ -7,6 +9,15 @@ from .errors import MTPError
 _CURES = {
     "metal": "it needs a Mac with Apple silicon",
     "cuda": 'it needs Linux, an NVIDIA GPU with its driver, and the extra "cuda12" or "cuda13"',
+}
+# MLX reads these when it first needs them. The user's own values stand.
+_CUDA_ENVIRONMENT = {
+    # With TF32, float32 would round otherwise in a pass of several rows than in a pass of one.
+    "MLX_ENABLE_TF32": "0",
+    # Each depth has its own graphs, and MLX raises an error once it has built twice as many in all
+    # as it keeps.
+    "MLX_CUDA_GRAPH_CACHE_SIZE": "2000",
+    "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
 }
 
 
@@ -26,14 +37,17 @@ def use_device(name: str = "auto") -> None:
     if name not in ("auto", "cpu", *_CURES):
         raise MTPError(f"device is {name!r}; use 'auto', 'metal', 'cuda' or 'cpu'")
     found = present()
-    if name not in ("auto", *found):
-        raise MTPError(
-            f"there is no {name} device here, as {_CURES[name]}; use {' or '.join(found)}"
-        )
     if mx.cuda.is_available() and "cuda" not in found:  # that build allocates only through a GPU
         raise MTPError(
             "MLX is installed for CUDA but finds no GPU; check nvidia-smi and "
             'CUDA_VISIBLE_DEVICES, or install the extra "cpu" in a new environment'
         )
+    if name not in ("auto", *found):
+        raise MTPError(
+            f"there is no {name} device here, as {_CURES[name]}; use {' or '.join(found)}"
+        )
     if name not in ("auto", current()):
         mx.set_default_device(mx.Device(mx.cpu if name == "cpu" else mx.gpu))
+    if current() == "cuda":
+        for variable, value in _CUDA_ENVIRONMENT.items():
+            os.environ.setdefault(variable, value)

@@ -15,6 +15,7 @@ from .checkpoints import (
     named_head,
     read_layout,
 )
+from .device import use_device
 from .errors import MTPError
 from .kernels import select_kernels
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
@@ -38,6 +39,7 @@ def load(
     *,
     head: str | Path | None = None,
     kernels: str = "auto",
+    device: str = "auto",
     shard: bool = True,
 ) -> tuple[Any, ...]:
     """Load a model and its tokenizer as `mlx_lm.load` does, and the model's MTP head with them.
@@ -46,11 +48,13 @@ def load(
         head: The head's file, folder or Hub repo. By default it is looked for in and beside the
             checkpoint, then in mlx_mtp's cache, then on the Hub.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
+        device: `"metal"`, `"cuda"` or `"cpu"` becomes MLX's default device, for the whole process.
         shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
 
     Returns:
         `(model, tokenizer)`, and the config too with `return_config`. mlx-lm can use both.
     """
+    use_device(device)
     name, ranks = path_or_hf_repo, launched() if shard else None
     if ranks and adapter_path is not None:
         raise MTPError("adapters cannot be split among ranks; merge them in with mlx_lm.fuse")

@@ -234,7 +234,7 @@ def test_an_unwritable_cache_folder_costs_only_the_memory_of_it(load_on, clock, 
     assert launches_used(backend, load_on(backend))
 
 
-@pytest.mark.skipif(mx.metal.is_available(), reason="test_metal_generation.py covers a Mac")
+@pytest.mark.skipif(mx.metal.is_available(), reason="test_gpu_generation.py covers a Mac")
 def test_this_machines_own_backend_passes_and_nothing_runs_unchecked(folder, clock, caplog):
     clock.update(dict.fromkeys([(n,) for n in range(65)], 0.0001))
     loaded = mlx_mtp.load(folder)

@@ -34,4 +34,4 @@ jobs:
           tests/test_metal_attend.py
           tests/test_metal_gated_delta.py
           tests/test_metal_draft_pick.py
-          tests/test_metal_generation.py
+          tests/test_gpu_generation.py

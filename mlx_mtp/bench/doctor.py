@@ -9,10 +9,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import machine
+from .. import device, machine
 from ..kernels import Kernels, Weight
 from ..kernels.backend import Backend, Case
+from ..kernels.gpu import GpuKernels
 from ..kernels.tuning import Profile
+from ..memory import usable_bytes
 from ..models import Target
 from ..tuning import pass_timer, tuner_of, uses_of
 from .curve import curve_table, measure_curve
@@ -20,19 +22,23 @@ from .forecast import CODE, PROSE, Curve
 from .stand_in import stand_in_model
 
 PACKAGES = ("mlx-mtp", "mlx", "mlx-lm")
+CUDA_BUILDS = ("mlx-cuda-12", "mlx-cuda-13")
 BANDWIDTH_MATRIX = (32768, 8192)  # 512 MiB, which no processor's cache holds
 
 
 def examine(model: nn.Module | None) -> dict[str, Any]:
     """With a model, the verdicts are those for its layers, and a forecast follows."""
+    device.use_device()
     target = Target(model or stand_in_model())
+    on_cuda = device.current() == "cuda"
+    builds = [name for name in CUDA_BUILDS if machine.version(name) != "not installed"]
     report = {
         "chip": machine.chip(),
         "system": machine.system(),
-        "memory_gb": round(machine.memory_bytes() / 2**30, 1),
+        "memory_gb": round((usable_bytes() if on_cuda else machine.memory_bytes()) / 2**30, 1),
         "bandwidth_gb_s": round(_bandwidth(target.kernels) / 1e9, 1),
         "versions": {"python": platform.python_version()}
-        | {p: machine.version(p) for p in PACKAGES},
+        | {p: machine.version(p) for p in (*PACKAGES, *builds)},
         "backend": target.kernels.name,
         "kernels": _kernels(target),
     }
@@ -73,8 +79,8 @@ def _bandwidth(kernels: Kernels) -> float:
     weight = Weight(mx.ones(BANDWIDTH_MATRIX, mx.bfloat16))
     x = mx.ones((1, BANDWIDTH_MATRIX[1]), mx.bfloat16)
     mx.eval(weight.matrix, x)
-    # The model's own backend would send this shape, which was never checked, to stock.
-    kernels = type(kernels)()
+    # This shape was never checked, so it would go to stock. Only on a CPU is that slow.
+    kernels = Kernels() if isinstance(kernels, GpuKernels) else type(kernels)()
     seconds = []
     for _ in range(4):
         began = time.perf_counter()

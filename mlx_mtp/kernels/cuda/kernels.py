@@ -6,7 +6,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ..backend import Case, Launch
-from ..gpu import GpuKernels, grids
+from ..gpu import GpuKernels, grids, row_split
 from ..gpu.linear import Kernel
 from ..gpu.sources import CUDA
 
@@ -24,7 +24,23 @@ class CudaKernels(GpuKernels):
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         outputs, inputs = case.shape[3:5]
         fits = outputs <= _MOST_OUTPUTS and outputs * inputs < _MOST_WEIGHTS
-        return grids.cuda_launches(case.op, outputs) if fits and 0 < case.rows <= 16 else ()
+        taken = fits and 0 < case.rows <= 16
+        return grids.cuda_launches(case.op, outputs, inputs) if taken else ()
 
     def settings(self, case: Case, launch: Launch) -> grids.Settings:
         return grids.cuda_linear(case.shape[:3], case.shape[3], case.rows, launch)
+
+    def attend(
+        self,
+        queries: mx.array,
+        keys: Any,
+        values: Any,
+        cache: Any,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        """A row at a time: for more, MLX has cuDNN plan anew at each length, so in each cycle."""
+        if isinstance(keys, mx.array) and 1 < queries.shape[2] <= min(16, keys.shape[2]):
+            parts = row_split.split(queries, keys, values, mask, 1)
+            return self.attend_in_parts(parts, cache, scale)
+        return super().attend(queries, keys, values, cache, scale, mask)

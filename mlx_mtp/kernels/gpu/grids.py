@@ -14,6 +14,8 @@ Format = tuple[Any, int, int]  # the activations' type, bits (0 if plain) and gr
 _MERGE_WARPS = 8
 # With fewer outputs, a large CUDA GPU has so few blocks that each needs all the warps it can have.
 _WIDE = 8192
+# With fewer inputs, no other variant could gain enough to pay for its compilation.
+_LONG = 2048
 
 
 def _settings(template: dict[str, Any], warps: int, grid: tuple[int, int]) -> Settings:
@@ -34,12 +36,16 @@ def linear(
     return _settings(template | more, warps, (32 * warps, -(-outputs // width)))
 
 
-def cuda_launches(op: str, outputs: int) -> tuple[Launch, ...]:
+def cuda_launches(op: str, outputs: int, inputs: int) -> tuple[Launch, ...]:
     """`(width, steps prefetched, warps)` for a linear kernel. The warps are read at run time."""
     width = 16 if op == "swiglu" else 32
-    warps = (4, 8, 2) if outputs >= _WIDE else (8, 4)
+    # A warp takes up to 128 inputs in a step, and one without a step only takes up room.
+    counts = [n for n in ((4, 8, 2) if outputs >= _WIDE else (8, 4, 2)) if 128 * n <= inputs] or [1]
+    launches = tuple((width, 2, warps) for warps in counts)
+    if inputs < _LONG:
+        return launches
     narrower = ((16, 2, 4), (16, 2, 8)) if op == "matmul" and outputs < _WIDE else ()
-    return *((width, 2, count) for count in warps), (width, 0, warps[0]), *narrower
+    return *launches, (width, 0, counts[0]), *narrower
 
 
 def cuda_linear(format: Format, outputs: int, rows: int, launch: Launch) -> Settings:

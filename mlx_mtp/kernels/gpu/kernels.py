@@ -10,6 +10,7 @@ from ..operands import DeltaRows, Norm, PickRule, Weight
 from . import delta, draft, linear
 from .grids import Settings
 from .linear import Kernel
+from .row_split import Part
 from .sources import Sources
 
 
@@ -68,6 +69,12 @@ class GpuKernels(Backend):
             return super().swiglu(x, gate, up)
         weights = *linear.buffers(gate), *linear.buffers(up)
         return linear.run(self._swiglu, self.settings(case, launch), x, *weights)
+
+    def attend_in_parts(self, parts: list[Part], cache: Any, scale: float) -> mx.array:
+        """Stock attention, in a call for each part of the rows."""
+        stock = super().attend
+        outputs = [stock(q, k, v, cache, scale, mask) for q, k, v, mask in parts]
+        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
 
     def gated_delta(
         self,

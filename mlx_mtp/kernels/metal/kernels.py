@@ -49,7 +49,5 @@ class MetalKernels(GpuKernels):
         if (launch := self.choose(case)) is not None:
             causal = mask is not None
             return attention.run(self._attend, case, launch, queries, cache, scale, causal)
-        stock = super().attend
         parts = stock_attention.parts(queries, keys, values, mask)
-        outputs = [stock(q, k, v, cache, scale, m) for q, k, v, m in parts]
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
+        return self.attend_in_parts(parts, cache, scale)

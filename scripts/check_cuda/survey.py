@@ -1,0 +1,108 @@
+"""Checks every launch setting of every kernel, then times them against each other."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import card, workloads
+from .card import grids
+from .targets import Cost, Layer, Model
+from .workloads import Launch, Matrix, Trial, normal
+
+CHECKED_ROWS = (1, 3, 4, 8, 13)
+TIMED_ROWS = (1, 4, 8, 16)
+SHORTEST_CHAIN = 16
+
+
+class Survey:
+    def __init__(self, bits: int, timed: bool) -> None:
+        self.bits, self.timed = bits, timed
+        self.wrong: list[str] = []
+
+    def linear(self, layer: Layer) -> Cost | None:
+        """The cost with the fastest settings, which `mlx_mtp tune` would find."""
+        print(f"\n{layer.name}: {layer.op}, {layer.outputs} x {layer.inputs}, {layer.count} a pass")
+        launches = grids.cuda_launches(layer.op, layer.outputs, layer.inputs)
+        sets = self._matrices(layer)
+        xs = {rows: normal(rows, layer.inputs) for rows in (*CHECKED_ROWS, *TIMED_ROWS)}
+
+        def trial(copy: int, rows: int, launch: Launch) -> Trial:
+            return workloads.linear(sets[copy], xs[rows], launch)
+
+        self._check(layer.name, trial, CHECKED_ROWS, launches)
+        if not self.timed:
+            return None
+        # Gate and up are one product for cuBLAS, and it is spared the SiLU.
+        dense = [normal(len(one) * layer.outputs, layer.inputs) for one in sets]
+        cublas = [functools.partial(torch.nn.functional.linear, xs[4], w) for w in dense]
+        times = self._time(trial, len(sets), TIMED_ROWS, launches, cublas=cublas)
+        print(f"  cuBLAS in bfloat16, 4 rows: {times['cublas'] * 1e6:.1f} us")
+        one, four = (min(times[rows, launch] for launch in launches) for rows in (1, 4))
+        return Cost(sum(matrix.size for matrix in sets[0]), one, four, times["cublas"])
+
+    def draft_pick(self, layer: Layer) -> None:
+        print(f"\ndraft_pick, {layer.outputs} x {layer.inputs}")
+        launches = grids.cuda_launches("draft_pick", layer.outputs, layer.inputs)
+        sets, x = self._matrices(layer), normal(1, layer.inputs)
+
+        def trial(copy: int, temp: float, launch: Launch) -> Trial:
+            return workloads.draft_pick(sets[copy][0], x, temp, launch)
+
+        self._check("draft_pick", trial, (0.0, 1.0), launches, "temp")
+        if self.timed:
+            self._time(trial, len(sets), (0.0, 1.0), launches, "temp")
+
+    def gated_delta(self, model: Model) -> None:
+        _, heads, size = model.delta_heads
+        print(f"\ngated_delta, {heads} heads of {size} x {size}")
+        launches = grids.delta_launches(size)
+
+        def trial(copy: int, rows: int, launch: Launch) -> Trial:
+            return workloads.gated_delta(model.delta_heads, rows, launch)
+
+        self._check("gated_delta", trial, CHECKED_ROWS, launches)
+        if self.timed:
+            self._time(trial, card.copies_beyond_cache(8 * heads * size**2), TIMED_ROWS, launches)
+
+    def _matrices(self, layer: Layer) -> list[list[Matrix]]:
+        def one() -> list[Matrix]:
+            count = 2 if layer.op == "swiglu" else 1
+            return [Matrix(layer.outputs, layer.inputs, self.bits) for _ in range(count)]
+
+        first = one()
+        copies = card.copies_beyond_cache(sum(matrix.size for matrix in first)) if self.timed else 1
+        return [first, *(one() for _ in range(copies - 1))]
+
+    def _check(
+        self,
+        name: str,
+        trial: Callable[..., Trial],
+        values: Sequence[Any],
+        launches: Sequence[Launch],
+        label: str = "rows",
+    ) -> None:
+        cases = [(value, launch) for value in values for launch in launches]
+        wrong = [case for case in cases if not trial(0, *case).passes()]
+        self.wrong += [f"{name}, {label} {value}, launch {launch}" for value, launch in wrong]
+        print(f"  {len(cases) - len(wrong)} of {len(cases)} checks pass", flush=True)
+
+    def _time(
+        self,
+        trial: Callable[..., Trial],
+        copies: int,
+        values: Sequence[Any],
+        launches: Sequence[Launch],
+        label: str = "rows",
+        **rivals: list[card.Step],
+    ) -> dict[Any, float]:
+        cases = [(value, launch) for value in values for launch in launches]
+        chains = {case: [trial(copy, *case).run for copy in range(copies)] for case in cases}
+        repeats = -(-SHORTEST_CHAIN // copies)
+        times = card.seconds({key: steps * repeats for key, steps in (chains | rivals).items()})
+        print(f"  {'us, by launch':<14}" + "".join(f"{f'{label} {v}':>10}" for v in values))
+        for launch in launches:
+            cells = "".join(f"{times[value, launch] * 1e6:10.1f}" for value in values)
+            print(f"  {launch!s:<14}{cells}", flush=True)
+        return times
