@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import MTPError
-from .options import DEFAULT_MODEL, Decorator, together
+from .options import Decorator, checkpoint_options, together
 
 if TYPE_CHECKING:
     from ..bench.results.report import Results
 
 sweep_options = together(
-    click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
-    click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
-    click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
+    checkpoint_options,
     click.option("--gguf", metavar="FILE|REPO[:QUANT]", help="The same model, for llama.cpp."),
     click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
     click.option("--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp."),

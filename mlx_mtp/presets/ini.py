@@ -12,6 +12,7 @@ UNNAMED = "default"  # llama.cpp's name for the keys before the first section
 
 _SECTION = re.compile(r"\[\s*([^]]*?)\s*\]\s*(?:[;#].*)?")
 _ENTRY = re.compile(r"-{0,2}([A-Za-z_][\w.-]*)\s*=\s*(.*)")
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"([,;\t]?)')
 # Up to a comment, which cannot start inside quotes: JSON values have "#" and ";" there.
 _VALUE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^;#])*')
 
@@ -45,8 +46,9 @@ def read_sections(path: Path) -> dict[str, list[Entry]]:
 def _as_typed(line: str) -> str:
     """A spreadsheet pads rows with empty cells, and quotes the cells that hold quotes."""
     line = line.strip().rstrip(",;\t ")
-    if line.startswith('"') and len(line) < csv.field_size_limit():
-        return ",".join(next(csv.reader([line]))).strip()
+    if len(line) < csv.field_size_limit() and (cell := _QUOTED_CELL.match(line)):
+        delimiter = cell[1] or ","
+        return delimiter.join(next(csv.reader([line], delimiter=delimiter))).strip()
     return line
 
 

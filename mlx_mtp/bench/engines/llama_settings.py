@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ... import device
 from ...presets import Preset
 from .base import Job
 from .llama_build import Build
@@ -60,8 +61,9 @@ def _either(build: Build, flag: str, older: str) -> str:
 def common_flags(build: Build, preset: Preset, context: int, threads: int | None) -> list[str]:
     flags = ["--ctx-size", str(context), "--parallel", "1"]
     flags += ["--threads", str(threads)] if threads else []
-    for optional in (["--cache-ram", "0"], ["--offline"], ["--no-webui"]):
-        flags += optional if build.knows(optional[0]) else []
+    optional = [["--cache-ram", "0"], ["--offline"], ["--no-webui"]]
+    optional += [["--device", "none"]] if device.current() == "cpu" else []
+    flags += [word for words in optional if build.knows(words[0]) for word in words]
     for key in PASSED_ON:
         flags += [f"--{key}", str(preset.values[key]).lower()] if key in preset.values else []
     return flags

@@ -40,10 +40,12 @@ class Worker:
 
     def facts(self) -> dict[str, Any]:
         size, notes = weight_bytes(self.model), []
-        if self.depth is not None and self.model.mtp.head is not None:
-            size += weight_bytes(self.model.mtp.head)
-        elif self.depth:
-            notes.append(f"mlx_mtp drafted by n-grams only: {self.model.mtp.why_no_head}.")
+        if ours := getattr(self.model, "mtp", None):
+            size += 0 if ours.head is None else weight_bytes(ours.head)
+            if self.depth and ours.head is None:
+                notes.append(f"mlx_mtp drafted by n-grams only: {ours.why_no_head}.")
+            if ours.kernels.name == "stock":
+                notes.append("mlx_mtp ran without its kernels; 'mlx_mtp doctor' says why.")
         return {"weight_bytes": size, "notes": notes}
 
     def run(self, ids: list[int], tokens: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class _Header(NamedTuple):
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Where a cell was measured again, as after a failure, its last row counts."""
+    """Where a run was made again, after a failure or a change, its last row counts."""
     lines = _lines(path)
     header = _header(path, lines)
     rows = {}
@@ -40,7 +40,7 @@ def read_rows(path: Path) -> list[Row]:
         version = cells.get("format", "").lower()
         if version == FORMAT:
             row = _row(f"{path}, line {number}", cells)
-            rows[row.batch, row.cell] = row
+            rows[row.batch, row.preset, row.options, row.label, row.prompt, row.run] = row
         elif re.fullmatch(r"v\d+", version):
             raise MTPError(f"{path} has format {version}, not {FORMAT}; update mlx_mtp")
         elif any(cells.values()) and version != "format":

@@ -69,7 +69,7 @@ class Group:
 
 
 def groups_of(rows: Iterable[Row]) -> list[Group]:
-    return [Group(group) for group in grouped(rows, lambda r: (r.batch, r.preset)).values()]
+    return list(map(Group, grouped(rows, lambda r: (r.batch, r.preset, r.options)).values()))
 
 
 def _place(row: Row) -> tuple[int, bool, bool, str]:

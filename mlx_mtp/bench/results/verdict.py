@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .groups import Group, paired
+from .groups import Group, grouped, paired
 from .row import LLAMA_CPP, MLX_LM, Row
 
 
@@ -30,6 +30,12 @@ def warnings(group: Group) -> list[str]:
     notes = list(dict.fromkeys(note for row in group.rows for note in row.notes))
     failures = Counter((row.label, row.error) for row in group.rows if row.error)
     notes += [f"{label} failed in {n} of its runs: {why}" for (label, why), n in failures.items()]
+    runs = grouped(group.rows, lambda row: row.engine)
+    once = [engine for engine, rows in runs.items() if all(row.run == 1 for row in rows)]
+    if 0 < len(once) < len(runs):
+        notes.append(
+            f"{' and '.join(once)} ran each prompt only once; --runs repeats every engine."
+        )
     if _other_model(group):
         notes.append(
             "llama.cpp began every greedy reply otherwise than mlx_mtp did; "

@@ -1,0 +1,282 @@
+"""`compare` and `bench`, with real engines. A Python engine takes seconds to start, so few do."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import mlx_lm
+import nbformat
+import numpy as np
+import psutil
+import pytest
+import tiny
+from command import mlx_mtp
+from nbclient import NotebookClient
+
+from mlx_mtp import MTPError
+from mlx_mtp.bench import compare, read_results
+from mlx_mtp.bench.engines.base import Job
+from mlx_mtp.bench.engines.gguf_files import find_gguf, read_gguf
+from mlx_mtp.bench.engines.llama_build import Build, find_build
+from mlx_mtp.bench.engines.llama_engine import LlamaEngine
+from mlx_mtp.bench.engines.llama_settings import request, settings
+from mlx_mtp.bench.prompts import PROMPTS, encode
+from mlx_mtp.bench.sweep import runner
+from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
+from mlx_mtp.presets import Preset
+
+ROOT = Path(__file__).parents[1]
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
+LLAMA_ONLY = {"engines": "llama.cpp", "tokens": 8, "threads": 1, "progress": False}
+MATRIX = """Models-Preset: presets.ini
+engines: llama.cpp
+depths: [0]
+prompts: [short, {"=mine": "Sphinx, of quartz"}]
+tokens: 8
+threads: 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_child_is_left(monkeypatch, tmp_path):
+    monkeypatch.setattr("mlx_mtp.bench.engines.gguf_writer.cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+def greedy(folder, text):
+    model, tokenizer = mlx_lm.load(str(folder))
+    return [r.token for r in mlx_lm.stream_generate(model, tokenizer, encode(tokenizer, text), 8)]
+
+
+@needs_llama_cpp
+def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path):
+    (ini := tmp_path / "a.ini").write_text("repeat-penalty = 3\npresence-penalty = 1\ntemp = 5")
+    flags = (
+        "--models-preset",
+        ini,
+        "--temp",
+        0,
+        "--prompts",
+        "code-1",
+        "-p",
+        "Sphinx",
+        "--depths",
+        2,
+    )
+    flags += "--tokens", 12, "--runs", 2, "--threads", 1, "--plot", tmp_path / "speed.svg"
+    result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
+    assert result.status == 0, result.err
+    rows = read_results(tmp_path / "results.csv")
+    labels = {row.label for row in rows}
+    assert {"mlx-lm", "mlx_mtp depth 2", "llama.cpp ngram-simple 3/6"} <= labels
+    assert all(f"| {label} " in result.out for label in labels)
+    assert "Verdict: mlx_mtp depth 2 decodes" in result.out and "little about a GPU" in result.out
+
+    texts = {(row.prompt, *row.first_tokens) for row in rows}
+    assert len(texts) == 2 and ("1. Sphinx", *greedy(llama_folder, "Sphinx")) not in texts
+    turns = [(row.run, row.prompt) for row in rows]
+    assert turns == [turn for turn in dict.fromkeys(turns) for _ in labels] and len(set(turns)) == 4
+    for row in rows:
+        assert row.peak_mb > row.weights_mb > 0 and row.tokens == 12
+        assert row.engine != "mlx_mtp" or (row.drafted and len(row.acceptance) == 2)
+        assert row.engine != "llama.cpp" or "--host 127.0.0.1" in row.command
+    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    assert "mlx_mtp depth 2" in (tmp_path / "speed.svg").read_text()
+
+
+@needs_llama_cpp
+def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
+    options = {"prompts": "short", "depths": 0, "runs": 1, **LLAMA_ONLY}
+    plain, sampled = compare(llama_folder, temp=5.0, against_greedy=True, **options)
+    assert plain.first_tokens == greedy(llama_folder, PROMPTS["short"][0]) != sampled.first_tokens
+
+    small = tiny.convert(llama_folder, tmp_path / "small", bits=4, head=False)
+    (row,) = compare(small, **options)
+    assert row.weights == "Q4_0" and row.first_tokens[0] == greedy(small, PROMPTS["short"][0])[0]
+    assert row.weights_mb == pytest.approx(plain.weights_mb * 4.5 / 32, abs=0.01)
+
+
+@needs_llama_cpp
+def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypatch):
+    presets = "[fits]\nctk = q8_0\nctv = q8_0\n[tight]\nc = 64\n[broken]\nflash-attn = perhaps"
+    (tmp_path / "presets.ini").write_text(presets)
+    (matrix := tmp_path / "matrix.yml").write_text(MATRIX)
+    command = "bench", matrix, "--model", llama_folder, "--out", tmp_path, "--runs"
+    measured, measure = [], runner._measured
+
+    def watched(pool, cell):
+        measured.append(cell.row)
+        if len(measured) == 7:
+            raise KeyboardInterrupt
+        return measure(pool, cell)
+
+    monkeypatch.setattr(runner, "_measured", watched)
+    assert mlx_mtp(*command, 2).status == 130
+    first = read_results(tmp_path / "results.csv")
+    errors = {(row.preset, row.task): row.error for row in first if row.error}
+    assert len(first) == 6 and len(errors) == 3 and "ctx-size" in errors["tight", "short"]
+    assert "perhaps" in errors["broken", "=mine"]
+
+    # With no memory to spare, it loads one engine at a time.
+    monkeypatch.setattr(runner, "memory_budget", lambda: 0)
+    result = mlx_mtp(*command, 2)
+    assert "Resuming: 3 of 12" in result.err and "6 of 12 runs failed" in result.err
+    rows = read_results(tmp_path / "results.csv")
+    assert len(rows) == 12 and len(measured) == 7 + 9
+    assert all(row in rows for row in first if not row.error)
+    assert any("--cache-type-k q8_0" in row.command for row in rows)
+
+
+@needs_llama_cpp
+def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
+    compare(llama_folder, prompts="short", depths=0, runs=1, **LLAMA_ONLY)
+    model = read_gguf(next(tmp_path.rglob("*.gguf")))
+    engine = LlamaEngine(find_build(None), model, ["--alias", "draft-mtp", "--threads", "1"])
+    try:
+        with pytest.raises(MTPError, match="no MTP drafts"):
+            engine.run(Job(tiny.PROMPT, 8, {"seed": 0}))
+    finally:
+        engine.child.close()
+
+
+def test_the_notebook_runs(llama_folder, monkeypatch, tmp_path):
+    notebook = nbformat.read(ROOT / "docs/tour.ipynb", 4)
+    at = next(i for i, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", []))
+    small = f"MODEL, TOKENS, DEPTHS, RUNS = {str(llama_folder)!r}, 12, [0, 2], 1"
+    lighter = "import sys; sys.modules['torch'] = None"  # spares seconds of imports
+    notebook.cells.insert(at + 1, nbformat.v4.new_code_cell(f"{small}\n{lighter}"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))  # and so no llama-server
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    NotebookClient(notebook).execute()
+    shown = "".join(str(out.get("data")) for c in notebook.cells for out in c.get("outputs", []))
+    for part in ("<mark>", "<th>Drafts", "<td>mlx_mtp depth 2", "<svg", "brew install llama.cpp"):
+        assert part in shown, part
+
+
+def test_a_child_dies_with_a_parent_that_is_killed():
+    script = """from mlx_mtp.bench.engines.child import Child
+child = Child(["/bin/sleep", "60"], {})
+print(child.process.pid, flush=True)
+input()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.send_signal(signal.SIGKILL)
+    _, alive = psutil.wait_procs([child], 3)
+    assert not alive or child.status() == psutil.STATUS_ZOMBIE
+
+
+def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", usage=""):
+    return Build(Path("llama-server"), usage, number, "abc", features, devices)
+
+
+@pytest.mark.parametrize(
+    "device, changes, warning",
+    [
+        ("cpu", {"number": 9222}, None),
+        ("metal", {}, None),
+        ("cpu", {"features": "CPU : SSE3 = 1 | AVX = 0 |"}, "no wide vector"),
+        ("metal", {"devices": "BLAS: Accelerate"}, "does not use Metal"),
+        ("cuda", {"devices": ""}, "does not use the GPU"),
+        ("metal", {"number": 11404}, "is older than b11476"),
+        ("metal", {"number": None}, "no build number"),
+    ],
+)
+def test_a_handicapped_build_is_named(device, changes, warning):
+    notes = build(**changes).handicaps(device)
+    assert [warning in note for note in notes] == [True] * bool(warning)
+
+
+def test_a_head_gets_mtp_under_the_builds_own_names():
+    new = build(usage="--spec-type none,draft-mtp --spec-draft-n-max N --spec-draft-p-min P")
+    found = settings(new, True, Preset(), [0, 6, "auto"])
+    assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in (1, 2, 3, 4, 6))]
+    assert found["MTP depth 6"][1::2] == ["draft-mtp", "6", "0"]
+    old = settings(build(usage="--spec-type [none|mtp] --draft-max N"), True, Preset(), [2])
+    assert " ".join(old["MTP depth 2"]) == "--spec-type mtp --draft-max 2 --draft-p-min 0"
+
+
+def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
+    body = request(Job([1], 9, {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}))
+    assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
+
+
+def write_part(path, tensor):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor(tensor, np.zeros((2, 32), np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path):
+    write_part(tmp_path / "m-Q4_K_M-00001-of-00002.gguf", "output.weight")
+    write_part(tmp_path / "m-Q4_K_M-00002-of-00002.gguf", "blk.2.nextn.eh_proj.weight")
+    write_part(tmp_path / "m-Q8_0.gguf", "output.weight")
+    write_part(tmp_path / "mmproj-Q8_0.gguf", "output.weight")
+    hub.repos["some/gguf"] = tmp_path
+    split, other = read_gguf(find_gguf("some/gguf")), read_gguf(find_gguf("some/gguf:q8_0"))
+    assert (split.size, split.has_head, split.kind) == (256, True, "F16")
+    assert (other.path.name, other.has_head) == ("m-Q8_0.gguf", False)
+    with pytest.raises(MTPError, match=r"no single Q2_K GGUF.*m-Q8_0\.gguf"):
+        find_gguf("some/gguf:Q2_K")
+    (cut := tmp_path / "cut.gguf").write_bytes(other.path.read_bytes()[:-9])
+    with pytest.raises(MTPError, match="not a whole GGUF"):
+        read_gguf(cut)
+
+
+def test_the_example_has_four_presets_and_every_task():
+    matrix = read_matrix(EXAMPLE, "model", {})
+    coder, wide, _, instruct = matrix.presets
+    assert wide.options == coder.options | {"kv_bits": 8, "quantized_kv_start": 0}
+    assert wide.context_size == 2 * coder.context_size
+    assert instruct.template_kwargs == {"enable_thinking": False}
+    assert {prompt.task for prompt in matrix.prompts} == set(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "text, cause, cure",
+    [
+        ("depths: [0, 99]", "depth is 99", "0 to 15"),
+        ("depht: 1", "unknown key 'depht'", "depths"),
+        ("runs: 0", "runs is 0", "from 1"),
+        ("runs: [1]", "several values", "one"),
+        ("engines: [vllm]", "no engine 'vllm'", "llama.cpp"),
+        ("prompts: code-9", "no prompt 'code-9'", "code"),
+        ("presets: [a]", "no file", "models-preset"),
+        ("version: 2", "version", "update"),
+        ("a: 1\n\tb: 2", "line 2 is not YAML", "comparing.md"),
+        ("- " * 999, "is not YAML", "comparing.md"),
+        ("", "not a matrix", "depths"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_matrix_is_refused(tmp_path, text, cause, cure):
+    (path := tmp_path / "matrix.yml").write_text(text)
+    mlx_mtp("bench", path, "--out", tmp_path / "out").assert_refused(cause, cure)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, cause, cure",
+    [
+        (["--top-p", "2"], "top_p is 2.0", "0 to 1"),
+        (["--against-greedy"], "greedy already", "--temp"),
+        (["--llama-server", "/bin/echo"], "does not answer as llama-server", "brew install"),
+        (["--llama-server", "nowhere"], "not a program", "path"),
+        (["--plot", "a.gif"], "a.gif", ".svg"),
+        (["--prompt", " "], "no text", "give"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_run(llama_folder, tmp_path, flags, cause, cure):
+    result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
+    result.assert_refused(cause, cure)

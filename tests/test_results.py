@@ -1,0 +1,176 @@
+"""The results file, and the reports that are made of it."""
+
+import csv
+import io
+import re
+from base64 import b64decode
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from command import mlx_mtp
+
+from mlx_mtp import MTPError, stream_generate
+from mlx_mtp.bench import read_results
+from mlx_mtp.bench.results.csv_file import appending, read_rows
+from mlx_mtp.bench.results.report import Results
+from mlx_mtp.bench.results.row import Row
+
+HOSTILE = '=1+1 <script>alert("é")</script> | $\\frac$ [a](b), ;'
+SPEEDS = {"mlx_mtp depth 0": 40, "mlx_mtp depth 2": 60, "mlx_mtp depth 10": 50, "mlx_mtp auto": 58}
+
+
+def rows_of(speeds, runs=6, wobble=0.0, **fields):
+    """On a machine that doubles its speed over the runs. `wobble` is noise in auto alone."""
+    rows = []
+    for label, speed in speeds.items():
+        for run in range(1, runs + 1):
+            noise = 1 + wobble * (-1) ** run * (label == "mlx_mtp auto")
+            tps = round(speed * (1 + run / runs) * noise, 2)
+            row = Row(
+                "M1", "m", "p", *label.split(" ", 1), "code", "code-1", run, 40, 64, tps, 1234.5
+            )
+            more = {"acceptance": [(3, 4)], "verify_ms": [(1, 9.5), (2, 11.0)], "notes": ["A, b."]}
+            rows.append(replace(row, cell=f"c{len(rows)}{fields.get('chip', '')}", **more | fields))
+    return rows
+
+
+def written(path, rows):
+    with appending(path) as append:
+        for row in rows:
+            append(row)
+    return path
+
+
+@pytest.mark.parametrize(
+    "theirs, runs, wobble, words",
+    [
+        ((40, 50), 6, 0, "faster than llama.cpp at its best (MTP depth 2), at 1.16x"),
+        ((80, 50), 6, 0, "slower than llama.cpp at its best (plain), at 0.73x"),
+        ((40, 56), 6, 0.2, "within noise of llama.cpp at its best (MTP depth 2)"),
+        ((40, 50), 2, 0, "within noise of llama.cpp"),
+        ((10, 20), 2, 0, "faster than llama.cpp"),
+    ],
+)
+def test_the_verdict_is_against_their_best_and_admits_loss_and_noise(theirs, runs, wobble, words):
+    speeds = SPEEDS | dict(zip(["llama.cpp plain", "llama.cpp MTP depth 2"], theirs, strict=True))
+    assert words in str(Results(rows_of(speeds, runs, wobble))).partition("Verdict:")[2]
+
+
+def test_a_ratio_uses_only_the_runs_that_both_sides_made():
+    rows = rows_of({"mlx_mtp auto": 60, "mlx-lm plain": 6})[:7]
+    assert "faster than mlx-lm, at 10.00x" in str(Results(rows))
+
+
+def test_a_gguf_of_another_model_is_noticed():
+    rows = rows_of({"mlx_mtp auto": 1, "llama.cpp plain": 1}, 2, first_tokens=[1])
+    rows = [replace(row, prompt=f"code-{row.run}") for row in rows]
+    assert "same model" not in str(Results(rows))
+    rows[2:] = [replace(row, first_tokens=[2]) for row in rows[2:]]
+    assert "check that the GGUF is the same model" in str(Results(rows))
+
+
+def test_report_merges_machines_by_chip(tmp_path):
+    gains = written(tmp_path / "a.csv", rows_of(SPEEDS, chip="M5"))
+    loses = written(tmp_path / "b.csv", rows_of(SPEEDS | {"mlx_mtp depth 0": 75}, chip="M1 Ultra"))
+    plot = tmp_path / "speed.png"
+    result = mlx_mtp("report", gains, loses, gains, "--out", tmp_path / "out", "--plot", plot)
+    table = [re.split(r" *\| *", line) for line in result.out.splitlines()[2:]]
+    assert [(row[1], *row[5:8]) for row in table] == [
+        ("M1 Ultra", "off", "0", "0.80x (0.80-0.80)"),
+        ("M5", "on", "2", "1.50x (1.50-1.50)"),
+    ]
+    assert result.out in (tmp_path / "out/report.md").read_text()
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_names_stay_text(tmp_path):
+    names = dict.fromkeys(("chip", "model", "preset", "task", "prompt", "command"), HOSTILE)
+    path = written(tmp_path / "a.csv", rows_of(SPEEDS, 2, **names, notes=[HOSTILE]))
+    cells = [cell for row in csv.reader(path.read_text().splitlines()) for cell in row]
+    assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
+    results = read_results(path)
+    assert results[0].prompt == HOSTILE
+    results.save(tmp_path)
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed((tmp_path / "report.html").read_text() + results._repr_html_())
+    assert HOSTILE in texts and not {"script", "a", "link"} & {tag for tag, _ in tags}
+    sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
+    plots = [b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources]
+    assert len(plots) == 5 and HOSTILE in "".join(ElementTree.fromstring(plots[1]).itertext())
+    prose = re.sub(r"(?m)^    .*|\\.", "", (tmp_path / "report.md").read_text())
+    assert not re.search(r"[<$\[]", prose)
+
+
+def as_a_spreadsheet_saves(text, delimiter, point):
+    def cell(value):
+        number = re.fullmatch(r"\d+\.\d+", value)
+        return f"{float(value):g}".replace(".", point) if number else value
+
+    header, *rows = csv.reader(text.splitlines())
+    rows = [[name.upper() for name in header], *(list(map(cell, row)) for row in rows)]
+    rows = [["My results"], [], *(["mine", *reversed(row)] for row in rows), [""] * 9]
+    csv.writer(saved := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return saved.getvalue()
+
+
+@pytest.mark.parametrize(
+    "delimiter, point, encoding",
+    [(",", ".", "utf-8"), (";", ",", "utf-8-sig"), ("\t", ",", "utf-16"), (",", ",", "utf-8")],
+)
+def test_a_spreadsheets_copy_reads_the_same_and_can_be_added_to(
+    tmp_path, delimiter, point, encoding
+):
+    *rows, last = rows_of(SPEEDS, 2, preset="007", task="Mar-1", prompt="'é")
+    path = written(tmp_path / "a.csv", rows)
+    text = path.read_text("utf-8-sig")
+    assert ",'007," in text and ",'Mar-1," in text
+    path.write_bytes(as_a_spreadsheet_saves(text, delimiter, point).encode(encoding))
+    assert read_rows(path) == rows
+    assert read_rows(written(path, [last])) == [*rows, last]
+    assert path.read_text().count("mine") == len(rows) + 1
+
+
+def test_a_kill_at_any_byte_loses_only_that_row(tmp_path):
+    first, torn, later = rows_of({"mlx_mtp auto": 50}, 3, prompt='é "quoted", text')
+    size = written(path := tmp_path / "a.csv", [first]).stat().st_size
+    whole = written(path, [torn]).read_bytes()
+    for cut in range(size, len(whole) - 1):
+        path.write_bytes(whole[:cut])
+        assert read_rows(written(path, [later])) == [first, later]
+
+
+@pytest.mark.parametrize(
+    "old, new, cause, cure",
+    [
+        (",v1", ",v2", "format v2", "update"),
+        ("1234.50", '"1,234"', "line 2: prefill_tps is '1,234'", "thousands"),
+        ("1234.50", "nan", "prefill_tps is 'nan'", "plain number"),
+        ("1234.50", "", "neither speeds nor an error", "delete"),
+        ("[[3, 4]]", "[[3, 4, 5]]", "acceptance", "list"),
+        ("chip,", "", "lacks the columns chip", "as it was"),
+        ("engine", "motor", "not a results file", "compare"),
+    ],
+)
+def test_a_damaged_file_is_refused(tmp_path, old, new, cause, cure):
+    path = written(tmp_path / "a.csv", rows_of(SPEEDS, 1))
+    path.write_text(path.read_text().replace(old, new))
+    mlx_mtp("report", path, "--out", tmp_path).assert_refused(cause, cure)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with appending(tmp_path / "a.csv"), pytest.raises(MTPError, match="another run"):
+        written(tmp_path / "a.csv", [])
+
+
+def test_statistics_show_as_a_table(llama):
+    *_, last = stream_generate(*llama, "Sphinx", 12, depth=2)
+    last.stats.mtp_off = "<b>"
+    for shown in (last, last.stats):
+        cells = list(ElementTree.fromstring(shown._repr_html_()).itertext())
+        assert cells[cells.index("MTP is off") + 1] == "<b>"
+        assert cells[cells.index("Drafts") + 1].startswith(f"{last.stats.accepted} of ")
