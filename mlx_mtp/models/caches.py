@@ -183,4 +183,5 @@ class Caches:
         self.evaluate()  # a lazy array could not be used from another thread
 
     def _use(self, layers: list[Any]) -> None:
-        self.layers, self._rollbacks = layers, [_rollback(cache) for cache in _leaves(layers)]
+        self.layers: list[Any] = layers
+        self._rollbacks = [_rollback(cache) for cache in _leaves(layers)]

@@ -1,0 +1,102 @@
+"""`mlx_mtp chat`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import MTPError, require_mlx
+from .session import open_session, session_options
+
+if TYPE_CHECKING:
+    from ..conversation import Chat
+
+HELP = "/reset starts afresh, /undo takes back a turn, /quit leaves. Ctrl-C stops a reply."
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+
+
+@click.command()
+@click.option("--system-prompt", help="A system message for the chat template.")
+@click.option("--verbose", type=bool, default=True, help="False prints no statistics.")
+@session_options
+def chat(
+    system_prompt: str | None,
+    verbose: bool,
+    models_preset: Path | None,
+    preset: str | None,
+    **flags: Any,
+) -> None:
+    """Chat in the terminal. Replies go to standard output, and all else to standard error."""
+    require_mlx()
+    from ..conversation import Chat
+    from ..presets import choose_preset
+
+    engine, (chosen,) = open_session(flags, [choose_preset(models_preset, preset)])
+    conversation = Chat(engine, chosen, system_prompt)
+    commands = {"/reset": conversation.reset, "/undo": conversation.undo, "/help": _help}
+    for text in _messages():
+        command = text.strip().lower()
+        if command in ("/quit", "/exit"):
+            break
+        if command in commands:
+            commands[command]()
+        elif command:
+            _answer(conversation, text, verbose)
+
+
+def _at_terminal() -> bool:
+    return sys.stdin.isatty()
+
+
+def _help() -> None:
+    click.echo(HELP, err=True)
+
+
+def _messages() -> Iterator[str]:
+    """A line each, unless it ends in a backslash."""
+    lines = []
+    for line in _typed() if _at_terminal() else _piped():
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield "\n".join(lines)
+            lines = []
+    yield "\n".join(lines)
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` editing and a history
+    _help()
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+
+
+def _piped() -> Iterator[str]:
+    stdin = sys.stdin.fileno()
+    with open(stdin, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as lines:
+        yield from (line.removesuffix("\n") for line in lines)
+
+
+def _answer(conversation: "Chat", text: str, verbose: bool) -> None:
+    kind = None
+    try:
+        with closing(conversation.say(text)) as pieces:
+            for piece in pieces:
+                if kind not in (None, piece.kind):
+                    click.echo("\n", err=True)
+                kind, aside = piece.kind, piece.kind != "content"
+                click.secho(_CONTROLS.sub("", piece.text), nl=False, err=aside, dim=aside or None)
+    except (MTPError, KeyboardInterrupt) as error:
+        if not _at_terminal():  # later lines were written for a conversation that had this turn
+            raise
+        click.echo(f"error: {error}" if isinstance(error, MTPError) else "", err=True)
+        return
+    click.echo()
+    if verbose:
+        click.secho(f"[{conversation.summary()}]", err=True, dim=True)

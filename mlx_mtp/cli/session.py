@@ -1,0 +1,85 @@
+"""The flags that `serve` and `chat` share, and the engine that they describe."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from . import options
+
+if TYPE_CHECKING:
+    from ..conversation import Engine
+    from ..presets import Preset
+
+session_options = options.together(
+    options.model_options,
+    options.preset_options,
+    click.option("--max-tokens", "-m", default=-1, help="Per reply. [default: no limit]"),
+    click.option(
+        "--ctx-size",
+        "-c",
+        type=click.IntRange(0),
+        help="Most tokens of a prompt and its reply. [default: the model's]",
+    ),
+    click.option(
+        "--chat-template-config",
+        "--chat-template-kwargs",
+        "chat_template_config",
+        type=options.json_object,
+        metavar="JSON",
+        help="Template arguments.",
+    ),
+    options.depth_option,
+    options.engine_options,
+    options.sampling_options,
+    options.cache_options,
+    click.option(
+        "--cache-ram",
+        type=click.IntRange(0),
+        default=8192,
+        show_default=True,
+        metavar="MIB",
+        help="The prefix cache's budget; 0 turns it off.",
+    ),
+    click.option(
+        "--memory-limit",
+        type=click.IntRange(1),
+        metavar="MIB",
+        help="For the weights and all caches. [default: 90% of the device's]",
+    ),
+)
+
+
+def open_session(
+    flags: dict[str, Any], presets: Iterable["Preset"]
+) -> tuple["Engine", list["Preset"]]:
+    """The loaded engine, and the `presets` with the flags on top of them."""
+    from ..conversation import Engine, split_keywords
+    from ..decode import PrefixCache
+    from ..loading import load
+
+    name = flags.pop("model") or options.DEFAULT_MODEL
+    loading = {
+        key: flags.pop(key) for key in ("adapter_path", "trust_remote_code", "head", "kernels")
+    }
+    cache_ram, limit = flags.pop("cache_ram"), flags.pop("memory_limit")
+    size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
+    merged = []
+    for preset in presets:
+        given = options.over_preset(flags, preset.options)
+        given = {key: value for key, value in given.items() if value is not None}
+        split_keywords(given | {"prefix_cache": PrefixCache()})  # refuse before a long load
+        merged.append(
+            replace(
+                preset,
+                options=given,
+                template_kwargs=preset.template_kwargs | template_kwargs,
+                context_size=preset.context_size if size is None else size or None,
+            )
+        )
+    model, tokenizer = load(name, {"trust_remote_code": loading["trust_remote_code"]}, **loading)
+    engine = Engine(model, tokenizer, cache_ram << 20, limit and limit << 20)
+    for preset in merged:
+        engine.try_out(preset)
+    return engine, merged

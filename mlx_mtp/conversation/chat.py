@@ -1,0 +1,53 @@
+"""One conversation, turn by turn."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+from ..api import Response
+from ..presets import Preset
+from .engine import Engine
+from .reply import Piece, Reply
+from .template import Message
+
+
+class Chat:
+    def __init__(self, engine: Engine, preset: Preset, system: str | None) -> None:
+        self._engine, self._preset = engine, preset
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Message] = []
+        self._last: Response | None = None
+
+    def reset(self) -> None:
+        self._turns.clear()
+
+    def undo(self) -> None:
+        del self._turns[-2:]
+
+    def summary(self) -> str:
+        return summary(self._last) if self._last else ""
+
+    def say(self, text: str) -> Generator[Piece, None, None]:
+        """A reply that is cut short stays in the conversation. A refused message does not."""
+        engine, asked = self._engine, {"role": "user", "content": text}
+        messages = [*self._opening, *self._turns, asked]
+        prompt = engine.template.chat(messages, [], self._preset.template_kwargs)
+        keywords = engine.admit(prompt, self._preset, {})
+        reply, answer = (
+            Reply(engine.tokenizer, prompt.thinking),
+            {"role": "assistant", "content": ""},
+        )
+        self._turns += [asked, answer]
+        with closing(engine.generate(prompt, keywords)) as responses:
+            for response in responses:
+                self._last = response
+                for piece in reply.add(response.text, last=bool(response.finish_reason)):
+                    answer[piece.kind] = answer.get(piece.kind, "") + piece.text
+                    yield piece
+
+
+def summary(last: Response) -> str:
+    return (
+        f"read {last.prompt_tokens} tokens ({last.cached_tokens} cached), wrote "
+        f"{last.generation_tokens} at {last.generation_tps:.1f}/s, kept {last.stats.accepted} of "
+        f"{last.stats.drafted} drafts"
+    )

@@ -1,0 +1,92 @@
+"""A loaded model with its prefix cache, which answers one prompt at a time."""
+
+import secrets
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import fields
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..api import Response, stream_generate
+from ..decode import Options, PrefixCache
+from ..errors import MTPError
+from ..models import Target
+from ..presets import Preset
+from ..sampling import make_settings
+from .room import Room, TooLong
+from .template import Prompt, Template
+
+AHEAD = 512  # tokens of a reply for which the prefix cache makes way at a time
+
+
+class Engine:
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, cache_bytes: int, memory_limit: int | None = None
+    ) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.vocab_size = Target(model).vocab_size
+        self._room = Room(model, memory_limit, cache_bytes)
+        self.cache = PrefixCache(self._room.cache_bytes)
+        self.template = Template(tokenizer, model.mtp.context_size, self._room.has_states)
+
+    def context_size(self, preset: Preset) -> int | None:
+        return min(filter(None, (self.model.mtp.context_size, preset.context_size)), default=None)
+
+    def admit(self, prompt: Prompt, preset: Preset, asked: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for `generate`, or a refusal. It never waits for a running generation."""
+        keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | asked
+        if keywords.get("xtc_probability"):
+            spared = [*self.tokenizer.encode("\n"), *self.tokenizer.eos_token_ids]
+            keywords["xtc_special_tokens"] = spared
+        options, sampling = split_keywords({"prefix_cache": self.cache} | keywords)
+        make_settings(self.vocab_size, **sampling)
+        size, length = self.context_size(preset), len(prompt.ids)
+        if not length:
+            raise MTPError("the prompt is empty; give it at least one token")
+        if size and length >= size:
+            raise TooLong.for_context(f"{length:,} tokens", size)
+        must_reach = options.max_tokens != -1
+        if size:
+            options.max_tokens = min(options.max_tokens if must_reach else size, size - length)
+        self._room.fit(length, options, must_reach)
+        return sampling | vars(options) | {"prefix_marks": prompt.marks}
+
+    def generate(
+        self, prompt: Prompt, keywords: dict[str, Any], check: Callable[[], None] = lambda: None
+    ) -> Generator[Response, None, None]:
+        """`check` is called before each chunk of the prompt, and may raise to give up."""
+        options, _ = split_keywords(keywords)
+
+        def make_way(generated: int) -> None:
+            reply = min(generated + AHEAD, options.max_tokens)
+            self.cache.shrink(self._room.free - self._room.needed(len(prompt.ids), reply, options))
+
+        def on_chunk(done: int, total: int) -> None:
+            check()
+            make_way(0)  # not sooner, or the very prefix that this prompt needs might go
+
+        keywords = keywords | {"prompt_progress_callback": on_chunk}
+        try:
+            with closing(
+                stream_generate(self.model, self.tokenizer, prompt.ids, **keywords)
+            ) as run:
+                for response in run:
+                    yield response
+                    if response.generation_tokens % AHEAD == 0 and not response.finish_reason:
+                        make_way(response.generation_tokens)
+        finally:
+            mx.clear_cache()
+
+    def try_out(self, preset: Preset) -> None:
+        """Refuse now what this model cannot do with these options, and check its kernels."""
+        prompt = Prompt([0])
+        list(self.generate(prompt, self.admit(prompt, preset, {"max_tokens": 1})))
+
+
+def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The loop's options, and sampling's keywords."""
+    names = {field.name for field in fields(Options)}
+    options = Options(**{name: value for name, value in keywords.items() if name in names})
+    return options, {name: value for name, value in keywords.items() if name not in names}

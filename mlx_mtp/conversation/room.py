@@ -1,0 +1,91 @@
+"""Estimates a request's memory before it runs, since running out on Metal can abort the process."""
+
+from bisect import bisect_right
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..decode import Options
+from ..decode.reuse import snapshot_limit
+from ..errors import MTPError
+from ..files import readable_size
+from ..memory import usable_bytes
+from ..models import Target, arrays_of
+
+USABLE_SHARE = 0.9
+ACTIVATIONS = 32  # arrays of the model's width that a layer holds at once, its MLP's included
+MIN_STEP = 64  # tokens of a prefill chunk
+ENDLESS = 2**24  # tokens
+
+
+class TooLong(MTPError):
+    """A shorter conversation would be served."""
+
+    @classmethod
+    def for_context(cls, length: str, size: int) -> "TooLong":
+        # Agents know llama.cpp's words for this, and answer them by compacting the conversation.
+        return cls(
+            f"the request exceeds the available context size: its prompt has {length}, and "
+            f"{size:,} tokens must hold the reply too; shorten it"
+        )
+
+
+class Room:
+    """The memory beside the weights, which the running request and the prefix cache share."""
+
+    def __init__(self, model: nn.Module, limit: int | None, cache_bytes: int) -> None:
+        self.free = max(0, (limit or int(USABLE_SHARE * usable_bytes())) - mx.get_active_memory())
+        self.cache_bytes = min(cache_bytes, self.free)
+        target = Target(model)
+        caches = target.fresh_caches()
+        caches.begin(1, provisional=False)
+        logits, _ = target(mx.zeros(1, mx.uint32), caches)  # never run: the shapes are enough
+        caches.keep(1)
+        rows = [sum(map(_row_bytes, arrays_of([cache]))) for cache in caches.cuttable_rows()]
+        self._row, self._head_row = sum(rows), max(rows, default=0)
+        self._bits = 8 * logits.itemsize
+        state = sum(map(_state_bytes, caches.states()))
+        self._states = state * (3 + snapshot_limit(self.cache_bytes, state))
+        self.has_states = not caches.cuttable
+        args = getattr(getattr(model, "language_model", model), "args", None)
+        # MLX's attention does not always avoid holding every score of a chunk.
+        self._score = 4 * getattr(args, "num_attention_heads", 32) * bool(rows)
+        self._activations = ACTIVATIONS * logits.itemsize * getattr(args, "hidden_size", 4096)
+
+    def needed(self, prompt: int, reply: int, options: Options) -> int:
+        tokens = plain = prompt + reply + 256  # buffers grow in such steps
+        packed = 0.0
+        if options.kv_bits and tokens > options.quantized_kv_start:
+            plain = options.quantized_kv_start
+            packed = tokens * (options.kv_bits / self._bits + 2 / options.kv_group_size)
+        # One layer's rows are the head's, and one is held twice while its buffer grows.
+        rows = int((plain + packed) * self._row) + 2 * tokens * self._head_row
+        chunk = min(options.prefill_step_size, prompt)
+        return rows + self._states + chunk * (self._activations + prompt * self._score)
+
+    def fit(self, prompt: int, options: Options, must_reach: bool) -> None:
+        """Lower the prefill's step to what fits, and `max_tokens` too unless it `must_reach` it."""
+        reply = options.max_tokens if must_reach else 1
+        while self.needed(prompt, reply, options) > self.free:
+            if options.prefill_step_size <= MIN_STEP:
+                raise TooLong(
+                    f"a prompt of {prompt:,} tokens and a reply of {reply:,} need about "
+                    f"{readable_size(self.needed(prompt, reply, options))} of memory, and "
+                    f"{readable_size(self.free)} is free; shorten either, or use --kv-bits"
+                )
+            options.prefill_step_size //= 2
+        replies = range(1, 1 + (ENDLESS if options.max_tokens == -1 else options.max_tokens))
+        options.max_tokens = bisect_right(
+            replies, self.free, key=lambda reply: self.needed(prompt, reply, options)
+        )
+
+
+def _row_bytes(array: mx.array) -> int:
+    return array.nbytes // array.shape[-2]
+
+
+def _state_bytes(cache: Any) -> int:
+    """Of a recurrent state, or of a window once it is full."""
+    window = getattr(cache, "max_size", None) or getattr(cache, "chunk_size", None)
+    return sum(window * _row_bytes(a) if window else a.nbytes for a in arrays_of([cache]))

@@ -1,0 +1,120 @@
+"""Turns messages into a prompt, and finds where the next prompts are likely to part from it."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import MTPError, first_line, require_utf8
+from .room import TooLong
+from .tools import Tool, ToolStyle, spelt_out
+
+Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict
+
+# These steer the renderer rather than the template. One of them would replace the template.
+_RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+MAX_CHARACTERS_PER_TOKEN = 32  # a longer text is refused without the wait for its tokens
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    marks: Sequence[int] = ()
+    thinking: bool = False  # whether it ends by opening the reasoning
+
+
+def _said(role: str, content: str = "\a") -> Message:
+    return {"role": role, "content": content}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, context_size: int | None, needs_marks: bool) -> None:
+        self._tokenizer, self._context_size = tokenizer, context_size
+        self._needs_marks = needs_marks
+        probe = {"name": "probed", "description": "", "parameters": {"type": "object"}}
+        self._takes_tools = tokenizer.has_tool_calling and self._shows(
+            "probed", [_said("user")], [{"type": "function", "function": probe}]
+        )
+        turns = [_said("user"), _said("assistant"), _said("system", "probed"), _said("user")]
+        self._takes_late_system = self._shows("probed", turns, [])
+        own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
+        self.tool_style = ToolStyle(*own) if self._takes_tools else ToolStyle()
+
+    def chat(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
+        """A last message from the assistant is the start of the reply."""
+        if not self._tokenizer.has_chat_template:
+            raise MTPError("this model has no chat template; use its instruction-tuned form")
+        if reserved := _RESERVED & kwargs.keys():
+            raise MTPError(f"{min(reserved)!r} is not a variable of the template; leave it out")
+        if not self._takes_tools:
+            messages, tools = spelt_out(messages, tools), []
+        messages = self._with_one_system(messages)
+        text = self._render(messages, tools, kwargs)
+        ids, marks = self.encode(text, special=False), []
+        for other in _likely_changes(messages) if self._needs_marks else ():
+            with suppress(MTPError):
+                shared = _common(text, self._render(other, tools, kwargs))
+                marks.append(self._tokens_before(text, len(shared), ids))
+        opener = self._tokenizer.think_start
+        return Prompt(ids, marks, bool(opener) and text.rstrip().endswith(opener))
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        if self._context_size and len(text) > MAX_CHARACTERS_PER_TOKEN * self._context_size:
+            raise TooLong.for_context(f"{len(text):,} characters", self._context_size)
+        return self._tokenizer.encode(require_utf8(text), add_special_tokens=special)
+
+    def _render(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> str:
+        last = messages[-1]
+        begun = last["role"] == "assistant" and not last.get("tool_calls")
+        if begun and not last["content"] and len(messages) > 1:
+            messages, begun = messages[:-1], False
+        ending = {"continue_final_message" if begun else "add_generation_prompt": True}
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, **ending, **kwargs
+            )
+        except Exception as error:  # a template may raise anything
+            raise MTPError(
+                f"the chat template failed ({first_line(error)}); change the messages to suit it"
+            ) from None
+
+    def _shows(self, text: str, messages: list[Message], tools: list[Tool]) -> bool:
+        try:
+            return text in self._render(messages, tools, {})
+        except MTPError:
+            return False
+
+    def _with_one_system(self, messages: list[Message]) -> list[Message]:
+        """Agents send several, some of them late, and templates such as Qwen3.5's take one."""
+        first = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
+        rest = messages[len(first) :]
+        if not self._takes_late_system:
+            rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+        return [_said("system", "\n\n".join(first)), *rest] if first else rest
+
+    def _tokens_before(self, text: str, cut: int, ids: list[int]) -> int:
+        """Counted from the nearer end, and less one, which may join with what follows it."""
+        if cut < len(text) / 2:
+            before = len(_common(ids, self.encode(text[:cut], special=False)))
+        else:
+            rest = self.encode(text[cut:], special=False)[::-1]
+            after = len(_common(ids[::-1], rest))
+            before = len(ids) - after - (after < len(rest))  # the cut may split a token
+        return max(0, before - 1)
+
+
+def _common(one: Any, other: Any) -> Any:
+    return commonprefix([one, other])  # noqa: RUF071
+
+
+def _likely_changes(messages: list[Message]) -> list[list[Message]]:
+    """Another conversation, an edited last message, and the next turn."""
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    return [
+        [*system, _said("user")],
+        [*messages[:-1], messages[-1] | {"content": "\a"}],
+        [*messages, _said("assistant"), _said("user")],
+    ]

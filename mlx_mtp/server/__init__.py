@@ -1,0 +1,6 @@
+"""An HTTP server with OpenAI's routes and llama.cpp's additions to them."""
+
+from .guard import Access
+from .running import listen, serve
+
+__all__ = ["Access", "listen", "serve"]

@@ -1,0 +1,109 @@
+"""The fields of a chat request, and its messages as templates take them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from ..conversation import Message
+from .fields import MAX_TOOLS, Common, Fields, Top
+from .guard import parse_json
+
+
+def _text(content: Any) -> Any:
+    """Joins a list of parts."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind not in ("text", "refusal"):
+            raise ValueError(f"a part of type {kind!r} is not supported; send only text")
+        if not isinstance(part.get(kind), str):
+            raise ValueError(f"a part lacks its text; put it in {kind!r}")
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
+def _arguments(given: Any) -> Any:
+    try:
+        return parse_json(given.strip() or "{}") if isinstance(given, str) else given
+    except ValueError as error:
+        raise ValueError(f"they are not JSON ({error}); send an object, as text") from None
+
+
+class Invocation(Fields):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = Field({})
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Invocation
+
+
+class Turn(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = Field([])
+    tool_call_id: str | None = None
+
+    @property
+    def message(self) -> Message:
+        message = self.model_dump(exclude_none=True)
+        if not self.tool_calls:  # some templates only ask whether the key is there
+            del message["tool_calls"]
+        if "reasoning" in message:
+            message.setdefault("reasoning_content", message.pop("reasoning"))
+        return message | {"role": self.role.replace("developer", "system")}
+
+
+class Function(Fields):
+    name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}})
+    strict: bool | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _describes_an_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        properties, required = schema.get("properties", {}), schema.get("required") or []
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            raise ValueError("'properties' must be an object, and 'required' a list")
+        return schema
+
+
+class ToolFields(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatFields(Common):
+    messages: Annotated[list[Turn], Field(min_length=1)]
+    tools: Annotated[list[ToolFields], Field(max_length=MAX_TOOLS)] = Field([])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: Top = 0
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _known_choice(cls, choice: Any) -> Any:
+        match choice:
+            case "auto" | "none" | "required" | {"type": "function", "function": {"name": str()}}:
+                return choice
+        named = '{"type": "function", "function": {"name": ...}}'
+        raise ValueError(f'use "auto", "none", "required" or {named}')
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        effort = self.reasoning_effort
+        kwargs: dict[str, Any] = {"enable_thinking": effort != "none"} if effort else {}
+        if effort not in (None, "", "none"):
+            kwargs["reasoning_effort"] = effort
+        return kwargs | self.chat_template_kwargs

@@ -1,0 +1,100 @@
+"""Who may use the server, and how much they may send."""
+
+import ipaddress
+import re
+import secrets
+from codecs import BOM_UTF8
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .failures import Failure
+
+MAX_BODY = 16 * 2**20  # bytes: about four million tokens of text
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    origins: Collection[str] = ()  # of web pages, in lower case
+    hosts: Collection[str] = ()  # names of this machine other than localhost, in lower case
+
+
+def guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        failure = _foreign_host(headers, access) or _foreign_page(headers, access)
+        if scope["path"] != "/health":
+            failure = failure or _wrong_key(headers, access)
+        await (failure.response if failure else app)(scope, receive, send)
+
+    if not access.origins:
+        return checked
+    # Outside the checks, since a browser's preflight carries no key.
+    return CORSMiddleware(
+        checked, access.origins, ["GET", "POST"], ["*"], allow_private_network=True
+    )
+
+
+def _foreign_host(headers: Headers, access: Access) -> Failure | None:
+    """A page can point its own DNS name at this machine, and would then be of the same origin."""
+    name = re.sub(r":\d*$", "", headers.get("host", "localhost")).strip("[]").lower().rstrip(".")
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        if name not in ("localhost", *access.hosts):
+            cure = "use its address, or start it with --allow-host and that name"
+            return Failure(403, f"this server is not known as {name!r}; {cure}", "host_not_allowed")
+    return None
+
+
+def _foreign_page(headers: Headers, access: Access) -> Failure | None:
+    """CORS only hides an answer from a page. This keeps the request from running at all."""
+    origin = headers.get("origin")
+    if origin is None or origin in access.origins or "*" in access.origins:
+        return None
+    message = f"pages from {origin!r} may not use this server; start it with --allow-origin"
+    return Failure(403, message, "origin_not_allowed")
+
+
+def _wrong_key(headers: Headers, access: Access) -> Failure | None:
+    if access.api_key is None:
+        return None
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+    if secrets.compare_digest(given.encode("latin-1"), access.api_key.encode()):
+        return None
+    message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+    return Failure(401, message, "invalid_api_key")
+
+
+async def read_body(request: Request) -> bytes:
+    # A form can be posted from any page without asking, but never with this type.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise Failure(
+            415, "the body is not declared as JSON; send 'Content-Type: application/json'"
+        )
+    too_large = Failure(413, f"the body is over {MAX_BODY >> 20} MiB; shorten it")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY:
+                raise too_large
+    except ClientDisconnect:
+        raise Failure(400, "the body was cut short; send it again") from None
+    return bytes(body)
+
+
+def parse_json(text: bytes | str) -> Any:
+    """Raises ValueError, also for nesting beyond 200 levels and for half a surrogate pair."""
+    text = text.removeprefix(BOM_UTF8) if isinstance(text, bytes) else text
+    return from_json(text, allow_inf_nan=False, cache_strings=False)

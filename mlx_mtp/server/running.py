@@ -1,0 +1,75 @@
+"""Opens the port, and serves until SIGTERM or Ctrl-C."""
+
+import ipaddress
+import logging
+import socket
+from types import FrameType
+
+import uvicorn
+
+from ..conversation import Engine
+from ..errors import MTPError
+from ..presets import Preset
+from .guard import Access, guarded
+from .planner import Planner
+from .routes import make_app
+from .worker import Worker
+
+log = logging.getLogger(__name__)
+
+GRACE = 3  # seconds for clients to take their last bytes
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Call before loading the model, so that a port in use is known at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        why = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise MTPError(f"cannot listen on {host}:{port} ({why}); change --port or --host") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks would wait
+    return listener
+
+
+def serve(
+    listener: socket.socket,
+    engine: Engine,
+    presets: dict[str, Preset],
+    access: Access,
+    max_queue: int,
+) -> None:
+    address, port = listener.getsockname()[:2]
+    if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
+        log.warning("warning: anyone who can reach this machine can use it; set --api-key")
+    worker = Worker(Planner(engine, presets), max_queue)
+    config = uvicorn.Config(
+        guarded(make_app(worker), access),
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=GRACE,
+    )
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+    try:
+        _Server(config, worker, f"Serving {', '.join(presets)} at {url}").run([listener])
+    finally:
+        worker.join()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, worker: Worker, greeting: str) -> None:
+        super().__init__(config)
+        self._worker, self._greeting = worker, greeting
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        log.info("%s", self._greeting)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again at the end, which looks like a crash."""
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop()
+        await super().shutdown(sockets)

@@ -1,0 +1,94 @@
+"""Runs a plan on the model's thread. What it yields holds no array, so any thread can use it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..api import Response
+from ..conversation import Piece, summary
+from .planner import Plan, Planner
+
+log = logging.getLogger(__name__)
+
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability where JSON would need an infinity
+
+
+class Ending(NamedTuple):
+    reason: str
+    usage: dict[str, Any]
+    timings: dict[str, Any]
+
+
+class Step(NamedTuple):
+    """What one token adds."""
+
+    pieces: list[Piece]
+    logprobs: dict[str, Any] | None
+    ending: Ending | None
+
+
+def steps(planner: Planner, plan: Plan, check: Callable[[], None]) -> Iterator[Step]:
+    """`check` raises once nobody waits for the reply."""
+    engine, reply, calls, thought = planner.engine, plan.reply, 0, 0
+    with closing(engine.generate(plan.prompt, plan.keywords, check)) as responses:
+        for response in responses:
+            check()
+            text, reason = response.text, response.finish_reason
+            thought += reply is not None and reply.part == "reasoning_content"
+            plain = [Piece("content", text)] if text else []
+            pieces = reply.add(text, last=bool(reason)) if reply else plain
+            called = [index for index, piece in enumerate(pieces) if piece.call]
+            if called and plan.one_call:
+                pieces, reason = pieces[: called[0] + 1], "stop"
+            calls += len(called)
+            logprobs = None
+            if (
+                plan.top_logprobs is not None
+                and response.token not in engine.tokenizer.eos_token_ids
+            ):
+                logprobs = _logprobs(planner, response, plan.top_logprobs)
+            if reason:
+                break
+            yield Step(pieces, logprobs, None)
+    reason = "tool_calls" if calls and reason == "stop" else reason
+    log.info("%s %s: %s; %s", time.strftime("%X"), plan.model, summary(response), reason)
+    yield Step(pieces, logprobs, Ending(reason, _usage(response, thought), _timings(response)))
+
+
+def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:
+    row, ids = response.logprobs, mx.array([response.token], mx.uint32)
+    if count:
+        ids = mx.concatenate([ids, mx.argpartition(-row, count - 1)[:count]])
+    entries: list[dict[str, Any]] = []
+    for token, value in zip(np.array(ids).tolist(), np.array(row[ids]).tolist(), strict=True):
+        data = planner.vocabulary.table.decode_bytes([token])
+        text = data.decode(errors="replace")
+        entries.append({"token": text, "logprob": max(IMPOSSIBLE, value), "bytes": list(data)})
+    return entries[0] | {"top_logprobs": sorted(entries[1:], key=lambda entry: -entry["logprob"])}
+
+
+def _usage(last: Response, thought: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": last.prompt_tokens,
+        "completion_tokens": last.generation_tokens,
+        "total_tokens": last.prompt_tokens + last.generation_tokens,
+        "prompt_tokens_details": {"cached_tokens": last.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": thought},
+    }
+
+
+def _timings(last: Response) -> dict[str, Any]:
+    """llama.cpp's."""
+    timings: dict[str, Any] = {"cache_n": last.cached_tokens}
+    for phase, count, speed in (
+        ("prompt", last.prompt_tokens - last.cached_tokens, last.prompt_tps),
+        ("predicted", last.generation_tokens, last.generation_tps),
+    ):
+        timings |= {f"{phase}_n": count, f"{phase}_ms": 1000 * count / speed}
+        timings |= {f"{phase}_per_token_ms": 1000 / speed, f"{phase}_per_second": speed}
+    return timings | {"draft_n": last.stats.drafted, "draft_n_accepted": last.stats.accepted}
