@@ -138,6 +138,15 @@ def test_attention(backend, dtype, rows, held, rope):
         assert mx.abs(a - b).max() <= 4 * TOLERANCE[dtype]
 
 
+def test_attention_over_a_batch(backend):
+    ours, theirs = KVCache(), KVCache()
+    for rows in (5, 1):
+        inputs = [normal(n + rows, (3, rows, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
+        settings = 64, nn.RoPE(64), 0.125, "causal" if rows > 1 else None
+        expected = Kernels().attention(*inputs, theirs, *settings)
+        assert mx.allclose(backend.attention(*inputs, ours, *settings), expected, atol=1e-4)
+
+
 def test_attention_with_a_tail_equals_one_cache(backend):
     prefix, whole = cache_of(30, 2, 64, F32), cache_of(30, 2, 64, F32)
     tail, before = TailCache(prefix), prefix.keys_and_values()[0] * 1
@@ -212,3 +221,19 @@ def test_draft_pick(backend, rule):
             assert token.tolist() == Kernels().draft_pick(*args).tolist()
     nonsense = backend.draft_pick(x * mx.nan, *args[1:])
     assert nonsense.item() in ids.tolist()
+
+
+@pytest.mark.parametrize("turns", list(itertools.product((False, True), repeat=2)), ids=str)
+@pytest.mark.parametrize(
+    ("stack", "rows", "depth", "cols"), [((), 1, 1, 1), ((), 199, 401, 35), ((1, 3), 13, 64, 50)]
+)
+def test_product(backend, turns, stack, rows, depth, cols):
+    shapes = [(rows, depth), (depth, cols)]
+    a, b = (normal(n, (*stack, *shapes[n][:: -1 if turns[n] else 1]), F32) for n in range(2))
+    conform(backend, "product", a, b, *turns, taken=False)
+
+
+@pytest.mark.parametrize("op", ["softmax", "sigmoid"])
+def test_softmax_and_sigmoid(backend, op):
+    x = normal(0, (2, 5, 77), F32, 30)
+    conform(backend, op, mx.where(mx.arange(77) % 5 == 3, -mx.inf, x), taken=False)

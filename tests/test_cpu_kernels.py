@@ -18,12 +18,23 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend
 
 
 @pytest.mark.parametrize("bits", [0, 4, 8])
-def test_a_row_has_the_same_bits_at_any_row_count_and_thread_count(bits, monkeypatch):
-    x, matrix = normal(0, (70, 192), mx.float32), weight(1, 203, 192, mx.float32, bits, 64)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+def test_a_row_has_the_same_bits_at_any_row_count_and_thread_count(dtype, bits, monkeypatch):
+    x, matrix = normal(0, (70, 192), dtype), weight(1, 203, 192, dtype, bits, 64)
     whole = CpuKernels().matmul(x, matrix)
     for rows in (1, 2, 3, 4, 7):
         monkeypatch.setenv("MLX_MTP_THREADS", str(rows))
         assert mx.array_equal(CpuKernels().matmul(x[-rows:], matrix), whole[-rows:])
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 64), (4, 128), (8, 64), (8, 128)])
+def test_rounding_the_inputs_to_integers_adds_little_to_the_results_own_rounding(bits, group):
+    """Among the rows are one with an outlier, one of zeros, and one with a NaN."""
+    x, matrix = normal(0, (5, 1152), mx.float16), weight(1, 50, 1152, mx.float16, bits, group)
+    x[1, 7], x[2], x[4, 700] = 3000, 0, mx.nan
+    ours, exact = (CpuKernels().matmul(rows, matrix) for rows in (x, x.astype(mx.float32)))
+    assert (mx.abs(ours - exact).max(axis=1) <= 2**-10 * mx.abs(exact).max(axis=1))[:4].all()
+    assert mx.isnan(ours[4]).all()
 
 
 def test_attention_gives_a_row_the_same_bits_alone_as_among_others():

@@ -140,6 +140,20 @@ class Kernels:
         """`pick` on the logits `weight(x)` of one row: `(1, inputs)` gives `(1,)`."""
         return self.pick(self.matmul(x, weight), rule, (key,), ids)[0]
 
+    # Training's operations, on many rows. Only on a CPU are MLX's own too slow.
+
+    def product(
+        self, a: mx.array, b: mx.array, turn_a: bool = False, turn_b: bool = False
+    ) -> mx.array:
+        """`a @ b` for matrices or stacks of them, after transposing those that are to be turned."""
+        return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
+
+    def softmax(self, x: mx.array) -> mx.array:
+        return mx.softmax(x, axis=-1)
+
+    def sigmoid(self, x: mx.array) -> mx.array:
+        return mx.sigmoid(x)
+
 
 def _delta_rule(queries: mx.array, rows: DeltaRows, state: mx.array) -> tuple[mx.array, mx.array]:
     # The conditions under which mlx-lm uses its own Metal kernel.

@@ -1,5 +1,6 @@
 // Rope, the KV cache's append, and causal grouped-query attention.
-// New rows are (rows, heads * size). A cache buffer is (heads, capacity, size), size a multiple of 32.
+// New rows are (batch, rows, heads * size). A cache buffer is (batch, heads, capacity, size), with
+// size a multiple of 32.
 //
 // A task is one KV head and a tile of the queries that share it, so keys and values are decoded
 // once for the tile.
@@ -68,35 +69,37 @@ struct Attention {
   const Tensor &queries, &out;
   Segment segments[2];
   Rope rope;
-  int kv_heads;
+  int batch, kv_heads;
   float scale;
   int size = segments[1].keys.cols;
   int group = queries.cols / size / kv_heads;
+  int64_t new_rows = queries.rows / batch;
 
-  // A KV head's queries are numbered by row, then by head.
-  int64_t column(int kv_head, int64_t query) const { return (kv_head * group + query % group) * size; }
+  // KV heads are numbered through the batch. The queries of one are numbered by row, then by head.
+  int64_t row(int kv_head, int64_t query) const { return kv_head / kv_heads * new_rows + query / group; }
+  int64_t column(int kv_head, int64_t query) const { return (kv_head % kv_heads * group + query % group) * size; }
   int64_t visible(int64_t query) const {
-    return segments[0].length + segments[1].length - queries.rows + query / group + 1;
+    return segments[0].length + segments[1].length - new_rows + query / group + 1;
   }
 
   // Calls `run(segment, the head's first row, keys before it, keys in it)` on the first `count` keys.
   template <class Function> void for_each_segment(int kv_head, int64_t count, Function run) const {
     int64_t before = 0;
     for (const Segment& s : segments) {
-      if (s.length) run(s, s.keys.rows / kv_heads * kv_head, before, std::min(s.length, count - before));
+      if (s.length) run(s, s.keys.rows / (batch * kv_heads) * kv_head, before, std::min(s.length, count - before));
       before += s.length;
     }
   }
 
   template <class Format> void run_tile(int kv_head, int64_t first) const {
-    const int rows = std::min<int64_t>(TILE_ROWS, queries.rows * group - first);
+    const int rows = std::min<int64_t>(TILE_ROWS, new_rows * group - first);
     const int64_t count = visible(first + rows - 1), stride = whole_vectors(count);
     thread_local Scratch scratch;
     float* heads = scratch.take(TILE_ROWS * (size + stride));
     float* weights = heads + TILE_ROWS * size;
 
     for (int m = 0; m < rows; m++) {
-      read(queries, (first + m) / group, column(kv_head, first + m), size, heads + m * size);
+      read(queries, row(kv_head, first + m), column(kv_head, first + m), size, heads + m * size);
       rope.turn(heads + m * size, (first + m) / group);
     }
     for (int i = 0; i < rows * size; i++) heads[i] *= scale;
@@ -121,37 +124,39 @@ struct Attention {
     arrange<Format, true>(heads, rows * size);
     for (int m = 0; m < rows; m++) {
       for (int d = 0; d < size; d++) heads[m * size + d] /= totals[m];
-      write(out, (first + m) / group, column(kv_head, first + m), size, heads + m * size);
+      write(out, row(kv_head, first + m), column(kv_head, first + m), size, heads + m * size);
     }
   }
 };
 
 }  // namespace
 
-// In: the buffer to update, new rows, periods?. Arguments: the rope's four, then the rows held.
+// In: the buffer to update, new rows, periods?. Arguments: the rope's four, the batch, the rows held.
 KERNEL append(const Call& call) {
   const Tensor &rows = call.in[1], &buffer = call.out[0];
-  const int64_t size = buffer.cols, heads = rows.cols / size, held = call.args[4];
-  Rope rope(call.args, call.in[2], rows.rows);
-  for (int64_t h = 0; h < heads; h++)
-    for (int64_t row = 0; row < rows.rows; row++) {
+  const int64_t size = buffer.cols, heads = rows.cols / size, batch = call.args[4], held = call.args[5];
+  const int64_t new_rows = rows.rows / batch, capacity = buffer.rows / (batch * heads);
+  Rope rope(call.args, call.in[2], new_rows);
+  for (int64_t h = 0; h < batch * heads; h++)
+    for (int64_t row = 0; row < new_rows; row++) {
       float head[MAX_HEAD_SIZE];
-      read(rows, row, h * size, size, head);
+      read(rows, h / heads * new_rows + row, h % heads * size, size, head);
       rope.turn(head, row);
-      write(buffer, buffer.rows / heads * h + held + row, 0, size, head);
+      write(buffer, h * capacity + held + row, 0, size, head);
     }
 }
 
 // In: queries, periods?, a prefix's keys? and values?, the keys and values that end with the new rows.
-// Arguments: the rope's four, the two lengths, KV heads, scale.
+// Arguments: the rope's four, the batch, the two lengths, KV heads, scale.
 KERNEL attention(const Call& call) {
   const Tensor* in = call.in;
   const double* args = call.args;
-  const Attention job = {in[0], call.out[0], {{in[2], in[3], int64_t(args[4])}, {in[4], in[5], int64_t(args[5])}},
-                         Rope(args, in[1], in[0].rows), int(args[6]), float(args[7])};
-  const int64_t tiles = (in[0].rows * job.group + TILE_ROWS - 1) / TILE_ROWS;
+  const int batch = args[4];
+  const Attention job = {in[0], call.out[0], {{in[2], in[3], int64_t(args[5])}, {in[4], in[5], int64_t(args[6])}},
+                         Rope(args, in[1], in[0].rows / batch), batch, int(args[7]), float(args[8])};
+  const int64_t tiles = (job.new_rows * job.group + TILE_ROWS - 1) / TILE_ROWS;
   with_float_format(in[4].type, [&]<class Format>(Format) {
-    pool().run(call.threads, job.kv_heads * tiles,
+    pool().run(call.threads, batch * job.kv_heads * tiles,
                [&](int64_t task) { job.run_tile<Format>(task / tiles, task % tiles * TILE_ROWS); });
   });
 }

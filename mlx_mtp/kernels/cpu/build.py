@@ -29,7 +29,7 @@ log = logging.getLogger("mlx_mtp")
 T = TypeVar("T")
 
 HERE = Path(__file__).parent
-KERNEL_SOURCES = [HERE / f"{name}.cpp" for name in ("linear", "attention", "gated_delta", "pick")]
+KERNEL_SOURCES = [path for path in sorted(HERE.glob("*.cpp")) if path.stem != "bridge"]
 COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
 # On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]

@@ -4,6 +4,7 @@ The kernels trust their inputs, so every shape is checked in `launches`, once pe
 """
 
 import ctypes
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,8 @@ class CpuKernels(Backend):
         self._call = load_bridge()
         library, version = load_kernels(target)
         self.version = f"{version}-{self.threads}"
-        self._kernel = {
-            name: ctypes.cast(library[name], ctypes.c_void_p).value for name in (*_TAKES, "append")
-        }
+        names = (*_TAKES, "append", "product", "softmax", "sigmoid")
+        self._kernel = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in names}
 
     def launches(self, case: Case) -> Sequence[Launch]:
         if not _TAKES[case.op](*case.shape):
@@ -113,7 +113,7 @@ class CpuKernels(Backend):
         causal = isinstance(mask, str) or (mask is None and rows == 1)
         prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
         launch = None
-        if batch == 1 and causal and turning and type(cache) in (KVCache, TailCache):
+        if causal and turning and type(cache) in (KVCache, TailCache):
             position = prefix.offset + cache.offset
             held = {c.keys.dtype for c in (cache, prefix) if c.keys is not None}
             uniform = held <= {queries.dtype} and queries.dtype == keys.dtype == values.dtype
@@ -124,10 +124,10 @@ class CpuKernels(Backend):
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 
         heads = keys.shape[-1] // head_size
-        _reserve(cache, (1, heads, rows, head_size), keys.dtype)
-        append, turn, held_rows = self._kernel["append"], (position, *turning), cache.offset
+        _reserve(cache, (batch, heads, rows, head_size), keys.dtype)
+        append, turn, held_rows = self._kernel["append"], (position, *turning, batch), cache.offset
         [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), (*turn, held_rows))
-        no_turn = (0, 0, 1, 1, held_rows)
+        no_turn = (0, 0, 1, 1, batch, held_rows)
         [cache.values] = self._call(append, 1, (cache.values, values, None), (), no_turn)
         cache.offset += rows
         return self._call(
@@ -174,6 +174,27 @@ class CpuKernels(Backend):
         )
         return tokens, logprobs
 
+    def product(
+        self, a: mx.array, b: mx.array, turn_a: bool = False, turn_b: bool = False
+    ) -> mx.array:
+        (rows, depth), (terms, cols) = (
+            x.shape[-2:][:: -1 if turn else 1] for x, turn in ((a, turn_a), (b, turn_b))
+        )
+        stack = a.shape[:-2]
+        if not (_is_dense(a) and _is_dense(b) and depth == terms and stack == b.shape[:-2]):
+            return super().product(a, b, turn_a, turn_b)
+        outputs, args = (((*stack, rows, cols), mx.float32),), (math.prod(stack), turn_a, turn_b)
+        return self._call(self._kernel["product"], self.threads, (a, b), outputs, args)[0]
+
+    def softmax(self, x: mx.array) -> mx.array:
+        return self._change_rows("softmax", x) if _is_dense(x) else super().softmax(x)
+
+    def sigmoid(self, x: mx.array) -> mx.array:
+        return self._change_rows("sigmoid", x) if _is_dense(x) else super().sigmoid(x)
+
+    def _change_rows(self, op: str, x: mx.array) -> mx.array:
+        return self._call(self._kernel[op], self.threads, (x,), ((x.shape, x.dtype),), ())[0]
+
 
 _NO_PREFIX = KVCache()
 
@@ -204,6 +225,10 @@ def _reserve(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
         cache.trim(shape[2])
 
 
+def _is_dense(x: mx.array) -> bool:
+    return x.dtype == mx.float32 and x.ndim > 1 and x.size > 0
+
+
 def _promotes_to(dtype: mx.Dtype, other: mx.Dtype) -> bool:
     return other in FLOATS and dtype in (other, mx.float32)
 
@@ -213,13 +238,13 @@ def _takes_norm(dtype: mx.Dtype, width: int, gain: mx.Dtype, gain_shape: tuple[i
 
 
 def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: tuple[Any, ...]) -> bool:
-    kind, bits = weights[0][:2]
+    kind, bits, _ = packing = weights[0][:3]
     return (
         _promotes_to(dtype, kind)
         and bits in (0, 4, 8)
         and width % BLOCK == 0 < width
         and (not norm or _takes_norm(dtype, width, *norm))
-        and all(w[:2] == (kind, bits) and w[4:] == (width * (bits or 32) // 32,) for w in weights)
+        and all(w[:3] == packing and w[4:] == (width * (bits or 32) // 32,) for w in weights)
     )
 
 

@@ -2,8 +2,8 @@
 //
 // The rows are normed and widened once. A task is then a chunk of one matrix's outputs for all rows,
 // which stays in the first-level cache while the rows pass over it.
-#include "dots.h"
 #include "pool.h"
+#include "rounded.h"
 
 namespace {
 
@@ -31,10 +31,10 @@ void add(const Tensor& t, int64_t row, int64_t col, int count, float* to) {
   for (int i = 0; i < count; i++) to[i] += addend[i];
 }
 
-// Some consecutive rows of x, ready for `dots`.
-template <class Format> struct Batch {
-  const float* x;
+// Some consecutive rows of x, and the function that multiplies them by a matrix.
+template <class Times> struct Batch {
   int64_t first, rows, width;
+  Times times;
 
   // Computes one chunk of outputs, and returns how many it holds.
   int project(const Weight& w, int64_t start, float (*out)[CHUNK]) const {
@@ -43,12 +43,13 @@ template <class Format> struct Batch {
     if (w.scales) {
       thread_local Scratch scratch;
       int64_t groups = count * w.scales.cols;
-      float* both = scratch.take(2 * groups);
+      float* both = scratch.take(2 * groups + LANES);
+      store(both + 2 * groups, Floats{});
       read(w.scales, start, 0, groups, both);
       read(w.biases, start, 0, groups, both + groups);
       matrix = {matrix.weights, width, width / w.scales.cols, both, both + groups};
     }
-    dots<Format>(x, rows, matrix, count, out[0], CHUNK);
+    times(matrix, count, out[0]);
     if (w.bias) for (int m = 0; m < rows; m++) add(w.bias, 0, start, count, out[m]);
     return count;
   }
@@ -57,18 +58,26 @@ template <class Format> struct Batch {
 // Calls `run` with each batch of rows. The first two inputs are x and the norm's gain.
 template <class Function> void for_each_batch(const Call& call, const Weight& like, Function run) {
   const Tensor& x = call.in[0];
+  const int64_t width = x.cols;
   auto in_format = [&]<class Format>(Format) {
     thread_local Scratch scratch;
     for (int64_t first = 0; first < x.rows; first += BATCH_ROWS) {
       int64_t rows = std::min<int64_t>(BATCH_ROWS, x.rows - first);
-      float* wide = scratch.take(rows * x.cols);
-      for (int64_t m = 0; m < rows; m++) read_normed(x, first + m, call.in[1], call.args[0], wide + m * x.cols);
-      arrange<Format>(wide, rows * x.cols);
-      run(Batch<Format>{wide, first, rows, x.cols});
+      float* wide = scratch.take(rows * width);
+      for (int64_t m = 0; m < rows; m++) read_normed(x, first + m, call.in[1], call.args[0], wide + m * width);
+      auto run_with = [&](auto times) { run(Batch<decltype(times)>{first, rows, width, times}); };
+      if constexpr (Format::bits < 16)
+        if (int64_t group = width / like.scales.cols; x.type != Type::f32 && group % RUN == 0) {
+          const RoundedRows<Format::bits> rounded(wide, rows, width, group);
+          run_with([&](const Matrix& w, int count, float* out) { rounded.times(w, count, out, CHUNK); });
+          continue;
+        }
+      arrange<Format>(wide, rows * width);
+      run_with([&](const Matrix& w, int count, float* out) { dots<Format>(wide, rows, w, count, out, CHUNK); });
     }
   };
   if (!like.scales) with_float_format(like.matrix.type, in_format);
-  else if (like.matrix.cols * 8 == x.cols) in_format(Affine4{});
+  else if (like.matrix.cols * 8 == width) in_format(Affine4{});
   else in_format(Affine8{});
 }
 

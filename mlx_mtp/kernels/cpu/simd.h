@@ -27,6 +27,7 @@ constexpr int LANES = 4;  // NEON, SSE
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 template <class T = Floats> INLINE T load(const void* from) {
   T value;
@@ -36,7 +37,7 @@ template <class T = Floats> INLINE T load(const void* from) {
 template <class T> INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // ignores a NaN in b
+template <class T> INLINE T larger(T a, T b) { return b > a ? b : a; }  // ignores a NaN in b
 
 // One float16. GCC's C++ has _Float16 only from version 12 on x86, and from 13 on Arm.
 #if defined(__F16C__)
@@ -73,6 +74,22 @@ INLINE Floats load_halves(const void* from) {
   Floats wide;
   UNROLL for (int i = 0; i < LANES; i++) wide[i] = load_half(static_cast<const char*>(from) + 2 * i);
   return wide;
+#endif
+}
+
+// Each lane is the sum of two neighbouring products of signed 16-bit numbers.
+INLINE Ints pair_products(Shorts a, Shorts b) {
+#if defined(__AVX512BW__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__) && !defined(__AVX2__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+  return (Ints(a) >> 16) * (Ints(b) >> 16) + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
 #endif
 }
 
