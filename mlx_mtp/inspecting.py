@@ -15,7 +15,7 @@ from .checkpoints import (
 )
 from .errors import MTPError
 from .files import readable_size
-from .loading import why_unsupported
+from .loading import why_no_own_head
 from .memory import too_large, usable_bytes
 from .models import FAMILIES
 from .trunk import model_class
@@ -37,7 +37,7 @@ def inspect(name: str) -> Report:
     kind = model_class(name, config)
     search = Search(checkpoint, config)
     found = next(iter(search), None) if kind in FAMILIES else None
-    why_none = search.why_none() if kind in FAMILIES else why_unsupported(config)
+    why_none = search.why_none() if kind in FAMILIES else why_no_own_head(config)
     needed = _needed(checkpoint, found)
     command = ["mlx_mtp", "generate", "--model", name, "--prompt", "Hello"]
     return {

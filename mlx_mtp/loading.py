@@ -19,7 +19,7 @@ from .device import use_device
 from .errors import MTPError
 from .kernels import select_kernels
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
-from .models import FAMILIES, attach, attach_head
+from .models import FAMILIES, attach, attach_head, can_take_head
 from .sharding import launched, output_head, scoring_on, split
 from .trunk import load_tokenizer, load_trunk, model_folder, require_splittable
 from .tuning import check_kernels
@@ -98,15 +98,15 @@ def give_head(
         attach_head(model, read_layout(layout))
         return layout
 
-    if type(model) not in FAMILIES:
-        if head is not None:
-            raise MTPError(why_unsupported(config, "leave out --head"))
-        model.mtp.why_no_head = why_unsupported(config)
-        return None
     if head is not None:
         layout = named_head(head)
         check_made_for(layout, config)
+        if not can_take_head(model):
+            raise MTPError(f"{why_unsupported(config)}; leave out --head")
         return take(layout)
+    if type(model) not in FAMILIES:
+        model.mtp.why_no_head = why_no_own_head(config)
+        return None
     search = Search(Folder(folder), config)
     for found in search:
         with search.noting():
@@ -115,6 +115,12 @@ def give_head(
     return None
 
 
-def why_unsupported(config: dict[str, Any], cure: str = "") -> str:
-    cure = cure or "use a Qwen3.5/3.6, Gemma 4, GLM-4.5, DeepSeek-V3 or Llama-family model"
-    return f"MTP heads for {config['model_type']} models are not supported; {cure}"
+def why_unsupported(config: dict[str, Any]) -> str:
+    return f"this {config['model_type']} model has a form that cannot take an MTP head"
+
+
+def why_no_own_head(config: dict[str, Any]) -> str:
+    return (
+        f"published MTP heads for {config['model_type']} models are not supported; "
+        "make one with 'mlx_mtp train', and name it with --head"
+    )

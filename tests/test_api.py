@@ -1,39 +1,18 @@
 """`generate` with models from elsewhere, and with bad arguments."""
 
-import json
-
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
 import tiny
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache
-from mlx_lm.utils import _get_classes
+from other_families import write_other
 from scripted import run, run_mlx_lm
 from tiny import PROMPT
 
 import mlx_mtp
 from mlx_mtp import MTPError
 from mlx_mtp.checkpoints import context_size
-
-OTHER_FAMILIES = {
-    "qwen3": {"rope_theta": 10_000, "tie_word_embeddings": False},
-    "gemma3_text": {"sliding_window": 16, "sliding_window_pattern": 2},
-    "mamba": {"state_size": 8, "conv_kernel": 4, "time_step_rank": 4, "use_bias": False}
-    | {"use_conv_bias": True, "tie_word_embeddings": False},
-}
-
-
-def write_other(folder, family):
-    config = {"model_type": family, **tiny.SHAPES, **OTHER_FAMILIES[family]}
-    model, args = _get_classes(config)
-    mx.random.seed(0)
-    tensors = dict(tree_flatten(model(args.from_dict(config)).parameters()))
-    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
-    (folder / "config.json").write_text(json.dumps(config))
-    tiny.write_tokenizer(folder)
-    return folder
 
 
 def test_generate_returns_the_text_for_any_form_of_prompt(llama, capsys):

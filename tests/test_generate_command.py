@@ -132,4 +132,4 @@ def test_a_model_with_no_head_generates_and_says_why(tmp_path):
     result = mlx_mtp("generate", "--model", folder, "-p", PROMPT, "--ignore-chat-template")
     expected = mlx_lm.generate(*mlx_lm.load(str(folder)), PROMPT, max_tokens=100)
     assert result[:2] == (0, expected + "\n")
-    assert "MTP is off: the checkpoint has no MTP head; name one with --head" in result.err
+    assert "MTP is off: the checkpoint has no MTP head; run 'mlx_mtp train', or name" in result.err

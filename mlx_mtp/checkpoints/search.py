@@ -61,7 +61,7 @@ class Search:
             cause = "the checkpoint's MTP head was stripped, as mlx-lm's conversion does"
             cure = "name the original checkpoint or a head-only repo"
         else:
-            cause, cure = "the checkpoint has no MTP head", "name one"
+            cause, cure = "the checkpoint has no MTP head", "run 'mlx_mtp train', or name one"
         if not self._problems:
             return f"{cause}; {cure} with --head"
         first = self._problems[0]

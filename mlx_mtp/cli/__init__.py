@@ -20,6 +20,7 @@ from .inspect import inspect
 from .launch import first_rank_prints, require_distributed
 from .report import report
 from .serve import serve
+from .train import train
 from .tune import tune
 from .verify import verify
 
@@ -34,7 +35,20 @@ def cli(context: click.Context) -> None:
     require_distributed(context.invoked_subcommand)
 
 
-for command in (generate, chat, serve, inspect, convert, verify, tune, doctor, compare, bench, report):
+for command in (
+    generate,
+    chat,
+    serve,
+    inspect,
+    convert,
+    train,
+    verify,
+    tune,
+    doctor,
+    compare,
+    bench,
+    report,
+):
     cli.add_command(command)
 
 

@@ -7,7 +7,7 @@ from .families import FAMILIES
 from .head import Head
 from .layers import install, weight_of
 from .output import DraftOutput
-from .target import Target, attach, attach_head
+from .target import Target, attach, attach_head, can_take_head
 
 __all__ = [
     "FAMILIES",
@@ -20,6 +20,7 @@ __all__ = [
     "arrays_of",
     "attach",
     "attach_head",
+    "can_take_head",
     "detached",
     "first_rows",
     "install",

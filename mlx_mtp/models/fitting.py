@@ -19,12 +19,8 @@ def fill(
 ) -> None:
     """Take on the tensors' quantisation and values. `prefixes` renames parameters to tensors."""
 
-    def stored_name(name: str) -> str:
-        prefix = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
-        return prefixes.get(prefix, "") + name.removeprefix(prefix)
-
     def stored_format(path: str, layer: nn.Module) -> dict[str, Any] | bool:
-        path = stored_name(f"{path}.").removesuffix(".")
+        path = stored_name(f"{path}.", prefixes).removesuffix(".")
         whole = f"{path}.scales" in tensors and f"{path}.weight" in tensors
         return whole and hasattr(layer, "to_quantized") and format_of(path, layer, tensors)
 
@@ -32,9 +28,20 @@ def fill(
         nn.quantize(module, class_predicate=stored_format)
     except (ValueError, IndexError, ZeroDivisionError):
         raise stored.misfit("its quantised matrices have other widths") from None
+    _check_fit(stored_tensors(module, prefixes), tensors, stored)
+    names = dict(tree_flatten(module.parameters()))
+    module.load_weights([(name, tensors[stored_name(name, prefixes)]) for name in names])
+
+
+def stored_name(name: str, prefixes: Mapping[str, str]) -> str:
+    prefix = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
+    return prefixes.get(prefix, "") + name.removeprefix(prefix)
+
+
+def stored_tensors(module: nn.Module, prefixes: Mapping[str, str]) -> Tensors:
+    """The module's parameters, under the names by which `fill` finds them."""
     parameters = dict(tree_flatten(module.parameters()))
-    _check_fit({stored_name(name): p for name, p in parameters.items()}, tensors, stored)
-    module.load_weights([(name, tensors[stored_name(name)]) for name in parameters])
+    return {stored_name(name, prefixes): tensor for name, tensor in parameters.items()}
 
 
 def format_of(path: str, layer: nn.Module, tensors: Tensors) -> dict[str, Any]:

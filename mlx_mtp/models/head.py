@@ -35,19 +35,25 @@ class Head(nn.Module):
         self.layers = [layer]
         self.norm = nn.RMSNorm(width, eps)
 
-    def __call__(self, embeddings: mx.array, states: mx.array, cache: Any = None) -> mx.array:
+    def __call__(
+        self, embeddings: mx.array, states: mx.array, cache: Any = None, mask: Any = "causal"
+    ) -> mx.array:
         """From the state at `t` and the token at `t + 1`, a state that predicts `t + 2`."""
         parts = [self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)]
         x = self.fc(mx.concatenate(parts, axis=-1))
-        return self.norm(self.layers[0](x, "causal" if x.shape[1] > 1 else None, cache))
+        return self.norm(self.layers[0](x, mask if x.shape[1] > 1 else None, cache))
+
+
+def new_head(family: Family, args: Any) -> Head:
+    assert family.head_layer is not None
+    return Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
 
 
 def build_head(family: Family, args: Any, stored: StoredHead, dtype: mx.Dtype) -> Head:
     """A head with every parameter taken from `stored`, or an error that says what does not fit."""
-    assert family.head_layer is not None
     if "pre_projection.weight" in stored.tensors:
         raise stored.misfit("it is a Gemma 4 assistant")
-    head = Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
+    head = new_head(family, args)
     tensors = arranged(stored, args, dtype)
     fill(head, tensors, stored, family.stored_prefixes)
     for name, limit in family.unshifted_below.items():

@@ -16,9 +16,11 @@ from .caches import Caches
 from .delta_cache import DeltaCache
 from .experts import EXPERTS
 from .families import FAMILIES
+from .family import Family
 from .head import Head, build_head, quantise_head
 from .layers import install
 from .output import DraftOutput, trimmed_output
+from .plain import PLAIN, is_plain, with_head_layer
 from .window_cache import WindowCache
 
 
@@ -28,7 +30,7 @@ class Attachment:
 
     kernels: Kernels
     context_size: int | None = None
-    installed: bool = True
+    family: Family | None = None
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
@@ -41,20 +43,27 @@ def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Atta
     """Put the model on the kernels."""
     family = FAMILIES.get(type(model))
     install(model, kernels, {**EXPERTS, **(family.subclasses if family else {})})
-    model.mtp = Attachment(kernels, context_size)
+    model.mtp = Attachment(kernels, context_size, family)
     return model.mtp
 
 
+def can_take_head(model: nn.Module) -> bool:
+    """Whether an attached model has a family. One that suits the plain family joins it now."""
+    if model.mtp.family is None and is_plain(model):
+        model.mtp.family = PLAIN
+    return model.mtp.family is not None
+
+
 def attach_head(model: nn.Module, stored: StoredHead) -> None:
-    """Give its head to an attached model of one of the `FAMILIES`. This empties `stored`."""
-    family, target = FAMILIES[type(model)], Target(model)
+    """Give its head to a model that `can_take_head`. This empties `stored`."""
+    family, target = model.mtp.family, Target(model)
     text = family.text_model(model)
-    dtype = text.model.norm.weight.dtype
     head: Head | Assistant
-    if family.head_layer is None:
-        head = build_assistant(text, stored, dtype)
+    if family.head_layer is None and "fc.weight" not in stored.tensors:
+        head = build_assistant(text, stored, target.dtype)
     else:
-        head = build_head(family, text.args, stored, dtype)
+        family = with_head_layer(family)
+        head = build_head(family, text.args, stored, target.dtype)
     if any(hasattr(module, "bits") for module in text.model.layers[-1].modules()):
         quantise_head(head)
     output = None
@@ -76,11 +85,11 @@ class Target:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(getattr(model, "mtp", None), Attachment):
             why = "the model came from another loader; load it with mlx_mtp.load"
-            model.mtp = Attachment(Kernels(), installed=False, why_no_head=why)
+            model.mtp = Attachment(Kernels(), why_no_head=why)
         self.model = model
         self.attachment: Attachment = model.mtp
         self.kernels = self.attachment.kernels
-        self._family = FAMILIES.get(type(model)) if self.attachment.installed else None
+        self._family = self.attachment.family
         self._text = self._family.text_model(model) if self._family else model
         self._output_group = getattr(self._text, "sharding_group", None)
 
@@ -130,6 +139,10 @@ class Target:
 
     def embed(self, tokens: mx.array) -> mx.array:
         return self._text.model.embed_tokens(tokens[None])
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self._text.model.norm.weight.dtype
 
     @property
     def output_layer(self) -> nn.Module:

@@ -1,0 +1,62 @@
+"""The model answers prompts in batches, and its states are kept as they come."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from ..kernels import PickRule
+from ..models import Target
+
+# Near enough to greedy text for either use, and varied enough that a prompt can be asked twice.
+RULE = PickRule(temp=0.5, top_k=20)
+IN_PROMPT = -1
+
+
+class Step(NamedTuple):
+    """One position of every row."""
+
+    tokens: list[int]
+    likeliest: list[int]  # the model's greedy pick after the token, or IN_PROMPT
+    states: mx.array  # (rows, width)
+
+
+def answer(
+    target: Target,
+    prompts: Iterator[list[int]],
+    end_ids: Set[int],
+    rows: int,
+    length: int,
+    rng: random.Random,
+) -> Iterator[Step]:
+    """Advance `rows` texts in step, so that none needs padding or a mask.
+
+    A row reads a prompt, answers it, and goes on with another prompt when the answer ends.
+    """
+    caches = make_prompt_cache(target.model)
+
+    def next_prompt() -> list[int]:
+        return next(prompts)[-(length * 3 // 4) :]  # which leaves room to answer
+
+    unread = [deque(next_prompt()) for _ in range(rows)]
+    picks = best = [0] * rows
+    for _ in range(length):
+        tokens = [p.popleft() if p else pick for p, pick in zip(unread, picks, strict=True)]
+        states = target.states(mx.array(tokens, mx.uint32)[:, None], caches).squeeze(1)
+        mx.eval(states)
+        if not all(unread):
+            picks, best = _picks(target, states, [rng.getrandbits(64) for _ in range(rows)])
+        likeliest = [IN_PROMPT if rest else pick for rest, pick in zip(unread, best, strict=True)]
+        for prompt, pick in zip(unread, picks, strict=True):
+            if not prompt and pick in end_ids:
+                prompt.extend([pick, *next_prompt()])
+        yield Step(tokens, likeliest, states)
+
+
+def _picks(target: Target, states: mx.array, keys: list[int]) -> list[Any]:
+    """Each row's sampled pick, and its greedy one."""
+    logits = target.final_logits(states)
+    return [target.kernels.pick(logits, rule, keys)[0].tolist() for rule in (RULE, PickRule())]

@@ -1,0 +1,72 @@
+"""The answers on disk: a file per batch, read a row at a time, so that memory does not grow."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..files import atomic_path
+from .answering import Step
+
+MIN_LENGTH = 16  # tokens in a row
+HOLD_OUT_EVERY, MAX_HELD_OUT = 8, 32  # rows
+
+
+class Row(NamedTuple):
+    tokens: mx.array
+    likeliest: mx.array
+    states: mx.array  # (tokens, width)
+
+
+class Place(NamedTuple):
+    file: Path
+    index: int  # type: ignore[assignment]
+    length: int
+
+    def read(self) -> Row:
+        tensors = _lazily(self.file)
+        states = tensors[f"states.{self.index}"]
+        return Row(tensors["tokens"][self.index], tensors["likeliest"][self.index], states)
+
+
+class Answers:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @property
+    def files(self) -> list[Path]:
+        return sorted(self._folder.glob("answers-*.safetensors"))
+
+    def next_file(self) -> Path:
+        return self._folder / f"answers-{len(self.files):06}.safetensors"
+
+    def places(self) -> Iterator[Place]:
+        for file in self.files:
+            rows, length = _lazily(file)["tokens"].shape
+            yield from (Place(file, index, length) for index in range(rows))
+
+    def split(self) -> tuple[list[Place], list[Place]]:
+        """The rows to learn from, and those held out."""
+        places = list(self.places())
+        every = max(HOLD_OUT_EVERY, -(-len(places) // MAX_HELD_OUT))
+        return [place for i, place in enumerate(places) if i % every], places[::every]
+
+    def counts(self, vocab_size: int) -> np.ndarray:
+        """How often each token occurs."""
+        tokens = (np.array(_lazily(file)["tokens"]).ravel() for file in self.files)
+        return sum((np.bincount(t, minlength=vocab_size) for t in tokens), np.zeros(vocab_size))
+
+
+def write_batch(file: Path, steps: Sequence[Step]) -> None:
+    states = mx.stack([step.states for step in steps], axis=1)
+    tensors = {f"states.{index}": row for index, row in enumerate(states)}
+    tensors["tokens"] = mx.array([step.tokens for step in steps], mx.uint32).T
+    tensors["likeliest"] = mx.array([step.likeliest for step in steps]).T
+    with atomic_path(file) as partial:
+        mx.save_safetensors(str(partial), tensors)
+
+
+def _lazily(file: Path) -> dict[str, mx.array]:
+    return mx.load(str(file))  # type: ignore[return-value]

@@ -1,0 +1,73 @@
+"""The head's folder: its tensors, the record of how it was made, and a card for the Hub."""
+
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints import StoredHead, write_head
+from ..errors import MTPError
+from ..files import atomic_folder, atomic_path
+
+FORMAT_VERSION = 1
+HEAD, RECORD, CARD = "mtp.safetensors", "training.json", "README.md"
+# A head that ships in the package goes to any model whose config agrees on all of these.
+IDENTITY = (
+    "model_type",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "rope_theta",
+)
+
+
+def check_free(out: Path, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not (out / RECORD).is_file():
+        raise MTPError(f"{out} exists, and holds no trained head; give --out another name")
+    if not overwrite:
+        raise MTPError(f"{out} holds a head; give --out another name, or add --overwrite")
+
+
+def write_folder(
+    out: Path, head: StoredHead, config: dict[str, Any], record: dict[str, Any]
+) -> None:
+    record = {"format": FORMAT_VERSION, "mlx_mtp": metadata.version("mlx-mtp"), **record}
+    model = record["recipe"]["model"]
+
+    def write(folder: Path) -> None:
+        identity = json.dumps({key: config[key] for key in IDENTITY if key in config})
+        facts = {"base_model": model, "base_config": identity, "training": json.dumps(record)}
+        write_head(folder / HEAD, head, config, **facts)
+        for name, text in ((RECORD, json.dumps(record, indent=2)), (CARD, _card(model, record))):
+            with atomic_path(folder / name) as partial:
+                partial.write_text(text + "\n", encoding="utf-8")
+
+    if out.exists():
+        write(out)
+    else:
+        with atomic_folder(out) as folder:
+            write(folder)
+
+
+def _card(model: str, record: dict[str, Any]) -> str:
+    # The Hub refuses a card whose base model is not a repo's name.
+    base = f"base_model: {model}\n" if re.fullmatch(r"[\w.-]+/[\w.-]+", model) else ""
+    name = re.sub(r"[^\w./ -]", "_", model)
+    shares = ", ".join(f"{share:.0%}" for share in record["held_out_acceptance"])
+    return f"""---
+{base}library_name: mlx
+tags: [mlx, mtp, speculative-decoding]
+---
+
+# An MTP head for {name}
+
+`mlx_mtp train` distilled it from the model's own answers, as `{RECORD}` records. On answers that
+were held out, its first drafts matched the model's greedy picks this often: {shares}.
+
+    mlx_mtp generate --model "{name}" --head <this repo or folder>"""

@@ -1,0 +1,117 @@
+"""A training run, from the model to the head's folder."""
+
+import logging
+import math
+import random
+from collections import deque
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..checkpoints import StoredHead, check_made_for, named_head, read_layout
+from ..errors import MTPError, require_number
+from ..loading import load, why_unsupported
+from ..machine import chip
+from ..models import Target, attach_head, can_take_head
+from . import prompts
+from .answers import Answers
+from .gain import measure_gain
+from .learner import Learner
+from .phases import answer_prompts, describe, learn
+from .product import check_free, write_folder
+from .recipe import Recipe
+from .student import stored, student
+from .workspace import Workspace, workspace
+
+log = logging.getLogger("mlx_mtp")
+
+ANSWERING_SHARE = 0.6  # of a time budget
+MIN_DRAFT_VOCAB, MAX_DRAFT_VOCAB = 4096, 32_768
+
+
+def train(
+    recipe: Recipe,
+    out: Path,
+    minutes: float | None = None,
+    *,
+    quantize: bool = False,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> None:
+    """Train a head and write it to `out`. Progress and results are logged."""
+    if minutes is not None:
+        require_number("--minutes", minutes, 0.01)
+    out, seconds = out.resolve(), math.inf if minutes is None else minutes * 60
+    check_free(out, overwrite)
+    deque(prompts.read_prompts(recipe.data), maxlen=0)  # a bad line is found before the long work
+
+    with workspace(out, recipe) as work:
+        model, tokenizer, config = load(
+            recipe.model,
+            adapter_path=recipe.adapter_path,
+            return_config=True,
+            trust_remote_code=trust_remote_code,
+        )
+        if not can_take_head(model):
+            raise MTPError(f"{why_unsupported(config)}; generate without one")
+        if model.mtp.head is not None and recipe.head is None:
+            log.info("This model has a head already. To start from it, name it with --head.")
+        model.mtp.head = model.mtp.draft_output = None
+        target = Target(model)
+        mx.random.seed(recipe.seed % 2**64)
+        head = student(target, _start(recipe, config))
+        mx.eval(head.parameters())
+
+        if work.saved_arrays() is None:
+            answer_prompts(target, tokenizer, recipe, work, seconds * ANSWERING_SHARE)
+        vocab = _draft_vocab(Answers(work.folder), target.vocab_size, recipe.draft_vocab)
+        learner = Learner(target, head, vocab, work.saved_arrays())
+        left = max(seconds - work.progress.answering_seconds, seconds * (1 - ANSWERING_SHARE))
+        learn(learner, recipe, work, left)
+
+        record = _record(recipe, work, learner)
+        result = stored(head, target, vocab, record["recipe"]["model"], quantize)
+        check_free(out, overwrite)
+        write_folder(out, result, config, record)
+    log.info("Wrote %s; %s", out, describe(record["held_out_acceptance"]))
+
+    del learner, head
+    attach_head(model, result)
+    if recipe.data:
+        unseen = prompts.from_files(tokenizer, recipe.data, work.progress.prompts)
+    else:
+        unseen = prompts.built_in(tokenizer, random.Random(f"{recipe.seed} gain"))
+    gain = measure_gain(model, tokenizer, unseen, recipe.context)
+    log.info("Speed-up over plain decoding, measured on %s: %s", chip(), gain)
+
+
+def _start(recipe: Recipe, config: dict[str, Any]) -> StoredHead | None:
+    if recipe.head is None:
+        return None
+    layout = named_head(recipe.head)
+    check_made_for(layout, config)
+    if layout.facts.config:
+        raise MTPError(f"{recipe.head} is a Gemma assistant, which cannot train; leave out --head")
+    return read_layout(layout)
+
+
+def _draft_vocab(answers: Answers, vocab_size: int, size: int | None) -> mx.array:
+    """The commonest tokens. Ties go to the lowest ids, which tokenizers give to common pieces."""
+    size = size or min(max(vocab_size // 8, MIN_DRAFT_VOCAB), MAX_DRAFT_VOCAB)
+    commonest = np.argsort(-answers.counts(vocab_size), kind="stable")[:size]
+    return mx.array(np.sort(commonest).astype(np.uint32))
+
+
+def _record(recipe: Recipe, work: Workspace, learner: Learner) -> dict[str, Any]:
+    answers = Answers(work.folder)
+    acceptance = learner.acceptance(place.read() for place in answers.split()[1])
+    return {
+        "recipe": recipe.record(),
+        "tokens": sum(place.length for place in answers.places()),
+        **{key: round(value) for key, value in asdict(work.progress).items()},
+        "chip": chip(),
+        "held_out_acceptance": [round(share, 4) for share in acceptance],
+    }
