@@ -56,5 +56,7 @@ DEVICE_FUNC void delta_step(
   key.load(key_row);
   UNROLL for (int i = 0; i < KEY_SIZE / LANES; i++) state[i] *= decay;
   const float change = (value - dot(state, key)) * beta;
-  UNROLL for (int i = 0; i < KEY_SIZE / LANES; i++) state[i] = fmaf(float(key[i]), change, state[i]);
+  UNROLL for (int i = 0; i < KEY_SIZE / LANES; i++) {
+    state[i] = fmaf(float(key[i]), change, state[i]);
+  }
 }

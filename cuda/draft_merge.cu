@@ -1,6 +1,6 @@
 // token (1,) = the id of the best of draft_pick.cu's scores and columns (candidates,).
 //
-// It is one block of SIMDS warps. Column 0 is the first best, so the id is valid whatever the scores.
+// It is one block of SIMDS warps. Column 0 is the first best, so the id is always valid.
 #include "picking.cuh"
 
 __shared__ Candidate of_warp[SIMDS];
@@ -13,6 +13,6 @@ if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = best;
 __syncthreads();
 
 if (threadIdx.x == 0) {
-  for (int warp = 1; warp < SIMDS; warp++) keep_better(best, of_warp[warp].score, of_warp[warp].column);
+  for (int i = 1; i < SIMDS; i++) keep_better(best, of_warp[i].score, of_warp[i].column);
   *token = TRIMMED ? ids[best.column] : best.column;
 }

@@ -34,7 +34,8 @@ DEVICE_FUNC Pairs weight_pairs(uint4 run, int octet, unsigned scale, unsigned bi
     if constexpr (BITS == 0) {
       pairs.at[i] = words[i];
     } else {
-      const unsigned word = BITS == 4 ? words[octet] >> 4 * i : words[2 * octet + i / 2] >> i % 2 * 8;
+      const unsigned word =
+          BITS == 4 ? words[octet] >> 4 * i : words[2 * octet + i / 2] >> i % 2 * 8;
       const unsigned levels = fields<BFLOAT, ((1u << BITS) - 1) * 0x10001u>(word);
       pairs.at[i] = fma_pair<BFLOAT>(levels, scale, bias);
     }
@@ -42,7 +43,7 @@ DEVICE_FUNC Pairs weight_pairs(uint4 run, int octet, unsigned scale, unsigned bi
   return pairs;
 }
 
-// 4-bit weights pair up as (0, 4) (1, 5) (2, 6) (3, 7), and 8-bit ones as (0, 2) (1, 3) (4, 6) (5, 7).
+// 4-bit weights pair up as 04 15 26 37, and 8-bit ones as 02 13 46 57.
 template <int BITS>
 DEVICE_FUNC Pairs activation_pairs(uint4 v) {
   constexpr unsigned LOWS = 0x5410, HIGHS = 0x7632;

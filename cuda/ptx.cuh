@@ -10,7 +10,7 @@ DEVICE_FUNC uint4 load_once(const uint4* from) {
   return v;
 }
 
-// Starts to bring the sector that holds `at` into L2. It takes no register, and nothing waits for it.
+// Starts to bring the sector that holds `at` into L2. Nothing waits for it.
 DEVICE_FUNC void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
 
 // (word & mask) | set. Written so in C++, with two constants, it takes two instructions.

@@ -33,7 +33,8 @@ struct Loaded {
     }
     UNROLL for (int r = 0; r < ROWS / 8; r++) {
       const unsigned row = 8 * r + threadIdx.x % 32 / 4;
-      const uint4* octets = reinterpret_cast<const uint4*>(from) + (row * length + run) * OCTETS<BITS>;
+      const uint4* octets =
+          reinterpret_cast<const uint4*>(from) + (row * length + run) * OCTETS<BITS>;
       UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
         if (row < sizes.rows) x[r][o] = __ldg(octets + o);
       }
@@ -57,15 +58,20 @@ struct Arranged {
       }
     }
     UNROLL for (int r = 0; r < ROWS / 8; r++) {
-      UNROLL for (int o = 0; o < OCTETS<BITS>; o++) x[r][o] = activation_pairs<BITS>(loaded.x[r][o]);
+      UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
+        x[r][o] = activation_pairs<BITS>(loaded.x[r][o]);
+      }
     }
+  }
+
+  DEVICE_FUNC Pairs weights(int t, int half, int octet) const {
+    return weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][half], octet, scales[t][half], biases[t][half]);
   }
 
   DEVICE_FUNC void multiply(float (&sums)[TILES][ROWS / 8][4]) const {
     UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
       UNROLL for (int t = 0; t < TILES; t++) {
-        const Pairs upper = weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][0], o, scales[t][0], biases[t][0]);
-        const Pairs lower = weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][1], o, scales[t][1], biases[t][1]);
+        const Pairs upper = weights(t, 0, o), lower = weights(t, 1, o);
         UNROLL for (int r = 0; r < ROWS / 8; r++) {
           UNROLL for (int i = 0; i < 4; i += 2) {
             mma_16x8x16<IS_BFLOAT<T>>(
@@ -84,7 +90,8 @@ DEVICE_FUNC void prefetch_step(const Tile<T> (&tiles)[TILES], Sizes sizes, unsig
   const unsigned length = runs_of<BITS>(sizes), run = 4 * step + threadIdx.x % 2 * 2;
   UNROLL for (int t = 0; t < TILES; t++) {
     const unsigned output = min(tiles[t].first + threadIdx.x % 32 / 2, sizes.outputs - 1);
-    if (run < length) prefetch(static_cast<const uint4*>(tiles[t].matrix) + (output * length + run));
+    const uint4* matrix = static_cast<const uint4*>(tiles[t].matrix);
+    if (run < length) prefetch(matrix + (output * length + run));
   }
 }
 
@@ -94,7 +101,8 @@ DEVICE_FUNC void prefetch_scales(const Tile<T> (&tiles)[TILES], Sizes sizes) {
   const unsigned groups = sizes.inputs / GROUP;
   UNROLL for (int t = 0; t < TILES; t++) {
     const unsigned end = min(tiles[t].first + 16, sizes.outputs) * groups;
-    ROLLED for (unsigned at = tiles[t].first * groups + 16 * threadIdx.x; at < end; at += 16 * blockDim.x) {
+    const unsigned first = tiles[t].first * groups + 16 * threadIdx.x;
+    ROLLED for (unsigned at = first; at < end; at += 16 * blockDim.x) {
       prefetch(tiles[t].scales + at);
       prefetch(tiles[t].biases + at);
     }
@@ -102,7 +110,7 @@ DEVICE_FUNC void prefetch_scales(const Tile<T> (&tiles)[TILES], Sizes sizes) {
 }
 
 // While a warp multiplies one step, it loads the next, and has AHEAD more on their way to L2.
-// A deeper queue in registers gains nothing: ptxas has a wait for one load wait for all of them.
+// A deeper queue in registers gains nothing, as ptxas then waits for all of its loads at once.
 template <int BITS, int GROUP, int AHEAD, typename T, int ROWS, int TILES>
 DEVICE_FUNC void tensor_sums(
     Sums<ROWS, TILES>& sums, const T* x, const Tile<T> (&tiles)[TILES], Sizes sizes) {

@@ -4,7 +4,7 @@ import os
 
 import mlx.core as mx
 
-from .errors import MTPError
+from .errors import MTPError, require_mlx
 
 _CURES = {
     "metal": "it needs a Mac with Apple silicon",
@@ -23,9 +23,7 @@ _CUDA_ENVIRONMENT = {
 
 def present() -> list[str]:
     """The devices that MLX can use here, the preferred one first."""
-    # MLX's CUDA build says that CUDA is available even where it finds no GPU.
-    cuda = mx.cuda.is_available() and mx.device_count(mx.gpu) > 0
-    return ["metal"] * mx.metal.is_available() + ["cuda"] * cuda + ["cpu"]
+    return ["metal"] * mx.metal.is_available() + ["cuda"] * mx.cuda.is_available() + ["cpu"]
 
 
 def current() -> str:
@@ -36,12 +34,8 @@ def use_device(name: str = "auto") -> None:
     """Make it MLX's default device. `auto` keeps that: the GPU, unless someone changed it."""
     if name not in ("auto", "cpu", *_CURES):
         raise MTPError(f"device is {name!r}; use 'auto', 'metal', 'cuda' or 'cpu'")
+    require_mlx()
     found = present()
-    if mx.cuda.is_available() and "cuda" not in found:  # that build allocates only through a GPU
-        raise MTPError(
-            "MLX is installed for CUDA but finds no GPU; check nvidia-smi and "
-            'CUDA_VISIBLE_DEVICES, or install the extra "cpu" in a new environment'
-        )
     if name not in ("auto", *found):
         raise MTPError(
             f"there is no {name} device here, as {_CURES[name]}; use {' or '.join(found)}"

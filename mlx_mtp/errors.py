@@ -41,12 +41,17 @@ def require_utf8(prompt: str) -> str:
 def require_mlx() -> None:
     """On Linux, the mlx package is only a front end: an extra brings the library behind it."""
     try:
-        import mlx.core  # noqa: F401
+        import mlx.core as mx
     except ImportError as error:
         raise MTPError(
             f"MLX does not load ({first_line(error)}); on Linux, run "
             'pip install ".[cpu]" in the checkout, or ".[cuda12]" or ".[cuda13]" for an NVIDIA GPU'
         ) from None
+    if mx.cuda.is_available() and not mx.device_count(mx.gpu):  # that build could make no array
+        raise MTPError(
+            "MLX is installed for CUDA but finds no GPU; check nvidia-smi and "
+            'CUDA_VISIBLE_DEVICES, or install ".[cpu]" in a new environment'
+        )
 
 
 def require_extra(extra: str, *modules: str) -> None:

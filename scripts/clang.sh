@@ -1,4 +1,4 @@
-# Sourced by scripts/test, after env.sh: gets the clang that the Metal emulator compiles with.
+# Sourced by scripts/test, after env.sh: gets the clang that the kernels' emulator compiles with.
 # Keep it to bash 3.2, which is what macOS ships.
 # shellcheck shell=bash disable=SC2154
 
@@ -14,7 +14,7 @@ clang_from_apt() {
     sudo -n true 2>/dev/null || return 1
     sudo="sudo -n"
   fi
-  echo "Installing clang-19 with apt, for the Metal emulator (once)..." >&2
+  echo "Installing clang-19 with apt, for the kernels' emulator (once)..." >&2
   # One unreachable source fails the update, though the others may have the package.
   $sudo apt-get update -qq >&2 || true
   $sudo env DEBIAN_FRONTEND=noninteractive \
@@ -23,7 +23,7 @@ clang_from_apt() {
 
 clang_from_conda_forge() {
   command -v micromamba >/dev/null || return 1
-  echo "Installing clang 19 into $root/.venv-clang, for the Metal emulator (once)..." >&2
+  echo "Installing clang 19 into $root/.venv-clang, for the kernels' emulator (once)..." >&2
   micromamba create --quiet --yes --prefix "$root/.venv-clang" \
     --override-channels --channel conda-forge clangxx=19 >&2
 }
@@ -31,7 +31,7 @@ clang_from_conda_forge() {
 warn_metal_untested() {
   {
     echo "================================================================================"
-    echo "WARNING: every test of the Metal kernels will be SKIPPED."
+    echo "WARNING: every test of the GPU kernels will be SKIPPED."
     echo "$1"
     echo "================================================================================"
   } >&2

@@ -20,8 +20,8 @@ CALLS = {
 # name: (call, file, old text, new text, the message of the check that catches it)
 BUGS = {
     "no barrier": ("plain", "linear.cuh", "__syncthreads();", "", "race|uninitialised"),
-    "prefetch past the end": ("plain", "tensor_form.cuh", "if (run < length) ", "", "bounds read"),
-    "halves swapped": ("plain", "tensor_form.cuh", "upper.at[i], lower", "lower.at[i], upper", "wrong"),
+    "prefetch too far": ("plain", "tensor_form.cuh", "if (run < length) ", "", "bounds read"),
+    "swapped": ("plain", "tensor_form.cuh", "upper.at[i], lower", "lower.at[i], upper", "wrong"),
     "spare lanes": ("delta", "gated_delta.cu", "min(wanted, size - 1)", "wanted", "bounds read"),
 }  # fmt: skip
 

@@ -41,7 +41,13 @@ def tokens_of(loaded, prompt, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"temp": 1.0, "seed": 3}, {"kv_bits": 8, "quantized_kv_start": 0}], ids=str
+    ("on_gpu", "options"),
+    [
+        *((name, options) for name in KERNELS for options in ({}, {"temp": 1.0, "seed": 3})),
+        ("metal", {"kv_bits": 8, "quantized_kv_start": 0}),
+    ],
+    indirect=["on_gpu"],
+    ids=str,
 )
 def test_the_tokens_and_the_drafts_are_the_references(folder, on_gpu, options):
     loaded, kernels = on_gpu

@@ -27,9 +27,8 @@ Step = Callable[[], Any]
 
 @functools.cache
 def _compiled(code: str, name: str) -> Any:
-    name = f"mlx::core::cu::{name}"
-    module = cupy.RawModule(code=code, options=("--std=c++17",), name_expressions=[name])
-    return module.get_function(name)
+    unmangled = code.replace("__global__", 'extern "C" __global__')
+    return cupy.RawKernel(unmangled, name, options=("--std=c++17",))
 
 
 def _axes(values: Sequence[int], dtype: type) -> np.ndarray:

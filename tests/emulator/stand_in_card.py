@@ -11,17 +11,14 @@ from . import machine, toolchain
 from .cuda import translate
 
 
-class RawModule:
-    def __init__(self, code: str, options: tuple[str, ...], name_expressions: list[str]) -> None:
-        self._unit, self._names = translate(code, pointers_by_value=True), name_expressions
+class RawKernel:
+    def __init__(self, code: str, name: str, options: tuple[str, ...]) -> None:
+        assert f'extern "C" __global__ void {name}(' in code
+        self._unit = translate(code, pointers_by_value=True)
 
-    def get_function(self, name: str) -> Any:
-        assert (
-            name in self._names and f" {name.removeprefix('mlx::core::cu::')}(" in self._unit.text
-        )
-        return self._launch
-
-    def _launch(self, grid: tuple[int, ...], block: tuple[int, ...], args: tuple[Any, ...]) -> None:
+    def __call__(
+        self, grid: tuple[int, ...], block: tuple[int, ...], args: tuple[Any, ...]
+    ) -> None:
         assert all(arg.size == 1 for arg in args), "CuPy passes only these by value"
         values = (np.frombuffer(arg.tobytes(), np.uint8) for arg in args)
         bindings = [machine.Binding(*pair) for pair in zip(self._unit.buffers, values, strict=True)]
@@ -42,7 +39,7 @@ class Event:
         return (end.at - self.at) / 1e6
 
 
-CUPY = SimpleNamespace(RawModule=RawModule, cuda=SimpleNamespace(ExternalStream=nullcontext))
+CUPY = SimpleNamespace(RawKernel=RawKernel, cuda=SimpleNamespace(ExternalStream=nullcontext))
 TORCH_CUDA = {
     "is_available": lambda: True,
     "get_device_properties": lambda _: SimpleNamespace(name="Emulator", major=9, L2_cache_size=64),
