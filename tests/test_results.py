@@ -112,8 +112,8 @@ def as_a_spreadsheet_saves(text, delimiter, point):
         return f"{float(value):g}".replace(".", point) if number else value
 
     header, *rows = csv.reader(text.splitlines())
-    rows = [[name.upper() for name in header], *(list(map(cell, row)) for row in rows)]
-    rows = [["My results"], [], *(["mine", *reversed(row)] for row in rows), [""] * 9]
+    rows = [["my\nnote", *map(cell, reversed(row))] for row in rows]
+    rows = [["My results"], [], ["mine", *map(str.upper, reversed(header))], *rows, [""] * 9]
     csv.writer(saved := io.StringIO(), delimiter=delimiter).writerows(rows)
     return saved.getvalue()
 
@@ -132,7 +132,7 @@ def test_a_spreadsheets_copy_reads_the_same_and_can_be_added_to(
     path.write_bytes(as_a_spreadsheet_saves(text, delimiter, point).encode(encoding))
     assert read_rows(path) == rows
     assert read_rows(written(path, [last])) == [*rows, last]
-    assert path.read_text().count("mine") == len(rows) + 1
+    assert path.read_text().count("my\nnote") == len(rows)
 
 
 def test_a_kill_at_any_byte_loses_only_that_row(tmp_path):

@@ -93,7 +93,7 @@ def _answers() -> Iterator[Any]:
     worker = Worker(**json.loads(sys.argv[2]))
     yield worker.facts()
     for verb, arguments in map(json.loads, sys.stdin):
-        yield {"run": worker.run, "curve": worker.curve}[verb](**arguments)
+        yield worker.run(**arguments) if verb == "run" else worker.curve()
 
 
 def main() -> None:

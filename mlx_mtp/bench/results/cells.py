@@ -8,6 +8,7 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\W\d]*\d"
 _REINTERPRETED = re.compile(rf"[^a-z{{]|(true|false)$|{_MONTH}", re.IGNORECASE)
 # Nothing is written with three decimals, so "1,234" and "1.234" alone are in doubt.
 _NUMBER = re.compile(r"(\d+|\d{1,3}(?:[.,\s']\d{3})+)(?:[.,](\d{1,2}|\d{4,}))?")
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?[eE][+-]?\d\d?")
 
 
 def to_cell(value: Any) -> str:
@@ -24,6 +25,8 @@ def from_cell(kind: Any, cell: str) -> Any:
     if kind is str:
         return cell.removeprefix("'")
     if kind in (int, float):
+        if _SCIENTIFIC.fullmatch(cell):
+            return kind(float(cell.replace(",", ".")))
         found = _NUMBER.fullmatch(cell or "0")
         if not found or len(cell) > 24 or re.fullmatch(r"\d{1,3}[.,]\d{3}", cell):
             raise ValueError("a plain number, with at most two decimals and no thousands mark")

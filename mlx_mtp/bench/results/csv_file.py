@@ -35,8 +35,7 @@ def read_rows(path: Path) -> list[Row]:
     lines = _lines(path)
     header = _header(path, lines)
     rows = {}
-    for number, line in enumerate(lines[header.line :], header.line + 1):
-        cells = dict(zip(header.columns, _split(line, header.delimiter), strict=False))
+    for number, cells in _records(lines, header):
         version = cells.get("format", "").lower()
         if version == FORMAT:
             row = _row(f"{path}, line {number}", cells)
@@ -46,6 +45,22 @@ def read_rows(path: Path) -> list[Row]:
         elif any(cells.values()) and version != "format":
             log.warning("%s, line %d is not a whole row, and is left out", path, number)
     return list(rows.values())
+
+
+def _records(lines: list[str], header: _Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """An open quote is a line break that someone typed into a cell, or else a torn row."""
+
+    def cells(line: str) -> dict[str, str]:
+        return dict(zip(header.columns, _split(line, header.delimiter), strict=False))
+
+    start, held = 0, ""
+    for number, line in enumerate(lines[header.line :], header.line + 1):
+        if held.count('"') % 2 and (line.count('"') % 2 or cells(line).get("format") != FORMAT):
+            held = f"{held} {line}"[: csv.field_size_limit()]
+        else:
+            yield start, cells(held)
+            start, held = number, line
+    yield start, cells(held)
 
 
 @contextmanager

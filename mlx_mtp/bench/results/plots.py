@@ -47,7 +47,8 @@ def _bars(axes: Axes, group: Group, value: Callable[[list[Row]], float], form: s
 
 def _speed(axes: Axes, group: Group) -> bool:
     _bars(axes, group, speed, "{:.1f}")
-    about = printable(f"{group.first.model}\n{group.first.chip}")
+    first = (group.lead or group.rows)[0]
+    about = "\n".join(map(printable, (f"{first.model} {first.weights}", first.chip)))
     axes.set(title=about, xlabel="decoding, tokens/s")
     return True
 

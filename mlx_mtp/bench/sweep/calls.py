@@ -66,9 +66,9 @@ def compare(
         RUNS if runs is None else runs,
         tokens,
         threads,
-        gguf and str(gguf),
+        str(gguf) if gguf else None,
         llama_server,
-        head and str(head),
+        str(head) if head else None,
         trust_remote_code,
     )
     cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()

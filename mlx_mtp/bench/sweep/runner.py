@@ -32,7 +32,7 @@ def run_cells(
     with bar, closing(Pool()) as pool:
         for shift, planned in _turns(cells):
             due = [cell for cell in planned if not needless(cell)]
-            bar.total -= len(planned) - len(due)
+            bar.total = (bar.total or 0) - len(planned) + len(due)
             pool.keep_only(shift)
             # All are loaded first, so that no load comes between the two runs of a pair.
             for cell in {cell.arm: cell for cell in due}.values():
