@@ -1,5 +1,6 @@
 """Where mlx_mtp keeps its own files, how it writes any file, and how it states a size."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -39,6 +40,21 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         partial.rename(path)  # which fails, should something with content have appeared there
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Make the folder, and refuse at once if another process has it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MTPError(f"another run is using {folder}; wait for it, or stop it") from None
+        yield
+    finally:
+        os.close(handle)
 
 
 def _hidden_beside(path: Path) -> Path:

@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -145,6 +147,21 @@ def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
             engine.run(Job(tiny.PROMPT, 8, {"seed": 0}))
     finally:
         engine.child.close()
+
+
+@pytest.mark.parametrize("runs, repeats", [(None, 1), (3, 3)])
+def test_an_engine_far_behind_runs_once_unless_runs_are_given(
+    llama_folder, monkeypatch, runs, repeats
+):
+    def measured(pool, cell):
+        speed = {"plain": 1.0, "depth 0": 1.0, "auto": 4.0}[cell.row.setting]
+        return replace(cell.row, decode_tps=speed, prefill_tps=1.0)
+
+    monkeypatch.setattr(runner.Pool, "engine", lambda *_: None)
+    monkeypatch.setattr(runner, "_measured", measured)
+    rows = compare(llama_folder, engines="mlx-lm, mlx_mtp", prompts="short", runs=runs)
+    assert Counter(row.setting for row in rows) == {"plain": repeats, "depth 0": 3, "auto": 3}
+    assert ("mlx-lm ran each prompt only once" in str(rows)) == (repeats == 1)
 
 
 def test_the_notebook_runs(llama_folder, monkeypatch, tmp_path):

@@ -35,7 +35,8 @@ def read_gguf(path: Path) -> Gguf:
         kind = sizes.most_common(1)[0][0]
     except (ValueError, IndexError, KeyError, OverflowError) as error:
         raise MTPError(
-            f"{path} is not a whole GGUF file ({first_line(error)}); download it again"
+            f"{path} is not a whole GGUF file ({first_line(error)}); "
+            "download it again, or update the gguf package if its types are new"
         ) from None
     return Gguf(parts[0], sizes.total(), kind, any(".nextn." in t.name for t in tensors))
 

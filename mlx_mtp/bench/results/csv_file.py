@@ -1,9 +1,7 @@
 """The results file. A row is appended as soon as it is measured, and ends with the format."""
 
 import csv
-import fcntl
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import MTPError
-from ...files import atomic_path, read_small_text
+from ...files import atomic_path, locked_folder, read_small_text
 from .cells import from_cell, to_cell
 from .row import Row
 
@@ -66,7 +64,7 @@ def _records(lines: list[str], header: _Header) -> Iterator[tuple[int, dict[str,
 @contextmanager
 def appending(path: Path) -> Iterator[Callable[[Row], None]]:
     """Yields a function that adds a row, in the layout that the file was last saved in."""
-    with _locked(path.parent):
+    with locked_folder(path.parent):
         lines = _lines(path) if path.exists() and path.stat().st_size else [",".join(COLUMNS)]
         header = _header(path, lines)
         # This ends a torn last line. Excel takes a file without the mark for a legacy encoding.
@@ -80,20 +78,6 @@ def appending(path: Path) -> Iterator[Callable[[Row], None]]:
                 writer.writerow(cells.get(column, "") for column in header.columns)
 
         yield append
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MTPError(f"another run is writing to {folder}; wait for it to end") from None
-        yield
-    finally:
-        os.close(handle)
 
 
 def _lines(path: Path) -> list[str]:

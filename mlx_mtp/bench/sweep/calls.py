@@ -111,7 +111,7 @@ def _far_behind(cell: Cell, rows: list[Row]) -> bool:
         return False
     group = Group(first)
     gain = paired(group.lead, group.best(cell.row.engine))
-    return gain is not None and gain.low > FAR_BEHIND
+    return gain is not None and gain.mean > FAR_BEHIND
 
 
 def _finished(cells: list[Cell], rows: list[Row], out: str | Path | None) -> Results:
