@@ -1,6 +1,6 @@
 """The flags that `serve` and `chat` share, and the engine that they describe."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,14 +52,19 @@ session_options = options.together(
 
 
 def open_session(
-    flags: dict[str, Any], presets: Iterable["Preset"]
+    flags: dict[str, Any], presets: Sequence["Preset"]
 ) -> tuple["Engine", list["Preset"]]:
     """The loaded engine, and the `presets` with the flags on top of them."""
     from ..conversation import Engine, split_keywords
     from ..decode import PrefixCache
     from ..loading import load
 
-    name = flags.pop("model") or options.DEFAULT_MODEL
+    if not (name := flags.pop("model")):
+        name = options.DEFAULT_MODEL
+        if any(preset.gguf for preset in presets):
+            click.echo(
+                "a preset's model is for llama.cpp; name its MLX form with --model", err=True
+            )
     loading = {
         key: flags.pop(key) for key in ("adapter_path", "trust_remote_code", "head", "kernels")
     }

@@ -57,15 +57,16 @@ class Engine:
         self, prompt: Prompt, keywords: dict[str, Any], check: Callable[[], None] = lambda: None
     ) -> Generator[Response, None, None]:
         """`check` is called before each chunk of the prompt, and may raise to give up."""
-        options, _ = split_keywords(keywords)
+        room, (options, _) = self._room, split_keywords(keywords)
 
-        def make_way(generated: int) -> None:
-            reply = min(generated + AHEAD, options.max_tokens)
-            self.cache.shrink(self._room.free - self._room.needed(len(prompt.ids), reply, options))
+        def make_way(generated: int, working: int = 0) -> None:
+            tokens = len(prompt.ids) + min(generated + AHEAD, options.max_tokens)
+            self.cache.shrink(room.free - room.held(tokens, options) - working)
 
         def on_chunk(done: int, total: int) -> None:
             check()
-            make_way(0)  # not sooner, or the very prefix that this prompt needs might go
+            # Not sooner, or the very prefix that this prompt needs might go.
+            make_way(0, room.working(total, done, options))
 
         keywords = keywords | {"prompt_progress_callback": on_chunk}
         try:

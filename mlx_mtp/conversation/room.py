@@ -53,31 +53,37 @@ class Room:
         self._score = 4 * getattr(args, "num_attention_heads", 32) * bool(rows)
         self._activations = ACTIVATIONS * logits.itemsize * getattr(args, "hidden_size", 4096)
 
-    def needed(self, prompt: int, reply: int, options: Options) -> int:
-        tokens = plain = prompt + reply + 256  # buffers grow in such steps
+    def held(self, tokens: int, options: Options) -> int:
+        """The bytes of a text's caches and snapshots."""
+        tokens = plain = tokens + 256  # buffers grow in such steps
         packed = 0.0
         if options.kv_bits and tokens > options.quantized_kv_start:
             plain = options.quantized_kv_start
             packed = tokens * (options.kv_bits / self._bits + 2 / options.kv_group_size)
         # One layer's rows are the head's, and one is held twice while its buffer grows.
-        rows = int((plain + packed) * self._row) + 2 * tokens * self._head_row
-        chunk = min(options.prefill_step_size, prompt)
-        return rows + self._states + chunk * (self._activations + prompt * self._score)
+        return int((plain + packed) * self._row) + 2 * tokens * self._head_row + self._states
+
+    def working(self, prompt: int, done: int, options: Options) -> int:
+        """The bytes that a chunk of the prompt needs while it runs."""
+        chunk = min(options.prefill_step_size, prompt - done)
+        return chunk * (self._activations + prompt * self._score)
 
     def fit(self, prompt: int, options: Options, must_reach: bool) -> None:
         """Lower the prefill's step to what fits, and `max_tokens` too unless it `must_reach` it."""
-        reply = options.max_tokens if must_reach else 1
-        while self.needed(prompt, reply, options) > self.free:
-            if options.prefill_step_size <= MIN_STEP:
-                raise TooLong(
-                    f"a prompt of {prompt:,} tokens and a reply of {reply:,} need about "
-                    f"{readable_size(self.needed(prompt, reply, options))} of memory, and "
-                    f"{readable_size(self.free)} is free; shorten either, or use --kv-bits"
-                )
+        for_prompt, reply = self.held(prompt, options), options.max_tokens if must_reach else 1
+        spare = (self.free - for_prompt) // 2  # the rest is left to the prefix cache
+        while options.prefill_step_size > MIN_STEP and self.working(prompt, 0, options) > spare:
             options.prefill_step_size //= 2
+        reading = for_prompt + self.working(prompt, 0, options)
+        if (needed := max(reading, self.held(prompt + reply, options))) > self.free:
+            raise TooLong(
+                f"{prompt + reply:,} tokens of prompt and reply need about {readable_size(needed)} "
+                f"of memory, and {readable_size(self.free)} is free; "
+                "shorten either, use --kv-bits, or raise --memory-limit"
+            )
         replies = range(1, 1 + (ENDLESS if options.max_tokens == -1 else options.max_tokens))
         options.max_tokens = bisect_right(
-            replies, self.free, key=lambda reply: self.needed(prompt, reply, options)
+            replies, self.free, key=lambda reply: self.held(prompt + reply, options)
         )
 
 

@@ -103,7 +103,6 @@ class ChatFields(Common):
     @property
     def template_kwargs(self) -> dict[str, Any]:
         effort = self.reasoning_effort
-        kwargs: dict[str, Any] = {"enable_thinking": effort != "none"} if effort else {}
-        if effort not in (None, "", "none"):
-            kwargs["reasoning_effort"] = effort
-        return kwargs | self.chat_template_kwargs
+        if effort == "none":
+            return {"enable_thinking": False} | self.chat_template_kwargs
+        return ({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs

@@ -30,7 +30,8 @@ class Grammar:
         answers = [] if forced or schema is None else [f"{_SPACE} {self._json(schema)}"]
         if tools:
             start, end = self._style.start, self._style.end
-            body = self._rule(f"({' | '.join(map(self._call, tools))}) {self._text(end)}")
+            calls = [self._call(tool["function"], forced) for tool in tools]
+            body = self._rule(f"({' | '.join(calls)}) {self._text(end)}")
             more = f"({_SPACE} {self._text(start)} {body})*" if parallel else ""
             if forced or schema is not None:
                 answers.append(f"{_SPACE} {self._text(start)} {body} {more}")
@@ -38,14 +39,12 @@ class Grammar:
                 answers += [self._without(start), f"{self._until(start)} {body} {more}"]
         return "\n".join([f"start: {' | '.join(answers)}", *self._rules])
 
-    def _call(self, tool: Tool) -> str:
-        function, style = tool["function"], self._style.name
-        self._root, self._lenient = function["parameters"], not function.get("strict")
-        writers = {"json_tools": self._as_json, "qwen3_coder": self._as_qwen}
-        writers |= {"glm47": self._as_glm, "gemma4": self._as_gemma}
-        if style not in writers:
+    def _call(self, function: dict[str, Any], forced: bool) -> str:
+        # Agents offer many strict tools, and one odd keyword must not cost them every request.
+        self._root, self._lenient = function["parameters"], not (forced and function.get("strict"))
+        if (style := self._style.name) not in STYLES:
             raise MTPError(f'calls in the {style} style cannot be enforced; use tool_choice "auto"')
-        return self._rule(writers[style](function["name"]))
+        return self._rule(STYLES[style](self, function["name"]))
 
     def _as_json(self, name: str) -> str:
         opening = self._text(f'{{"name": {json.dumps(name)}, "arguments": ')
@@ -141,3 +140,12 @@ class Grammar:
         name = f"{kind}{len(self._rules)}"
         self._rules.append(f"{name}: {body}")
         return name
+
+
+# By the name of mlx-lm's parser.
+STYLES = {
+    "json_tools": Grammar._as_json,
+    "qwen3_coder": Grammar._as_qwen,
+    "glm47": Grammar._as_glm,
+    "gemma4": Grammar._as_gemma,
+}

@@ -11,7 +11,7 @@ from .chat_fields import ChatFields
 from .constraint import Constraint, Vocabulary
 from .failures import Failure, bad_field
 from .fields import Common, TextFields, read_fields
-from .grammar import Grammar
+from .grammar import STYLES, Grammar
 
 _SAME = ("top_p", "top_k", "min_p", "xtc_probability", "xtc_threshold")
 _PENALTIES = ("repetition", "presence", "frequency")
@@ -64,7 +64,7 @@ class Planner:
         asked = self._asked(fields, preset, opener if len(opener) == 1 else [])
         keywords, schema = engine.admit(prompt, preset, asked), _schema(fields)
         parallel = fields.parallel_tool_calls and isinstance(fields.tool_choice, str)
-        strict = any(tool["function"].get("strict") for tool in tools)
+        strict = style.name in STYLES and any(tool["function"].get("strict") for tool in tools)
         if bound := forced or strict or schema is not None:
             thinks = prompt.thinking or (False if kwargs.get("enable_thinking", True) else None)
             keywords |= self._constrained(thinks, schema, tools, forced, parallel)
