@@ -147,6 +147,25 @@ def test_attention_over_a_batch(backend):
         assert mx.allclose(backend.attention(*inputs, ours, *settings), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS[::3], ids=str)
+def test_the_halves_of_a_layer(backend, dtype, bits, group):
+    """A backend may join their parts once it has chosen each, so the calls are repeated."""
+    shapes = (256, 128), (64, 128), (64, 128), (128, 256), (192, 128), (192, 128), (128, 192)
+    weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
+    ours, theirs, gain = cache_of(253, 1, 64, dtype), cache_of(253, 1, 64, dtype), norm(128, dtype)
+    for step in range(3):  # past the end of the cache's buffer
+        x, settings = normal(step, (1, 2, 128), dtype), (64, nn.RoPE(64), 0.125, "causal")
+        found, expected = (
+            kernels.add_feed_forward(
+                kernels.add_attention(x, gain, weights[:4], cache, *settings), gain, *weights[4:]
+            )
+            for kernels, cache in ((backend, ours), (Kernels(), theirs))
+        )
+        assert mx.abs(found - expected).max() <= 2 * TOLERANCE[dtype] * mx.abs(expected).max()
+    for a, b in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):
+        assert mx.abs(a - b).max() <= 2 * TOLERANCE[dtype] * mx.abs(b).max()
+
+
 def test_attention_with_a_tail_equals_one_cache(backend):
     prefix, whole = cache_of(30, 2, 64, F32), cache_of(30, 2, 64, F32)
     tail, before = TailCache(prefix), prefix.keys_and_values()[0] * 1

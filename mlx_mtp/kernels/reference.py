@@ -98,6 +98,28 @@ class Kernels:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
         return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
 
+    def add_attention(
+        self,
+        x: mx.array,
+        norm: Norm,
+        weights: Sequence[Weight],
+        cache: Any,
+        head_size: int,
+        rope: Rope,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        """The first half of a Llama layer. `weights` are the query, key, value and output ones."""
+        queries, keys, values = self.linear(x, weights[:3], norm)
+        out = self.attention(queries, keys, values, cache, head_size, rope, scale, mask)
+        return self.linear(out, weights[3:], None, x)[0]
+
+    def add_feed_forward(
+        self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight
+    ) -> mx.array:
+        """The second half of most layers."""
+        return self.linear(self.swiglu(x, gate, up, norm), (down,), None, x)[0]
+
     def gated_delta(
         self,
         state: mx.array,

@@ -139,4 +139,6 @@ def add_feed_forward(kernels: Kernels, x: mx.array, norm: nn.Module, mlp: nn.Mod
     gate, up = weight_of(mlp.get("gate_proj")), weight_of(mlp.get("up_proj"))
     if not (gate and up):
         return x + mlp(norm(x))
-    return add_projection(kernels, x, mlp["down_proj"], kernels.swiglu(x, gate, up, norm_of(norm)))
+    if down := weight_of(mlp["down_proj"]):
+        return kernels.add_feed_forward(x, norm_of(norm), gate, up, down)
+    return x + mlp["down_proj"](kernels.swiglu(x, gate, up, norm_of(norm)))

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx_lm.models import llama
 
 from .family import Family
-from .layers import add_feed_forward, add_projection, project
+from .layers import add_feed_forward, add_projection, norm_of, project, weight_of
 
 
 class TransformerBlock(llama.TransformerBlock):
@@ -15,9 +15,13 @@ class TransformerBlock(llama.TransformerBlock):
             return super().__call__(x, mask, cache)
         kernels, attn = self.kernels, self["self_attn"]
         layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
-        qkv = project(kernels, x, self["input_layernorm"], layers)
-        out = kernels.attention(*qkv, cache, attn.head_dim, attn["rope"], attn.scale, mask)
-        x = add_projection(kernels, x, attn["o_proj"], out)
+        norm, out = self["input_layernorm"], attn["o_proj"]
+        settings = cache, attn.head_dim, attn["rope"], attn.scale, mask
+        if all(weights := [weight_of(layer) for layer in (*layers, out)]):
+            x = kernels.add_attention(x, norm_of(norm), weights, *settings)
+        else:
+            qkv = project(kernels, x, norm, layers)
+            x = add_projection(kernels, x, out, kernels.attention(*qkv, *settings))
         return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
 
 

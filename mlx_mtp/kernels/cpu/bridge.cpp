@@ -15,6 +15,8 @@ namespace mx = mlx::core;
 
 namespace {
 
+constexpr size_t SHORT_COPY = 1 << 16;  // bytes
+
 Tensor describe(const mx::array& a) {
   Type type = a.dtype() == mx::float32    ? Type::f32
               : a.dtype() == mx::float16  ? Type::f16
@@ -51,7 +53,7 @@ class CpuKernel : public mx::Primitive {
   std::vector<double> args;
   uint64_t present = 0;  // a bit per input slot, clear where None was passed
   int slots, threads;
-  bool updates;  // the output is the first input, with some of it overwritten
+  int updates;  // so many first outputs are the first inputs, with some of each overwritten
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     auto& encoder = mx::cpu::get_command_encoder(stream());
@@ -62,9 +64,11 @@ class CpuKernel : public mx::Primitive {
     for (int slot = 0; slot < slots; slot++) {
       if (!(present >> slot & 1)) continue;
       const mx::array& a = *input++;
-      if (updates && slot == 0) {
-        if (a.is_donatable() && a.flags().row_contiguous) outputs[0].copy_shared_buffer(a);
-        else queue_copy(a, outputs[0], encoder);
+      if (slot < updates) {
+        // The previous pass holds a buffer until it has run. Waiting costs less than a long copy.
+        if (a.data_shared_ptr().use_count() > 1 && a.nbytes() > SHORT_COPY) mx::synchronize(stream());
+        if (a.is_donatable() && a.flags().row_contiguous) outputs[slot].copy_shared_buffer(a);
+        else queue_copy(a, outputs[slot], encoder);
       } else if (a.flags().row_contiguous) {
         tensors[slot] = describe(a);
       } else {
@@ -75,7 +79,7 @@ class CpuKernel : public mx::Primitive {
       }
     }
     for (auto& output : outputs) {
-      if (!updates) output.set_data(mx::allocator::malloc(output.nbytes()));
+      if (int(tensors.size()) >= slots + updates) output.set_data(mx::allocator::malloc(output.nbytes()));
       tensors.push_back(describe(output));
     }
     encoder.dispatch([tensors = std::move(tensors), kernel = kernel, args = args, slots = slots,
@@ -93,16 +97,16 @@ class CpuKernel : public mx::Primitive {
 using Inputs = std::vector<std::optional<mx::array>>;
 using Outputs = std::vector<std::pair<std::vector<int>, mx::Dtype>>;
 
-// Without `outputs`, the kernel updates the first input: in place when nothing else holds it.
+// The kernel also updates its first `updates` inputs: in place when nothing else holds them.
 std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const Outputs& outputs,
-                            std::vector<double> args) {
+                            std::vector<double> args, int updates) {
   if (slots.size() > 64) throw std::invalid_argument("a CPU kernel takes at most 64 inputs");
   auto op = std::make_shared<CpuKernel>(mx::to_stream(mx::Device(mx::Device::cpu)));
   op->kernel = reinterpret_cast<Kernel>(kernel);
   op->args = std::move(args);
   op->slots = slots.size();
   op->threads = threads;
-  op->updates = outputs.empty();
+  op->updates = updates;
 
   std::vector<mx::array> inputs;
   for (size_t slot = 0; slot < slots.size(); slot++) {
@@ -112,13 +116,13 @@ std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const O
   }
   std::vector<mx::Shape> shapes;
   std::vector<mx::Dtype> dtypes;
+  for (int i = 0; i < updates; i++) {
+    shapes.push_back(inputs[i].shape());
+    dtypes.push_back(inputs[i].dtype());
+  }
   for (auto& [shape, dtype] : outputs) {
     shapes.emplace_back(shape.begin(), shape.end());
     dtypes.push_back(dtype);
-  }
-  if (op->updates) {
-    shapes.push_back(inputs[0].shape());
-    dtypes.push_back(inputs[0].dtype());
   }
   if (shapes.size() == 1) return {mx::array(std::move(shapes[0]), dtypes[0], op, std::move(inputs))};
   return mx::array::make_arrays(std::move(shapes), dtypes, op, inputs);
@@ -126,4 +130,7 @@ std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const O
 
 }  // namespace
 
-NB_MODULE(mlx_mtp_bridge, module) { module.def("call", &call); }
+NB_MODULE(mlx_mtp_bridge, module) {
+  using nanobind::arg;
+  module.def("call", &call, arg(), arg(), arg(), arg(), arg(), arg("updates") = 0);
+}

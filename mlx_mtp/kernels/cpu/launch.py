@@ -1,7 +1,4 @@
-"""Says which calls the C++ kernels take, and puts them into the graph.
-
-The kernels trust their inputs, so every shape is checked in `launches`, once per case.
-"""
+"""Puts the calls that the C++ kernels take into the graph."""
 
 import ctypes
 import math
@@ -10,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
@@ -20,10 +16,10 @@ from ..operands import DeltaRows, Norm, PickRule, TailCache, Weight
 from ..picking import split_key
 from ..reference import Rope
 from .build import NATIVE, load_bridge, load_kernels
+from .cases import TAKES, attention_case, product_case
 
-FLOATS = (mx.float32, mx.float16, mx.bfloat16)
-BLOCK = 32  # what the widest vectors decode at a time
-MAX_HEAD_SIZE = 512
+# A longer pass is a prefill, of which only the keys and values may be wanted: its parts stay lazy.
+MAX_JOINED_ROWS = 16
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
 
 
@@ -38,11 +34,11 @@ class CpuKernels(Backend):
         self._call = load_bridge()
         library, version = load_kernels(target)
         self.version = f"{version}-{self.threads}"
-        names = (*_TAKES, "append", "product", "softmax", "sigmoid")
+        names = (*TAKES, *_UNTUNED)
         self._kernel = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in names}
 
     def launches(self, case: Case) -> Sequence[Launch]:
-        if not _TAKES[case.op](*case.shape):
+        if not TAKES[case.op](*case.shape):
             return ()
         return [(n,) for n in dict.fromkeys((self.threads, max(1, self.threads // 2), 1))]
 
@@ -88,14 +84,13 @@ class CpuKernels(Backend):
     ) -> list[mx.array] | None:
         gain, eps = norm or (None, 0.0)
         width = x.shape[-1]
-        inputs = [x, gain, *extra]
-        shape: list[Any] = [x.dtype, width, gain is not None and (gain.dtype, gain.shape)]
-        for matrix, bias, scales, biases, bits, group_size in weights:
-            inputs += matrix, bias, scales, biases
-            dtype = (matrix if scales is None else scales).dtype
-            shape.append((dtype, bits, group_size, *matrix.shape))
-        launch = self.choose(Case(op, tuple(shape), row_band(x.size // (width or 1))))
-        return self._call(self._kernel[op], *launch, inputs, outputs, (eps,)) if launch else None
+        launch = self.choose(
+            product_case(op, x.dtype, x.size // (width or 1), width, norm, weights)
+        )
+        if not launch:
+            return None
+        inputs = [x, gain, *extra, *_slots(weights)]
+        return self._call(self._kernel[op], *launch, inputs, outputs, (eps,))
 
     def attention(
         self,
@@ -109,34 +104,67 @@ class CpuKernels(Backend):
         mask: mx.array | str | None,
     ) -> mx.array:
         batch, rows, width = queries.shape
-        periods, turning = _rope_settings(rope)
-        causal = isinstance(mask, str) or (mask is None and rows == 1)
-        prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
-        launch = None
-        if causal and turning and type(cache) in (KVCache, TailCache):
-            position = prefix.offset + cache.offset
-            held = {c.keys.dtype for c in (cache, prefix) if c.keys is not None}
-            uniform = held <= {queries.dtype} and queries.dtype == keys.dtype == values.dtype
-            shape = (queries.dtype, head_size, width, keys.shape[-1], values.shape[-1])
-            if uniform:
-                launch = self.choose(Case("attention", shape, row_band(rows)))
+        sizes = head_size, width, keys.shape[-1], values.shape[-1]
+        case = attention_case(queries.dtype, rows, sizes, cache, rope, mask)
+        launch = case and queries.dtype == keys.dtype == values.dtype and self.choose(case)
         if not launch:
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 
-        heads = keys.shape[-1] // head_size
-        _reserve(cache, (batch, heads, rows, head_size), keys.dtype)
-        append, turn, held_rows = self._kernel["append"], (position, *turning, batch), cache.offset
-        [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), (*turn, held_rows))
-        no_turn = (0, 0, 1, 1, batch, held_rows)
-        [cache.values] = self._call(append, 1, (cache.values, values, None), (), no_turn)
-        cache.offset += rows
-        return self._call(
-            self._kernel["attention"],
+        held, shape = cache.offset, (batch, keys.shape[-1] // head_size, rows, head_size)
+        (periods, *prefix), args = _advance(cache, shape, keys.dtype, rope, scale)
+        append, turned, plain = self._kernel["append"], (*args[:5], held), (0, 0, 1, 1, batch, held)
+        [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), turned, 1)
+        [cache.values] = self._call(append, 1, (cache.values, values, None), (), plain, 1)
+        inputs = queries, periods, *prefix, cache.keys, cache.values
+        outputs = ((queries.shape, queries.dtype),)
+        return self._call(self._kernel["attention"], *launch, inputs, outputs, args)[0]
+
+    # The next two join kernels that have each been chosen already, so they need no verdict.
+
+    def add_attention(
+        self,
+        x: mx.array,
+        norm: Norm,
+        weights: Sequence[Weight],
+        cache: Any,
+        head_size: int,
+        rope: Rope,
+        scale: float,
+        mask: mx.array | str | None,
+    ) -> mx.array:
+        (batch, rows, width), dtype, chosen = x.shape, x.dtype, self.plan.get
+        *sizes, last = (len(weight.matrix) for weight in weights)
+        case = attention_case(dtype, rows, (head_size, *sizes), cache, rope, mask)
+        launch = chosen(product_case("linear", dtype, batch * rows, width, norm, weights[:3]))
+        second = product_case("linear", dtype, batch * rows, sizes[0], None, weights[3:])
+        fits = rows <= MAX_JOINED_ROWS and last == width
+        if not (fits and launch and case and chosen(case) and chosen(second)):
+            return super().add_attention(x, norm, weights, cache, head_size, rope, scale, mask)
+
+        shape = (batch, sizes[1] // head_size, rows, head_size)
+        extra, args = _advance(cache, shape, dtype, rope, scale)
+        inputs = [cache.keys, cache.values, *extra, x, norm.gain, None, *_slots(weights)]
+        cache.keys, cache.values, y = self._call(
+            self._kernel["add_attention"],
             *launch,
-            (queries, periods, prefix.keys, prefix.values, cache.keys, cache.values),
-            ((queries.shape, queries.dtype),),
-            (*turn, prefix.offset, cache.offset, heads, scale),
-        )[0]
+            inputs,
+            ((x.shape, dtype),),
+            (norm.eps, *args),
+            2,
+        )
+        return y
+
+    def add_feed_forward(
+        self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight
+    ) -> mx.array:
+        shape, dtype, chosen = x.shape, x.dtype, self.plan.get
+        rows, width = math.prod(shape[:-1]), shape[-1]
+        launch = chosen(product_case("swiglu", dtype, rows, width, norm, (gate, up)))
+        second = product_case("linear", dtype, rows, len(gate.matrix), None, (down,))
+        if not (launch and chosen(second) and len(down.matrix) == width):
+            return super().add_feed_forward(x, norm, gate, up, down)
+        kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
+        return self._call(kernel, *launch, inputs, ((shape, dtype),), (norm.eps,))[0]
 
     def gated_delta(
         self,
@@ -197,6 +225,7 @@ class CpuKernels(Backend):
 
 
 _NO_PREFIX = KVCache()
+_UNTUNED = ("append", "add_attention", "add_feed_forward", "product", "softmax", "sigmoid")
 
 
 def _thread_count() -> int:
@@ -208,62 +237,31 @@ def _thread_count() -> int:
     return int(text)
 
 
-def _rope_settings(rope: Any) -> tuple[mx.array | None, tuple[float, ...]]:
-    """Periods, and (dims, base, scale). The second is empty for a rope that the kernel lacks."""
-    if type(rope) is nn.RoPE and not rope.traditional:
-        return None, (rope.dims, rope.base, rope.scale)
-    if type(rope) is Llama3RoPE and not rope.traditional:
-        return rope._freqs, (rope.dims, 1, 1)
-    return None, ()
+def _slots(weights: Sequence[Weight]) -> list[Any]:
+    return [part for weight in weights for part in weight[:4]]
 
 
-def _reserve(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
-    """Have the cache grow, in its own way, until rows of `shape` fit."""
-    if cache.keys is None or cache.offset + shape[2] > cache.keys.shape[2]:
+def _advance(
+    cache: Any, shape: tuple[int, ...], dtype: mx.Dtype, rope: Any, scale: float
+) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    """Count new rows of `shape` into `cache`, which grows in its own way if they do not fit.
+
+    Returns the attention kernel's periods and prefix buffers, and its arguments.
+    """
+    batch, heads, rows, _ = shape
+    prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
+    position = prefix.offset + cache.offset
+    if cache.keys is None or cache.offset + rows > cache.keys.shape[2]:
         blank = mx.zeros(shape, dtype)
         cache.update_and_fetch(blank, blank)
-        cache.trim(shape[2])
+    else:
+        cache.offset += rows
+    periods, *turning = (
+        (rope._freqs, 1, 1) if type(rope) is Llama3RoPE else (None, rope.base, rope.scale)
+    )
+    args = position, rope.dims, *turning, batch, prefix.offset, cache.offset, heads, scale
+    return (periods, prefix.keys, prefix.values), args
 
 
 def _is_dense(x: mx.array) -> bool:
     return x.dtype == mx.float32 and x.ndim > 1 and x.size > 0
-
-
-def _promotes_to(dtype: mx.Dtype, other: mx.Dtype) -> bool:
-    return other in FLOATS and dtype in (other, mx.float32)
-
-
-def _takes_norm(dtype: mx.Dtype, width: int, gain: mx.Dtype, gain_shape: tuple[int, ...]) -> bool:
-    return _promotes_to(dtype, gain) and gain_shape == (width,) and width % BLOCK == 0
-
-
-def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: tuple[Any, ...]) -> bool:
-    kind, bits, _ = packing = weights[0][:3]
-    return (
-        _promotes_to(dtype, kind)
-        and bits in (0, 4, 8)
-        and width % BLOCK == 0 < width
-        and (not norm or _takes_norm(dtype, width, *norm))
-        and all(w[:3] == packing and w[4:] == (width * (bits or 32) // 32,) for w in weights)
-    )
-
-
-def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values: int) -> bool:
-    fits = size % BLOCK == 0 and size <= MAX_HEAD_SIZE
-    return dtype in FLOATS and fits and keys == values and queries % keys == keys % size == 0
-
-
-def _takes_gated_delta(dtype: mx.Dtype, state: mx.Dtype, key_heads: int, *shape: int) -> bool:
-    batch, heads, _, key_size = shape
-    fits = batch == 1 and key_size % BLOCK == heads % key_heads == 0
-    return dtype in FLOATS and state == mx.float32 and fits
-
-
-_TAKES: dict[str, Any] = {
-    "rms_norm": _takes_norm,
-    "linear": _takes_linear,
-    "swiglu": lambda *shape: _takes_linear(*shape) and shape[3][3] == shape[4][3],
-    "attention": _takes_attention,
-    "gated_delta": _takes_gated_delta,
-    "pick": lambda dtype, size: dtype in FLOATS and size > 0,
-}

@@ -26,4 +26,4 @@ struct Call {
 };
 
 using Kernel = void (*)(const Call&);
-#define KERNEL extern "C" __attribute__((visibility("default"))) void
+#define KERNEL extern "C" __attribute__((visibility("protected"))) void

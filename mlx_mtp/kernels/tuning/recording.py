@@ -53,6 +53,7 @@ def record(backend: Backend, rehearse: Callable[[], None]) -> dict[Case, Use]:
 
     overrides = {"choose": choose, **{method: watched(method) for method in OPS}}
     vars(backend).update(overrides)
+    backend.plan.clear()  # or an operation made of chosen ones would hide them
     try:
         rehearse()
         for case, use in list(found.items()):
