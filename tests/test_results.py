@@ -58,6 +58,11 @@ def test_the_verdict_is_against_their_best_and_admits_loss_and_noise(theirs, run
     assert words in str(Results(rows_of(speeds, runs, wobble))).partition("Verdict:")[2]
 
 
+def test_the_verdict_says_so_when_drafting_loses():
+    rows = rows_of({"mlx_mtp depth 0": 50, "mlx_mtp depth 1": 40, "mlx_mtp depth 2": 30})
+    assert "depth 1 decodes slower than its own plain decoding" in str(Results(rows))
+
+
 def test_a_ratio_uses_only_the_runs_that_both_sides_made():
     rows = rows_of({"mlx_mtp auto": 60, "mlx-lm plain": 6})[:7]
     assert "faster than mlx-lm, at 10.00x" in str(Results(rows))

@@ -56,8 +56,8 @@ class Group:
 
     @property
     def lead(self) -> list[Row]:
-        """What the others are measured against: our default, else our fastest depth."""
-        return self.arm(OURS, AUTO) or self.best(OURS)
+        """What the others are measured against: our default, else our fastest way to draft."""
+        return self.arm(OURS, AUTO) or self.best(OURS, [DEPTH_0]) or self.plain
 
     @property
     def plain(self) -> list[Row]:
