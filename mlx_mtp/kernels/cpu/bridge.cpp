@@ -51,18 +51,27 @@ class CpuKernel : public mx::Primitive {
 
   Kernel kernel;
   std::vector<double> args;
-  uint64_t present = 0;  // a bit per input slot, clear where None was passed
-  int slots, threads;
+  int threads;
   int updates;  // so many first outputs are the first inputs, with some of each overwritten
+  uint64_t in_graph = 0;  // a bit per input slot
+
+  // Inputs that were computed already, which most are: weights. They stay out of the graph, where
+  // MLX would visit each of them several times in every pass.
+  std::vector<Tensor> known;  // by slot
+  std::vector<std::shared_ptr<mx::array::Data>> known_buffers;
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     auto& encoder = mx::cpu::get_command_encoder(stream());
-    // Only addresses go into the task. MLX keeps the buffers alive, and holding the arrays
-    // would stop the next pass from updating a KV cache in place.
-    std::vector<Tensor> tensors(slots);
+    // Each output has a list of the inputs. MLX is about to drop them, and until then they share.
+    for (auto& output : outputs)
+      if (updates && &output.inputs() != &inputs) output.inputs().clear();
+
+    // MLX keeps the graph's buffers alive, so the task needs only their addresses.
+    std::vector<Tensor> tensors = known;
+    const int slots = tensors.size();
     auto input = inputs.begin();
     for (int slot = 0; slot < slots; slot++) {
-      if (!(present >> slot & 1)) continue;
+      if (!(in_graph >> slot & 1)) continue;
       const mx::array& a = *input++;
       if (slot < updates) {
         // The previous pass holds a buffer until it has run. Waiting costs less than a long copy.
@@ -78,12 +87,12 @@ class CpuKernel : public mx::Primitive {
         encoder.add_temporary(std::move(copy));
       }
     }
-    for (auto& output : outputs) {
-      if (int(tensors.size()) >= slots + updates) output.set_data(mx::allocator::malloc(output.nbytes()));
-      tensors.push_back(describe(output));
+    for (int i = 0; i < int(outputs.size()); i++) {
+      if (i >= updates) outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
+      tensors.push_back(describe(outputs[i]));
     }
-    encoder.dispatch([tensors = std::move(tensors), kernel = kernel, args = args, slots = slots,
-                      threads = threads] {
+    encoder.dispatch([tensors = std::move(tensors), kernel = kernel, args = args, slots, threads = threads,
+                      alive = known_buffers] {
       kernel({tensors.data(), tensors.data() + slots, int(tensors.size()) - slots, args.data(), threads});
     });
   }
@@ -104,15 +113,22 @@ std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const O
   auto op = std::make_shared<CpuKernel>(mx::to_stream(mx::Device(mx::Device::cpu)));
   op->kernel = reinterpret_cast<Kernel>(kernel);
   op->args = std::move(args);
-  op->slots = slots.size();
   op->threads = threads;
   op->updates = updates;
+  op->known.resize(slots.size());
+  op->known_buffers.reserve(slots.size());
 
   std::vector<mx::array> inputs;
-  for (size_t slot = 0; slot < slots.size(); slot++) {
+  for (int slot = 0; slot < int(slots.size()); slot++) {
     if (!slots[slot]) continue;
-    op->present |= uint64_t(1) << slot;
-    inputs.push_back(std::move(*slots[slot]));
+    mx::array& a = *slots[slot];
+    if (slot >= updates && a.status() == mx::array::available && a.flags().row_contiguous && !a.is_tracer()) {
+      op->known[slot] = describe(a);
+      op->known_buffers.push_back(a.data_shared_ptr());
+    } else {
+      op->in_graph |= uint64_t(1) << slot;
+      inputs.push_back(std::move(a));
+    }
   }
   std::vector<mx::Shape> shapes;
   std::vector<mx::Dtype> dtypes;

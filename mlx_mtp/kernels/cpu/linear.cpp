@@ -47,6 +47,8 @@ template <class Times> struct Batch {
       store(both + 2 * groups, Floats{});
       read(w.scales, start, 0, groups, both);
       read(w.biases, start, 0, groups, both + groups);
+      for (int64_t g = groups; g < 2 * groups; g += 32)  // the next chunk's
+        __builtin_prefetch(w.scales.at(start, g)), __builtin_prefetch(w.biases.at(start, g));
       matrix = {matrix.weights, width, width / w.scales.cols, both, both + groups};
     }
     times(matrix, count, out[0]);
