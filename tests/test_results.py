@@ -13,6 +13,7 @@ from command import mlx_mtp
 
 from mlx_mtp import MTPError, stream_generate
 from mlx_mtp.bench import read_results
+from mlx_mtp.bench.engines.llama_build import Build
 from mlx_mtp.bench.results.csv_file import appending, read_rows
 from mlx_mtp.bench.results.report import Results
 from mlx_mtp.bench.results.row import Row
@@ -88,6 +89,14 @@ def test_report_merges_machines_by_chip(tmp_path):
     ]
     assert result.out in (tmp_path / "out/report.md").read_text()
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_by_chip_names_a_handicapped_build():
+    build = Build(None, "", 9222, "abc", "CPU : SSE3 = 1 |", "")
+    rows = rows_of(
+        SPEEDS | {"llama.cpp plain": 9}, version=str(build), notes=build.handicaps("cpu")
+    )
+    assert "| b9222, may be unfair |" in Results(rows).by_chip()
 
 
 def test_names_stay_text(tmp_path):

@@ -8,7 +8,7 @@ from mlx_lm.models import qwen3_5
 from ..kernels import select_kernels
 from ..kernels.tuning.examples import noise
 from ..models import FAMILIES, attach
-from ..models.head import Head
+from ..models.head import new_head
 from ..models.layers import install
 
 CONFIG = {
@@ -31,11 +31,10 @@ CONFIG = {
 def stand_in_model() -> nn.Module:
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(CONFIG))
     family, args = FAMILIES[type(model)], model.language_model.args
-    assert family.head_layer is not None
-    head = Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
+    head = new_head(family, args)
     for module in (model, head):
         nn.quantize(module, group_size=64, bits=4)  # lazily: only the shapes are used
-        module.update(tree_map(_random_like, module.parameters()))
+        module.update(tree_map(random_like, module.parameters()))
         mx.eval(module.eval().state)
     attachment = attach(model, select_kernels(), None)
     install(head, attachment.kernels, family.subclasses)
@@ -43,7 +42,7 @@ def stand_in_model() -> nn.Module:
     return model
 
 
-def _random_like(parameter: mx.array) -> mx.array:
+def random_like(parameter: mx.array) -> mx.array:
     if parameter.dtype == mx.uint32:
         return noise(parameter.shape, mx.float32).view(mx.uint32)
     return noise(parameter.shape, mx.bfloat16) * (1 if parameter.ndim == 1 else 0.002)

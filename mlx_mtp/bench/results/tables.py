@@ -1,5 +1,6 @@
 """The tables of a report."""
 
+import re
 from collections.abc import Iterable
 from statistics import geometric_mean
 
@@ -60,7 +61,7 @@ def by_preset(groups: list[Group]) -> Table:
 def by_chip(groups: list[Group]) -> Table:
     """Whether drafting pays on each machine."""
     rows = []
-    for group in sorted(groups, key=lambda group: group.first.chip):
+    for group in sorted(groups, key=lambda g: (g.first.chip, g.first.model, g.first.preset)):
         first, plain, fixed = group.first, group.plain, group.best(OURS, (DEPTH_0, AUTO))
         best = group.best(OURS, [DEPTH_0])
         gain = paired(best, plain)
@@ -74,10 +75,20 @@ def by_chip(groups: list[Group]) -> Table:
                 _against(fixed or best, plain),
                 _against(group.arm(OURS, AUTO), plain) if fixed else NONE,
                 _against(group.lead, group.best(LLAMA_CPP)),
+                _build(group.best(LLAMA_CPP)),
             ]
         )
     header = ["chip", "model", "preset", "plain tok/s", "drafting", "best depth", "gain"]
-    return _filled([*header, "gain at auto", "against llama.cpp's best"], rows)
+    return _filled([*header, "gain at auto", "against llama.cpp's best", "its build"], rows)
+
+
+def _build(arm: list[Row]) -> str:
+    """A ratio against a handicapped llama.cpp must not travel without saying so."""
+    if not arm:
+        return NONE
+    number = re.search(r" (b\d+) ", arm[0].version)
+    doubtful = any(note.startswith("This llama.cpp") for note in arm[0].notes)
+    return (number[1] if number else "unknown") + ", may be unfair" * doubtful
 
 
 def _spread(values: Iterable[float]) -> str:
