@@ -84,6 +84,15 @@ def test_the_likelier_drafter_is_chosen_and_the_limit_is_kept():
     assert controller.choose({"ngram": []}, 15) == controller.choose({"mtp": None}, 0) == PLAIN
 
 
+def test_a_resting_controller_chooses_when_it_is_woken():
+    controller = Controller(Memory(), context=0)
+    for _ in range(18):
+        controller.observe(PLAIN, 0, 0.03)
+    assert controller.choose({"mtp": None}, 15) == PLAIN
+    controller.wake()
+    assert controller.choose({"mtp": None}, 15).drafter == "mtp"
+
+
 def test_the_forecast_against_sums_done_apart():
     curve = Curve({1: 10.0, 2: 12.0, 4: 20.0}, draft_step=0.05)
     assert [curve.cost(depth) for depth in (0, 2, 4)] == pytest.approx([1, 1.7, 2.6])

@@ -176,7 +176,7 @@ def test_a_rank_checks_its_kernels_without_the_other(job):
         ("models", "different models", "the same files"),
         ("prompts", "requests differ", "the same prompt"),
         ("limits", "requests differ", "limits"),
-        ("no head", "cannot draft with MTP", "use a"),
+        ("no head", "cannot draft with MTP", "--head"),
         ("prefix", "prefix_cache", "use prompt_cache"),
     ],
 )

@@ -8,7 +8,7 @@ its depth, which the hosts need to build the pass, then its drafts, which only t
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -92,7 +92,7 @@ class SharedDrafting(Drafting):
         if self._ranks.first:  # the others add zeros, having no drafters
             mx.async_eval(message)
             return choice
-        drafter, depth = message.tolist()  # type: ignore[misc]
+        drafter, depth = cast(list[int], message.tolist())
         return Choice(DRAFTERS[drafter], depth) if depth else PLAIN
 
     def _draft(self, choice: Choice) -> mx.array:
