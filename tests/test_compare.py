@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import mlx_lm
@@ -21,13 +22,17 @@ from nbclient import NotebookClient
 
 from mlx_mtp import MTPError
 from mlx_mtp.bench import compare, read_results
-from mlx_mtp.bench.engines.base import Job
+from mlx_mtp.bench.engines import worker
+from mlx_mtp.bench.engines.base import Job, Outcome
+from mlx_mtp.bench.engines.child import Child
 from mlx_mtp.bench.engines.gguf_files import find_gguf, read_gguf
 from mlx_mtp.bench.engines.llama_build import Build, find_build
 from mlx_mtp.bench.engines.llama_engine import LlamaEngine
-from mlx_mtp.bench.engines.llama_settings import request, settings
+from mlx_mtp.bench.engines.llama_settings import common_flags, request, settings
+from mlx_mtp.bench.engines.mlx_engine import MlxEngine
 from mlx_mtp.bench.prompts import PROMPTS, encode
-from mlx_mtp.bench.sweep import runner
+from mlx_mtp.bench.sweep import arms, plan, runner
+from mlx_mtp.bench.sweep.matrix import Matrix, chosen_prompts
 from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
 from mlx_mtp.presets import Preset
 
@@ -58,20 +63,12 @@ def greedy(folder, text):
 
 
 @needs_llama_cpp
-def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path):
+def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch):
     (ini := tmp_path / "a.ini").write_text("repeat-penalty = 3\npresence-penalty = 1\ntemp = 5")
-    flags = (
-        "--models-preset",
-        ini,
-        "--temp",
-        0,
-        "--prompts",
-        "code-1",
-        "-p",
-        "Sphinx",
-        "--depths",
-        2,
-    )
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user')")
+    monkeypatch.chdir(tmp_path)
+    flags = "--models-preset", ini, "--temp", 0, "--prompts", " code-1, ", "-p", "Sphinx"
+    flags += "--depths", 2, "--device", "cpu"
     flags += "--tokens", 12, "--runs", 2, "--threads", 1, "--plot", tmp_path / "speed.svg"
     result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
     assert result.status == 0, result.err
@@ -89,6 +86,7 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path):
         assert row.peak_mb > row.weights_mb > 0 and row.tokens == 12
         assert row.engine != "mlx_mtp" or (row.drafted and len(row.acceptance) == 2)
         assert row.engine != "llama.cpp" or "--host 127.0.0.1" in row.command
+        assert row.engine != "llama.cpp" or "--device none" in row.command
     assert (tmp_path / "report.html").read_text().count("<img") == 4
     assert "mlx_mtp depth 2" in (tmp_path / "speed.svg").read_text()
 
@@ -96,6 +94,9 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path):
 @needs_llama_cpp
 def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[*]\napi-key = of-the-same\n")
     options = {"prompts": "short", "depths": 0, "runs": 1, **LLAMA_ONLY}
     plain, sampled = compare(llama_folder, temp=5.0, against_greedy=True, **options)
     assert plain.first_tokens == greedy(llama_folder, PROMPTS["short"][0]) != sampled.first_tokens
@@ -215,10 +216,96 @@ def test_a_handicapped_build_is_named(device, changes, warning):
 def test_a_head_gets_mtp_under_the_builds_own_names():
     new = build(usage="--spec-type none,draft-mtp --spec-draft-n-max N --spec-draft-p-min P")
     found = settings(new, True, Preset(), [0, 6, "auto"])
-    assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in (1, 2, 3, 4, 6))]
+    depths = (1, 2, 3, 4, 6, "3, n-grams")
+    assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in depths)]
+    assert found["MTP depth 3, n-grams"][1] == "ngram-simple,draft-mtp"
     assert found["MTP depth 6"][1::2] == ["draft-mtp", "6", "0"]
     old = settings(build(usage="--spec-type [none|mtp] --draft-max N"), True, Preset(), [2])
     assert " ".join(old["MTP depth 2"]) == "--spec-type mtp --draft-max 2 --draft-p-min 0"
+
+
+def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
+    new = build(usage="draft-mtp --spec-draft-sampling --ctx-checkpoints")
+    assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
+    found = settings(new, True, Preset(options={"temp": 1.0}), [2])
+    assert ["probabilistic" in flags for flags in found.values()] == [False, True]
+    assert "--ctx-checkpoints 0" in " ".join(common_flags(new, Preset(), 64, None))
+
+
+@pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod mtp", True)])
+def test_a_draft_model_is_a_head_only_under_mtp(kinds, is_head):
+    preset = Preset(values={"spec-draft-model": "a.gguf", "spec-type": kinds.split()})
+    found = settings(build(usage="draft-mtp"), not is_head, preset, [2])
+    assert ("a.gguf" in found["MTP depth 2"]) == is_head
+
+
+def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(arms, "find_build", lambda _: build(usage="ngram-simple"))
+    monkeypatch.delenv("MLX_MTP_THREADS", raising=False)
+    monkeypatch.setattr(plan.device, "current", lambda: "cpu")
+    monkeypatch.setattr(plan.machine, "cores", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8 if logical else 4)
+
+    def planned(tensor, width=tiny.WIDTH):
+        write_part(path := tmp_path / "a.gguf", tensor, width)
+        preset = Preset(gguf=str(path), values={"mlock": "1", "temp": 0, "flash-attn": "on"})
+        return plan.plan(Matrix(str(llama_folder), chosen_prompts("short"), [preset]))[-1].row
+
+    row = planned("token_embd.weight")
+    assert "GGUF has no MTP head" in str(row.notes) and "the preset's mlock." in str(row.notes)
+    assert row.threads == 4
+    assert "build has no MTP" in str(planned("blk.2.nextn.eh_proj.weight").notes)
+    with pytest.raises(MTPError, match=r"widths are 128 and 64.*--model"):
+        planned("token_embd.weight", 128)
+
+
+def test_a_first_token_counts_when_it_arrives_and_an_end_is_noticed(llama_folder, monkeypatch):
+    now = [0]
+
+    def responses(ids, tokens, options):
+        now[0] = 5
+        options["prompt_progress_callback"](1, 1)
+        for token in (tiny.END, 1):
+            now[0] += 2
+            yield SimpleNamespace(token=token)
+
+    engine = worker.Worker(str(llama_folder), None, trust_remote_code=False)
+    monkeypatch.setattr(engine, "_responses", responses)
+    monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    outcome = Outcome(**engine.run([1], 2, {}))
+    assert (outcome.first_seconds, outcome.rest_seconds, outcome.ran_on) == (7, 4, True)
+
+
+def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
+    class Fragile(MlxEngine):
+        def __init__(self, *_):
+            self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
+            self.ended = False
+
+        def verify_ms(self):
+            self.ended = True
+            raise MTPError("out of memory")
+
+        def run(self, job):
+            if self.ended:
+                raise MTPError("it has ended")
+            return Outcome([1] * job.tokens, 1, 1, ran_on=True)
+
+    monkeypatch.setattr(arms, "MlxEngine", Fragile)
+    rows = compare(llama_folder, engines="mlx_mtp", depths=0, prompts="short", progress=False)
+    assert [row.error for row in rows] == [""] * 3
+    assert "short-1 went on past its end token" in str(rows)
+
+
+def test_the_call_takes_a_device_as_the_command_does(llama_folder):
+    with pytest.raises(MTPError, match="device is 'tpu'"):
+        compare(llama_folder, device="tpu")
+
+
+def test_a_key_left_blank_is_not_set(tmp_path):
+    (path := tmp_path / "matrix.yml").write_text("model:\ngguf: null\nthreads: ~\nruns: 2")
+    matrix = read_matrix(path, "default", {})
+    assert (matrix.model, matrix.gguf, matrix.threads, matrix.runs) == ("default", None, None, 2)
 
 
 def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
@@ -226,9 +313,9 @@ def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
     assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
 
 
-def write_part(path, tensor):
+def write_part(path, tensor, width=32):
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor(tensor, np.zeros((2, 32), np.float16))
+    writer.add_tensor(tensor, np.zeros((2, width), np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

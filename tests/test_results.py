@@ -15,8 +15,10 @@ from mlx_mtp import MTPError, stream_generate
 from mlx_mtp.bench import read_results
 from mlx_mtp.bench.engines.llama_build import Build
 from mlx_mtp.bench.results.csv_file import appending, read_rows
+from mlx_mtp.bench.results.groups import Group
 from mlx_mtp.bench.results.report import Results
 from mlx_mtp.bench.results.row import Row
+from mlx_mtp.bench.results.verdict import warnings
 
 HOSTILE = '=1+1 <script>alert("é")</script> | $\\frac$ [a](b), ;'
 SPEEDS = {"mlx_mtp depth 0": 40, "mlx_mtp depth 2": 60, "mlx_mtp depth 10": 50, "mlx_mtp auto": 58}
@@ -188,3 +190,19 @@ def test_statistics_show_as_a_table(llama):
         cells = list(ElementTree.fromstring(shown._repr_html_()).itertext())
         assert cells[cells.index("MTP is off") + 1] == "<b>"
         assert cells[cells.index("Drafts") + 1].startswith(f"{last.stats.accepted} of ")
+
+
+@pytest.mark.parametrize(
+    "size, peak, warning",
+    [
+        (112, 200, None),
+        (190, 200, "The GGUF is 1.9 times"),
+        (50, 200, "The MLX model is 2.0 times"),
+        (100, 20, "llama.cpp's peak memory is under"),
+    ],
+)
+def test_sizes_that_mislead_are_named(size, peak, warning):
+    ours = rows_of(SPEEDS, weights_mb=100, notes=[])
+    theirs = rows_of({"llama.cpp plain": 9}, weights_mb=size, peak_mb=peak, notes=[])
+    notes = warnings(Group(ours + theirs))
+    assert [note.startswith(warning) for note in notes] == [True] * bool(warning)

@@ -27,7 +27,7 @@ def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
         del flags["drafter"]  # or it would beat the preset's
     if prompt:
         own = {f"{at}. {shorten(text, 40)}": text for at, text in enumerate(prompt, 1)}
-        flags["prompts"] = [*filter(None, flags.get("prompts", "").split(",")), own]
+        flags["prompts"] = [*flags.get("prompts", "").replace(",", " ").split(), own]
     results = compare(**flags)
     show(str(results), results, flags["out"], plot)
     require_no_failures(results)

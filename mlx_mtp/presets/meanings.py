@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..decode.options import MAX_DEPTH
-from .keys import KV_BITS
+from .keys import KV_BITS, MTP_NAMES
 
 Values = dict[str, Any]
 
@@ -58,7 +58,7 @@ def _drafts(values: Values, notes: list[str]) -> Values:
         return {"depth": 0}
     drafters = set()
     for kind in kinds:
-        if kind in ("mtp", "draft-mtp") or kind.startswith("ngram-"):
+        if kind in MTP_NAMES or kind.startswith("ngram-"):
             drafters.add("ngram" if kind.startswith("ngram-") else "mtp")
         elif kind != "none":
             notes.append(f"spec-type {kind} has no match on MLX, which drafts by MTP and n-grams")

@@ -16,12 +16,13 @@ class Job:
 @dataclass
 class Outcome:
     tokens: list[int]
-    first_seconds: float  # until the first token is known
-    rest_seconds: float  # from then until the last
+    first_seconds: float  # until the caller has the first token
+    rest_seconds: float  # from when that token is known, which may be sooner, until the last
     drafted: int = 0
     accepted: int = 0
     acceptance: list[tuple[int, int]] = field(default_factory=list)  # by position: kept, drafted
     mlx_peak_bytes: int = 0
+    ran_on: bool = False  # past an end token
 
 
 class Engine(Protocol):

@@ -97,5 +97,6 @@ def output_of(command: Sequence[str | Path], seconds: float | None = 120) -> str
 
 
 def llama_environment() -> dict[str, str]:
-    """Without llama.cpp's variables, so that the recorded command is the whole of its settings."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    """Without its variables and the user's config.ini, which the recorded command would hide."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    return kept | {"XDG_CONFIG_HOME": os.devnull}

@@ -23,6 +23,7 @@ class Gguf:
     size: int  # of its tensors
     kind: str  # the type that holds most of them, such as Q4_K
     has_head: bool
+    width: int | None  # of its embeddings
 
 
 def read_gguf(path: Path) -> Gguf:
@@ -38,7 +39,8 @@ def read_gguf(path: Path) -> Gguf:
             f"{path} is not a whole GGUF file ({first_line(error)}); "
             "download it again, or update the gguf package if its types are new"
         ) from None
-    return Gguf(parts[0], sizes.total(), kind, any(".nextn." in t.name for t in tensors))
+    width = next((int(t.shape[0]) for t in tensors if t.name == "token_embd.weight"), None)
+    return Gguf(parts[0], sizes.total(), kind, any(".nextn." in t.name for t in tensors), width)
 
 
 def find_gguf(name: str) -> Path:

@@ -8,6 +8,7 @@ from subprocess import TimeoutExpired
 from typing import Any
 
 from ...errors import MTPError, first_line
+from ...presets.keys import MTP_NAMES
 from .base import Job, Outcome
 from .child import Child, llama_environment
 from .gguf_files import Gguf
@@ -20,7 +21,7 @@ START_SECONDS, REPLY_SECONDS = 900, 3600
 class LlamaEngine:
     def __init__(self, build: Build, gguf: Gguf, flags: list[str]) -> None:
         self.weight_bytes, self.notes = gguf.size, list[str]()
-        self._must_draft = any(flag in ("draft-mtp", "mtp") for flag in flags)
+        self._must_draft = any(flag in MTP_NAMES for flag in flags)
         address = listening()
         self._port = int(address[-1])
         command = [str(build.server), "--model", str(gguf.path), *flags, *address]

@@ -5,10 +5,11 @@ from typing import Any
 
 from ... import device
 from ...presets import Preset
+from ...presets.keys import MTP_NAMES, READERS
 from .base import Job
 from .llama_build import Build
 
-MTP_DEPTHS = (1, 2, 3, 4)
+MTP_DEPTHS, USUAL_DEPTH = (1, 2, 3, 4), 3
 # Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
 # left out because it remembers earlier requests, and would copy a repeated run from the last.
 NGRAMS = (("ngram-simple", 12, 48), ("ngram-simple", 3, 6), ("ngram-map-k", 4, 12))
@@ -25,23 +26,50 @@ def settings(
 ) -> dict[str, list[str]]:
     """Flags by the setting's name. It has no automatic depth, so `auto` tries several."""
     found = {"plain": list[str]()} if 0 in depths else {}
-    drafting = [depth for depth in depths if depth != 0]
-    mtp = next(filter(build.knows, ("draft-mtp", "mtp")), None)
-    apart = preset.values.get("spec-draft-model")  # Gemma's head is a file of its own
-    wanted = preset.options.get("drafter")
-    if mtp and wanted != "ngram" and (has_head or (apart and wanted == "mtp")):
-        fixed = {
-            each for depth in drafting for each in (MTP_DEPTHS if depth == "auto" else [depth])
-        }
-        for depth in sorted(fixed):
-            flags = _drafting(build, preset, mtp, depth)
-            found[f"MTP depth {depth}"] = flags + (["--model-draft", apart] if apart else [])
-    elif drafting:
-        for kind, matched, drafted in (entry for entry in NGRAMS if build.knows(entry[0])):
-            size = _either(build, f"--spec-{kind}-size-n", "--spec-ngram-size-n").removesuffix("n")
-            sizes = [f"{size}n", str(matched), f"{size}m", str(drafted)]
-            found[f"{kind} {matched}/{drafted}"] = _drafting(build, preset, kind, drafted) + sizes
+    if not (drafting := [depth for depth in depths if depth != 0]):
+        return found
+    if preset.options.get("drafter") != "ngram" and not why_no_mtp(build, has_head, preset):
+        return found | _mtp(build, preset, drafting)
+    for kind, matched, drafted in (entry for entry in NGRAMS if build.knows(entry[0])):
+        size = _either(build, f"--spec-{kind}-size-n", "--spec-ngram-size-n").removesuffix("n")
+        sizes = [f"{size}n", str(matched), f"{size}m", str(drafted)]
+        found[f"{kind} {matched}/{drafted}"] = _drafting(build, preset, kind, drafted) + sizes
     return found
+
+
+def why_no_mtp(build: Build, has_head: bool, preset: Preset) -> str | None:
+    if not (has_head or _head_apart(preset)):
+        return "the GGUF has no MTP head; use one that has, or name it as a preset's model-draft"
+    return None if any(map(build.knows, MTP_NAMES)) else "this build has no MTP; update it"
+
+
+def withheld(preset: Preset) -> list[str]:
+    """The preset's keys that neither a flag nor a request takes to llama.cpp."""
+    used = {*READERS, *PASSED_ON, "spec-draft-p-min"}
+    used |= {"spec-draft-model"} if _head_apart(preset) else set()
+    return [key for key in preset.values if key not in used]
+
+
+def _mtp(build: Build, preset: Preset, depths: list[int | str]) -> dict[str, list[str]]:
+    kind = _either(build, *MTP_NAMES)
+    fixed = {each for depth in depths for each in (MTP_DEPTHS if depth == "auto" else [depth])}
+    found = {f"MTP depth {d}": _drafting(build, preset, kind, d) for d in sorted(fixed)}
+    if preset.options.get("temp") and build.knows("--spec-draft-sampling"):
+        # Rejection sampling keeps more drafts than its default, and costs more: either may win.
+        sampling = ["--spec-draft-sampling", "probabilistic"]
+        found |= {f"{name}, sampled": flags + sampling for name, flags in found.items()}
+    if "auto" in depths and preset.options.get("drafter") != "mtp" and kind == "draft-mtp":
+        # Our `auto` copies long matches too, which is most of its gain on an edit.
+        both = _drafting(build, preset, f"ngram-simple,{kind}", USUAL_DEPTH)
+        found[f"MTP depth {USUAL_DEPTH}, n-grams"] = both
+    return {name: flags + _head_apart(preset) for name, flags in found.items()}
+
+
+def _head_apart(preset: Preset) -> list[str]:
+    """Gemma's head is a file of its own. Under another spec-type, that file is a whole model."""
+    path = preset.values.get("spec-draft-model")
+    is_head = any(kind in MTP_NAMES for kind in preset.values.get("spec-type", ()))
+    return ["--model-draft", path] if path and is_head else []
 
 
 def _drafting(build: Build, preset: Preset, kind: str, depth: int | str) -> list[str]:
@@ -61,7 +89,8 @@ def _either(build: Build, flag: str, older: str) -> str:
 def common_flags(build: Build, preset: Preset, context: int, threads: int | None) -> list[str]:
     flags = ["--ctx-size", str(context), "--parallel", "1"]
     flags += ["--threads", str(threads)] if threads else []
-    optional = [["--cache-ram", "0"], ["--offline"], ["--no-webui"]]
+    # Checkpoints serve only its prompt cache, and would split and slow a hybrid model's prefill.
+    optional = [["--cache-ram", "0"], ["--ctx-checkpoints", "0"], ["--offline"], ["--no-webui"]]
     optional += [["--device", "none"]] if device.current() == "cpu" else []
     flags += [word for words in optional if build.knows(words[0]) for word in words]
     for key in PASSED_ON:

@@ -21,11 +21,13 @@ class MlxEngine:
         self, folder: Path, depth: int | str | None, threads: int | None, loading: dict[str, Any]
     ) -> None:
         self._name = "mlx-lm" if depth is None else "mlx_mtp"
-        env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
+        # With -P, it imports from where we do, and not a random.py that lies in the user's folder.
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        env["TRANSFORMERS_VERBOSITY"] = "error"
         if threads:
             env |= dict.fromkeys(("MLX_MTP_THREADS", "OMP_NUM_THREADS"), str(threads))
         setup = json.dumps({"folder": str(folder), "depth": depth, **loading})
-        command = [sys.executable, "-m", f"{__package__}.worker", device.current(), setup]
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker", device.current(), setup]
         self.child = Child(command, env, talks=True)
         try:
             loaded = self._answer()

@@ -36,7 +36,7 @@ class Worker:
         config = {"trust_remote_code": loading["trust_remote_code"]}
         loader = mlx_lm.load if depth is None else load
         self.model, self.tokenizer = loader(folder, config, **loading)
-        self.tokenizer.eos_token_ids = []
+        self.ends, self.tokenizer.eos_token_ids = set(self.tokenizer.eos_token_ids), []
 
     def facts(self) -> dict[str, Any]:
         size, notes = weight_bytes(self.model), []
@@ -51,7 +51,7 @@ class Worker:
     def run(self, ids: list[int], tokens: int, options: dict[str, Any]) -> dict[str, Any]:
         if "logit_bias" in options:
             options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
-        marks, picked = list[float](), []
+        marks, arrivals, picked = list[float](), list[float](), []
         # Both libraries make the last of these calls when the first token is known.
         options["prompt_progress_callback"] = lambda *_: marks.append(time.perf_counter())
         responses = self._responses(ids, tokens, options)
@@ -59,9 +59,11 @@ class Worker:
         began = time.perf_counter()
         for response in responses:
             picked.append(response.token)
-            ended = time.perf_counter()
+            arrivals.append(time.perf_counter())
         mx.synchronize(generation_stream)  # or a queued pass would run in the next engine's time
-        outcome = Outcome(picked, marks[-1] - began, ended - marks[-1])
+        # We hold the first token back while the next pass is queued: both clocks count that time.
+        outcome = Outcome(picked, arrivals[0] - began, arrivals[-1] - marks[-1])
+        outcome.ran_on = not self.ends.isdisjoint(picked[:-1])
         outcome.mlx_peak_bytes = mx.get_peak_memory()
         stats: Stats = getattr(response, "stats", Stats("stock"))
         outcome.drafted, outcome.accepted = stats.drafted, stats.accepted

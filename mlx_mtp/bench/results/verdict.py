@@ -5,6 +5,8 @@ from collections import Counter
 from .groups import Group, grouped, paired
 from .row import LLAMA_CPP, MLX_LM, Row
 
+UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
+
 
 def verdict(group: Group) -> str:
     lead, theirs = group.lead, group.best(LLAMA_CPP)
@@ -41,6 +43,21 @@ def warnings(group: Group) -> list[str]:
             "llama.cpp began every greedy reply otherwise than mlx_mtp did; "
             "check that the GGUF is the same model."
         )
+    return notes + _sizes(group)
+
+
+def _sizes(group: Group) -> list[str]:
+    ours, theirs = group.best(MLX_LM) or group.lead, group.best(LLAMA_CPP)
+    notes = []
+    if ours and theirs:
+        small, large = sorted((ours[0].weights_mb, theirs[0].weights_mb))
+        if large > UNLIKE_SIZES * small > 0:
+            notes.append(
+                f"The {'GGUF' if large == theirs[0].weights_mb else 'MLX model'} is "
+                f"{large / small:.1f} times the other's size, which slows it; use like weights."
+            )
+    if any(row.peak_mb < row.weights_mb for row in theirs):
+        notes.append("llama.cpp's peak memory is under its weights: it leaves out a GPU's share.")
     return notes
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ... import device, machine
+from ...errors import MTPError
 from ...presets import Preset
 from ..engines.base import Engine
 from ..engines.gguf_files import Gguf, find_gguf, read_gguf
 from ..engines.gguf_writer import can_write, gguf_for
 from ..engines.llama_build import INSTALL, find_build
 from ..engines.llama_engine import LlamaEngine
-from ..engines.llama_settings import common_flags, settings
+from ..engines.llama_settings import common_flags, settings, why_no_mtp, withheld
 from ..engines.mlx_engine import MlxEngine
 from ..results.row import AUTO, LLAMA_CPP, MLX_LM, OURS, PLAIN
 from .matrix import Matrix
@@ -50,7 +51,7 @@ class Arms:
         elif LLAMA_CPP in matrix.engines:
             self._note(f"llama.cpp was not run, as it is not on PATH; {INSTALL}.")
         if MLX_LM in matrix.engines and device.current() == "cpu":
-            self.notes.append("Stock MLX is slow on Linux CPUs: mlx-lm does far better on a GPU.")
+            self.notes.append("Stock MLX is slow on a CPU: mlx-lm does far better on a GPU.")
 
     def of(self, preset: Preset, context: int) -> list[Arm]:
         return [*self._mlx(preset, context), *self._llama(preset, context)]
@@ -76,17 +77,31 @@ class Arms:
         if build is None:
             return
         if name := matrix.gguf or preset.gguf:
-            gguf = self._read(find_gguf(name))
+            gguf = self._named(name)
         elif can_write(subject.config):
             gguf = self._read(gguf_for(subject.folder, subject.config, build.server))
         else:
             self._note("llama.cpp was not run, for want of this model's GGUF; name it with --gguf.")
             return
+        if name and any(matrix.depths) and (why := why_no_mtp(build, gguf.has_head, preset)):
+            self._note(f"llama.cpp drafted by n-grams only: {why}.")
+        if keys := withheld(preset):
+            self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
         common = common_flags(build, preset, context, matrix.threads)
         memory = self._memory(gguf.size, context)
         for setting, flags in settings(build, gguf.has_head, preset, matrix.depths).items():
             start = partial(LlamaEngine, build, gguf, common + flags)
             yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, gguf)
+
+    def _named(self, name: str) -> Gguf:
+        """A larger model would take the ids without complaint, and lose by far."""
+        gguf, subject = self._read(find_gguf(name)), self._subject
+        if gguf.width and subject.width and gguf.width != subject.width:
+            raise MTPError(
+                f"{name} is not {subject.name}: their widths are {gguf.width} and {subject.width}; "
+                "give --model the MLX weights of the same model"
+            )
+        return gguf
 
     def _memory(self, weights: int, context: int) -> int:
         return int(weights * 1.15) + self._subject.cache_bytes(context) + RUNTIME_BYTES

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from ...device import use_device
 from ...errors import MTPError
 from ...presets import Preset, choose_preset
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
@@ -43,6 +44,7 @@ def compare(
     llama_server: str | Path | None = None,
     head: str | Path | None = None,
     trust_remote_code: bool = False,
+    device: str = "auto",
     out: str | Path | None = None,
     progress: bool = True,
     **options: Any,
@@ -54,6 +56,7 @@ def compare(
     """
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    use_device(device)
     chosen = choose_preset(models_preset, preset)
     given = {name: value for name, value in options.items() if value is not None}
     chosen = replace(chosen, options=chosen.options | given)

@@ -43,7 +43,7 @@ def _values(path: Path) -> dict[str, Any]:
     if unknown := values.keys() - KEYS:
         known = ", ".join(sorted(key.replace("_", "-") for key in KEYS))
         raise MTPError(f"{path} has the unknown key {min(unknown)!r}; use {known}")
-    return values
+    return {key: value for key, value in values.items() if value not in ("", "~", "null")}
 
 
 def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> Matrix:

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
+
 from ... import device, machine
 from ...errors import MTPError
 from ...presets import Preset
@@ -111,7 +113,9 @@ def _default_threads() -> int | None:
     if device.current() != "cpu":
         return None
     given = os.environ.get("MLX_MTP_THREADS", "")
-    return int(given) if given.isdecimal() else min(machine.cores(), MOST_THREADS)
+    # Whole cores, as llama.cpp takes by default: two of its threads on one core slow each other.
+    cores = min(machine.cores(), psutil.cpu_count(logical=False) or MOST_THREADS, MOST_THREADS)
+    return int(given) if given.isdecimal() else cores
 
 
 def _name(letter: str, *facts: Any) -> str:

@@ -1,5 +1,6 @@
 """Runs cells in an interleaved order, and turns each outcome or failure into a row."""
 
+import logging
 import random
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -17,6 +18,8 @@ from .arms import Arm
 from .plan import Cell
 from .pool import Pool, memory_budget, shifts
 
+log = logging.getLogger("mlx_mtp")
+
 FIRST_TOKENS = 8
 _BAR = "{percentage:3.0f}% {n}/{total} runs, {elapsed} gone, {remaining} left{postfix}"
 
@@ -28,7 +31,7 @@ def run_cells(
     needless: Callable[[Cell], bool] = lambda cell: False,
 ) -> None:
     bar = tqdm(total=len(cells), bar_format=_BAR, smoothing=0, leave=False, disable=not progress)
-    curve = list[tuple[int, float]]()
+    curve: list[tuple[int, float]] | None = None
     with bar, closing(Pool()) as pool:
         for shift, planned in _turns(cells):
             due = [cell for cell in planned if not needless(cell)]
@@ -39,13 +42,23 @@ def run_cells(
                 bar.set_postfix_str(f"loading {cell.row.label}")
                 with suppress(MTPError):  # each of its cells will record it
                     engine = pool.engine(cell.arm, cell.warm_up)
-                    if not curve and cell.arm.engine == OURS and isinstance(engine, MlxEngine):
-                        curve = engine.verify_ms()
+                    if curve is None and cell.arm.engine == OURS and isinstance(engine, MlxEngine):
+                        curve = _curve(pool, cell, engine)
             for cell in due:
                 bar.set_postfix_str(f"{cell.row.label} on {cell.row.prompt}")
                 row = _measured(pool, cell)
-                record(replace(row, verify_ms=curve if row.engine == OURS else []))
+                record(replace(row, verify_ms=curve if curve and row.engine == OURS else []))
                 bar.update()
+
+
+def _curve(pool: Pool, cell: Cell, engine: MlxEngine) -> list[tuple[int, float]]:
+    """It is only a plot, so its failure, which ends the process, must not spoil a run."""
+    try:
+        return engine.verify_ms()
+    except MTPError as error:
+        log.warning("The cost of a verify pass was not measured: %s", error)
+        pool.stop(cell.arm)
+        return []
 
 
 def _turns(cells: list[Cell]) -> Iterator[tuple[list[Arm], list[Cell]]]:
@@ -92,6 +105,10 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
     def rate(tokens: int, seconds: float) -> float:
         return max(round(tokens / max(seconds, 1e-6), 2), 0.01)
 
+    early = (
+        f"A reply to {row.prompt} went on past its end token, which can distort drafting; "
+        "ask for fewer tokens."
+    )
     return replace(
         row,
         decode_tps=rate(row.tokens - 1, outcome.rest_seconds),
@@ -106,7 +123,7 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
         weights_mb=round(engine.weight_bytes / 1e6, 2),
         first_tokens=outcome.tokens[:FIRST_TOKENS],
         command=_impersonal(engine.child.command),
-        notes=[*row.notes, *map(_impersonal, engine.notes)],
+        notes=[*row.notes, *map(_impersonal, engine.notes), *[early] * outcome.ran_on],
     )
 
 

@@ -43,6 +43,10 @@ class Subject:
         return self._text.get("vocab_size") or len(self._tokenizer.get_vocab())
 
     @property
+    def width(self) -> int | None:
+        return self._text.get("hidden_size")
+
+    @property
     def notes(self) -> list[str]:
         small = "So small a model says little about a GPU: repeat this with the model you use."
         return [small] if self.size < SMALL_BYTES else []
@@ -51,7 +55,7 @@ class Subject:
         """At most so much for a 16-bit KV cache: hybrid and sliding layers take less."""
         text: dict[str, Any] = self._text
         heads = text.get("num_attention_heads") or 32
-        head_size = text.get("head_dim") or text.get("hidden_size", 4096) // heads
+        head_size = text.get("head_dim") or (self.width or 4096) // heads
         width = (text.get("num_key_value_heads") or heads) * head_size
         return 4 * width * text.get("num_hidden_layers", 32) * context
 
