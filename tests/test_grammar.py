@@ -50,14 +50,15 @@ def answer(planner, **fields):
 
 
 def allows(planner, text, **fields):
-    (constraint,) = plan(planner, **fields).keywords["logits_processors"]
+    (constraint,) = plan(planner, parallel_tool_calls=True, **fields).keywords["logits_processors"]
     ids = planner.engine.tokenizer.encode(text + "<|end|>")
     return constraint._matcher.validate_tokens(ids) == len(ids)
 
 
 @pytest.mark.parametrize("wanted", [READ, MARK], ids=["read", "mark"])
 def test_a_forced_call_fits_its_schema(planner, wanted):
-    choice = answer(planner, tools=[wanted], tool_choice="required", parallel_tool_calls=False)
+    single = False if planner.engine.template.takes_tools else None  # which is then the default
+    choice = answer(planner, tools=[wanted], tool_choice="required", parallel_tool_calls=single)
     (call,) = choice["message"]["tool_calls"]
     assert (call["function"]["name"], choice["finish_reason"]) == (
         wanted["function"]["name"],

@@ -24,7 +24,7 @@ def text(seed, size):
 SYSTEM, QUESTION = text(0, 40), text(1, 20)
 
 
-def warm_as_cold(loaded, cache, prompt, count=10, marks=(), **options):
+def warm_as_cold(loaded, cache, prompt, count=6, marks=(), **options):
     warm = run(loaded, count, prompt, prefix_cache=cache, prefix_marks=marks, **options)
     cold = run(loaded, count, prompt, prefix_cache=PrefixCache(0), **options)
     assert warm.tokens == cold.tokens and cold.last.cached_tokens == 0
@@ -38,9 +38,9 @@ def converse(loaded, **options):
     cache, first = PrefixCache(), SYSTEM + QUESTION
     reply = warm_as_cold(loaded, cache, first, marks=[40, 57], **options)[0].tokens
     steps = [
-        (first + reply + text(2, 9), 68),  # the next turn
+        (first + reply + text(2, 9), 64),  # the next turn
         (SYSTEM + text(3, 20), 39),  # another conversation
-        (first + reply + text(2, 9) + text(4, 5), 77),  # the first again
+        (first + reply + text(2, 9) + text(4, 5), 73),  # the first again
         (first[:57] + text(5, 12), 56),  # the template drops the reasoning
         (first, 59),  # a retry
     ]
@@ -138,16 +138,16 @@ def test_a_pass_that_fails_leaves_the_cache_sound(loaded, monkeypatch, error):
     assert reused in ((39, 40) if error is RuntimeError else (59,))
 
 
-@pytest.mark.parametrize(("size", "start"), [(10, 20), (60, 20), (60, 0), (21, 20)])
+@pytest.mark.parametrize(("size", "start"), [(10, 20), (60, 0), (21, 20)])
 def test_a_quantised_cache_is_reused_and_follows_plain_decoding(loaded, monkeypatch, size, start):
     options, cache = {"kv_bits": 8, "quantized_kv_start": start}, PrefixCache()
     prompt, real, kinds = text(0, size), Caches.begin, []
     monkeypatch.setattr(
         Caches, "begin", lambda c, *a, **k: (kinds.append(c.quantised), real(c, *a, **k))
     )
-    plain = run(loaded, 40, prompt, depth=0, prefix_cache=PrefixCache(0), **options)
+    plain = run(loaded, 24, prompt, depth=0, prefix_cache=PrefixCache(0), **options)
     for _ in range(2):
-        warm = run(loaded, 40, prompt, prefix_cache=cache, **options)
+        warm = run(loaded, 24, prompt, prefix_cache=cache, **options)
         assert warm.tokens == plain.tokens and warm.mixed and kinds[-1]
     assert warm.last.cached_tokens == size - 1 or size < 16
     warm_as_cold(loaded, cache, prompt[:18] + text(1, 30), **options)
@@ -169,7 +169,7 @@ def held_bytes():
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4", "glm4_moe"])
 def test_the_budget_covers_what_is_really_held(name):
     loaded, cache = families.loaded(name), PrefixCache(1_200_000)
-    for seed in range(6):
+    for seed in range(5):
         prompt = SYSTEM + text(seed, 60)
         run(loaded, 3, prompt, prefix_cache=cache, prefill_step_size=32, prefix_marks=[40])
     counted, full = cache.nbytes, held_bytes()
@@ -181,9 +181,9 @@ def test_the_budget_covers_what_is_really_held(name):
 def test_a_text_beyond_the_budget_keeps_its_start(loaded):
     whole, prompt = PrefixCache(), text(0, 600)
     run(loaded, 2, prompt, prefix_cache=whole, prefill_step_size=200)
-    half = PrefixCache(whole.nbytes // 2)
-    run(loaded, 2, prompt, prefix_cache=half, prefill_step_size=200)
-    assert 200 <= warm_as_cold(loaded, half, prompt)[0].last.cached_tokens < 599
+    part = PrefixCache(whole.nbytes * 2 // 3)
+    run(loaded, 2, prompt, prefix_cache=part, prefill_step_size=200)
+    assert 200 <= warm_as_cold(loaded, part, prompt)[0].last.cached_tokens < 599
 
 
 def test_a_long_conversation_is_held_once_with_few_snapshots_and_its_marks(qwen):

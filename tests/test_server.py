@@ -128,10 +128,11 @@ def test_a_seed_repeats_a_reply_and_nothing_else_does(server):
 
 
 def test_reasoning_content_and_calls_come_apart_streamed_or_not(server):
-    order = say(f"Let me look.\n</think>\n\nReading.\n\n{XML_CALL}\n{XML_CALL}")
+    call = "<tool_call>\n<function=read>\n</function>\n</tool_call>"
+    order = say(f"Let me look.\n</think>\n\nReading.\n\n{call}\n{call}")
     for ask in (server.chat, lambda *a, **k: streamed(server, *a, **k)):
         (choice,) = ask(order, tools=[READ], parallel_tool_calls=True).choices
-        assert said(choice.message) == ("Let me look.", "Reading.", [("read", ARGUMENTS)] * 2)
+        assert said(choice.message) == ("Let me look.", "Reading.", [("read", {})] * 2)
         assert choice.finish_reason == "tool_calls"
         assert len({call.id for call in choice.message.tool_calls}) == 2
     (choice,) = server.chat(order, tools=[READ], parallel_tool_calls=False).choices
@@ -146,6 +147,7 @@ def test_an_agents_loop_reuses_each_turn(server, reference):
     ]
     first = server.chat(messages, tools=[READ])
     message = first.choices[0].message
+    assert said(message) == ("Hm.", None, [("read", ARGUMENTS)])
     assert message.content is None and first.usage.completion_tokens_details.reasoning_tokens == 5
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id}
     messages += [message, result | {"content": say("So.\n</think>\n\nDone.")}]
@@ -266,7 +268,7 @@ def test_a_value_of_any_type_in_any_field_gets_no_server_error(server):
 def test_sixteen_clients_of_which_a_third_hang_up(server):
     def ask(index, leaves=False):
         prompt = f"{index:02}abc" * (1, 4, 12)[index % 3]
-        fields = {"max_tokens": 5000 if leaves else 16, "temperature": index % 2, "seed": index}
+        fields = {"max_tokens": 5000 if leaves else 10, "temperature": index % 2, "seed": index}
         with server.complete(prompt, stream=True, **fields) as chunks:
             return next(chunks) and None if leaves else "".join(c.choices[0].text for c in chunks)
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import signal
 import socket
+import sys
 
 import agent_models
 import openai
@@ -159,6 +160,11 @@ def test_sigterm_tells_the_clients_and_ends_cleanly(server):
 )
 def test_bad_flags_are_refused_before_serving(llama_folder, flags, cause, cure):
     mlx_mtp("serve", "--model", llama_folder, "--port", 0, *flags).assert_refused(cause, cure)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    mlx_mtp("serve").assert_refused("uvicorn", '".[server]"')
 
 
 def test_a_port_in_use_is_named(llama_folder):

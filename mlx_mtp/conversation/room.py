@@ -49,8 +49,10 @@ class Room:
         self._states = state * (3 + snapshot_limit(self.cache_bytes, state))
         self.has_states = not caches.cuttable
         args = getattr(getattr(model, "language_model", model), "args", None)
-        # MLX's attention does not always avoid holding every score of a chunk.
-        self._score = 4 * getattr(args, "num_attention_heads", 32) * bool(rows)
+        # MLX's attention does not always avoid holding a chunk's scores, masked and normalised.
+        self._score = 3 * logits.itemsize * getattr(args, "num_attention_heads", 32) * bool(rows)
+        # Latent attention expands each key and value, which costs about what 128 more rows would.
+        self._expansion = 128 * hasattr(args, "kv_lora_rank")
         self._activations = ACTIVATIONS * logits.itemsize * getattr(args, "hidden_size", 4096)
 
     def held(self, tokens: int, options: Options) -> int:
@@ -66,7 +68,7 @@ class Room:
     def working(self, prompt: int, done: int, options: Options) -> int:
         """The bytes that a chunk of the prompt needs while it runs."""
         chunk = min(options.prefill_step_size, prompt - done)
-        return chunk * (self._activations + prompt * self._score)
+        return chunk * self._activations + (chunk + self._expansion) * prompt * self._score
 
     def fit(self, prompt: int, options: Options, must_reach: bool) -> None:
         """Lower the prefill's step to what fits, and `max_tokens` too unless it `must_reach` it."""

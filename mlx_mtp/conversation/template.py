@@ -35,13 +35,13 @@ class Template:
         self._tokenizer, self._context_size = tokenizer, context_size
         self._needs_marks = needs_marks
         probe = {"name": "probed", "description": "", "parameters": {"type": "object"}}
-        self._takes_tools = tokenizer.has_tool_calling and self._shows(
+        self.takes_tools = tokenizer.has_tool_calling and self._shows(
             "probed", [_said("user")], [{"type": "function", "function": probe}]
         )
         turns = [_said("user"), _said("assistant"), _said("system", "probed"), _said("user")]
         self._takes_late_system = self._shows("probed", turns, [])
         own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
-        self.tool_style = ToolStyle(*own) if self._takes_tools else ToolStyle()
+        self.tool_style = ToolStyle(*own) if self.takes_tools else ToolStyle()
 
     def chat(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
         """A last message from the assistant is the start of the reply."""
@@ -49,7 +49,7 @@ class Template:
             raise MTPError("this model has no chat template; use its instruction-tuned form")
         if reserved := _RESERVED & kwargs.keys():
             raise MTPError(f"{min(reserved)!r} is not a variable of the template; leave it out")
-        if not self._takes_tools:
+        if not self.takes_tools:
             messages, tools = spelt_out(messages, tools), []
         messages = self._with_one_system(messages)
         text = self._render(messages, tools, kwargs)

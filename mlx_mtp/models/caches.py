@@ -109,6 +109,8 @@ def _rollback(cache: Any) -> _Rollback:
 class Caches:
     """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
 
+    layers: list[Any]
+
     def __init__(self, stock: list[Any], layers: list[Any]) -> None:
         self._stock = stock
         self._use(layers)
@@ -183,5 +185,5 @@ class Caches:
         self.evaluate()  # a lazy array could not be used from another thread
 
     def _use(self, layers: list[Any]) -> None:
-        self.layers: list[Any] = layers
+        self.layers = layers
         self._rollbacks = [_rollback(cache) for cache in _leaves(layers)]

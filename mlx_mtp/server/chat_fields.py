@@ -85,7 +85,7 @@ class ChatFields(Common):
     messages: Annotated[list[Turn], Field(min_length=1)]
     tools: Annotated[list[ToolFields], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
     logprobs: bool = False

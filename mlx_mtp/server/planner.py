@@ -63,7 +63,9 @@ class Planner:
         opener = engine.template.encode(style.start, special=False) if offered and not tools else []
         asked = self._asked(fields, preset, opener if len(opener) == 1 else [])
         keywords, schema = engine.admit(prompt, preset, asked), _schema(fields)
-        parallel = fields.parallel_tool_calls and isinstance(fields.tool_choice, str)
+        # A model that was not trained on its style of call tends to repeat one for ever.
+        usual, wish = engine.template.takes_tools, fields.parallel_tool_calls
+        parallel = (usual if wish is None else wish) and isinstance(fields.tool_choice, str)
         strict = style.name in STYLES and any(tool["function"].get("strict") for tool in tools)
         if bound := forced or strict or schema is not None:
             thinks = prompt.thinking or (False if kwargs.get("enable_thinking", True) else None)

@@ -57,7 +57,8 @@ class Job:
         self._eager = for_step
         if not (self.ended or (for_step and self._steps)):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._woken.wait()
         self._eager = False
 
     def take(self) -> list[Step]:
@@ -92,7 +93,8 @@ class Worker:
 
     async def start(self, job: Job, make: Callable[[bytes], Plan], body: bytes) -> Plan:
         def plan_unless_ended() -> Plan:
-            job.take()
+            if job.failure:
+                raise job.failure
             return make(body)
 
         plan = await asyncio.wrap_future(self._planning.submit(plan_unless_ended))

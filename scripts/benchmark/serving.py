@@ -12,9 +12,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -90,11 +91,9 @@ def reply(client: openai.OpenAI, messages: list[Any], **fields: Any) -> str:
 
 def first_token(bench: Bench) -> None:
     def wait(messages: list[Any], cache: bool) -> float:
-        began, fields = (
-            time.perf_counter(),
-            {"max_tokens": 4, "extra_body": {"cache_prompt": cache}},
-        )
-        return 1000 * (next(iter([*arrivals(bench.client, messages, **fields)]))[0] - began)
+        began = time.perf_counter()
+        chunks = arrivals(bench.client, messages, max_tokens=4, extra_body={"cache_prompt": cache})
+        return 1000 * (min(at for at, _ in chunks) - began)
 
     cold, warm = [], []
     for seed in range(bench.rounds):
@@ -174,7 +173,8 @@ def memory(bench: Bench) -> None:
                 said("user", index, draw.randint(1, 40)),
             ]
             chunks = arrivals(client, turns, max_tokens=draw.randint(1, 16), **kinds[index % 5])
-            list(chunks) if index % 7 else (next(chunks), chunks.close())
+            with closing(chunks):
+                list(islice(chunks, None if index % 7 else 1))  # every seventh client hangs up
             sizes.append(process.memory_info().rss / 1e6)
     early, late = (median(sizes[max(0, end - 5) : end]) for end in (max(1, total // 10), total))
     measure = f"resident memory, after {total} mixed requests against {total // 10}"
