@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -80,6 +81,13 @@ def test_it_launches_what_the_backend_does(card, monkeypatch):
             kernels.plan[case] = launch
             call.on(kernels)
     assert script == backend
+
+
+def test_even_the_smallest_matrix_is_timed_from_beyond_l2(card, monkeypatch):
+    large = SimpleNamespace(L2_cache_size=96 * 2**20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: large)
+    size = min(layer.outputs * layer.inputs for layer in QWEN3_6_27B.layers) // 2
+    assert card.copies_beyond_cache(size) * size >= 2 * large.L2_cache_size
 
 
 def test_without_a_gpu_it_says_so(card, capsys, monkeypatch):

@@ -66,7 +66,7 @@ def bind(
 
 def copies_beyond_cache(size: int) -> int:
     """How many operands of `size` bytes to take in turn, so that L2 no longer holds the next."""
-    return min(256, max(2, -(-4 * torch.cuda.get_device_properties(0).L2_cache_size // size)))
+    return min(2048, max(2, -(-4 * torch.cuda.get_device_properties(0).L2_cache_size // size)))
 
 
 def seconds(chains: dict[Any, list[Step]]) -> dict[Any, float]:
