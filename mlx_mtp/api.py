@@ -18,7 +18,7 @@ from .decode.stats import summary_as_html
 from .errors import MTPError, require_utf8
 from .models import Target
 from .sampling import Sampler, make_settings
-from .sharding import group_of, in_lockstep
+from .sharding import group_of, in_lockstep, sharing_refusal
 from .tuning import check_kernels
 
 Prompt = str | mx.array | Tokens[int]
@@ -60,17 +60,17 @@ def stream_generate(
     """
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
-    options = _options(max_tokens, draft_model, kwargs)
     if stream is generation_stream and stream.device != mx.default_device():
         stream = mx.default_stream(mx.default_device())  # the device changed after mlx-lm's import
     with mx.stream(stream):
-        target = Target(model)
-        ids = _prompt_ids(prompt, tokenizer, target.vocab_size)
-        sequence = Sequence(target, ids, options, tokenizer.eos_token_ids)
-        settings = make_settings(target.vocab_size, **kwargs)
+        with sharing_refusal(group := group_of(model)):
+            options, target = _options(max_tokens, draft_model, kwargs), Target(model)
+            ids = _prompt_ids(prompt, tokenizer, target.vocab_size)
+            sequence = Sequence(target, ids, options, tokenizer.eos_token_ids)
+            settings = make_settings(target.vocab_size, **kwargs)
         kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
         check_kernels(model, kv)
-        if group := group_of(model):
+        if group:
             ends = tokenizer.eos_token_ids
             drafting, picks = in_lockstep(group, target, sequence, settings, ids, options, ends)
         else:

@@ -20,7 +20,7 @@ from .errors import MTPError
 from .kernels import select_kernels
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .models import FAMILIES, attach, attach_head, can_take_head
-from .sharding import launched, output_head, scoring_on, split
+from .sharding import group_of, launched, output_head, scoring_on, split
 from .trunk import load_tokenizer, load_trunk, model_folder, require_splittable
 from .tuning import check_kernels
 
@@ -56,10 +56,10 @@ def load(
     """
     use_device(device)
     name, ranks = path_or_hf_repo, launched() if shard else None
-    if ranks and adapter_path is not None:
-        raise MTPError("adapters cannot be split among ranks; merge them in with mlx_lm.fuse")
     watch, shares = MemoryWatch(name), ranks.size if ranks else 1
     with ranks.together(_DIFFERENT_MODELS) if ranks else nullcontext() as notes:
+        if ranks and adapter_path is not None:
+            raise MTPError("adapters cannot be split among ranks; merge them in with mlx_lm.fuse")
         folder = model_folder(
             name, revision, trust_remote_code, lambda size: watch.expect(size // shares), shares > 1
         )
@@ -101,6 +101,11 @@ def give_head(
     if head is not None:
         layout = named_head(head)
         check_made_for(layout, config)
+        if type(model) not in FAMILIES and group_of(model):
+            raise MTPError(
+                f"this {config['model_type']} model is split among ranks, and takes a head only "
+                "when whole; leave out --head, or run it without mlx.launch"
+            )
         if not can_take_head(model):
             raise MTPError(f"{why_unsupported(config)}; leave out --head")
         return take(layout)

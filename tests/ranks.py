@@ -22,8 +22,8 @@ from mlx.nn.layers.distributed import shard_linear
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 from mlx_lm.utils import sharded_load
-from scripted import run, stream
-from tiny import PROMPT
+from scripted import forcing, run, scripted, stream
+from tiny import END, PROMPT
 
 import mlx_mtp
 from mlx_mtp import loading
@@ -114,6 +114,17 @@ def uses(loaded):
     }
 
 
+def endings(loaded):
+    """The text ends at a token that no rank has read yet, where rank 0 would draft on."""
+
+    def ending(tokens, **options):
+        with scripted(tokens):
+            return run(loaded, logits_processors=[forcing(tokens)], **options).tokens
+
+    quantising = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": len(PROMPT) + 1}
+    return [ending([5, 6, 7, 8, END]), ending([5, END], **quantising)]
+
+
 def auto(loaded):
     """By rank 0's clock every cycle costs the same, so drafting pays. Rank 1's is noise."""
     ticks = itertools.count()
@@ -152,12 +163,17 @@ def refusals(folders, loaded):
         "heads": lambda: load(folders["one kv head"]),
         "groups": lambda: load(folders["odd groups"]),
         "adapter": lambda: load(llama, adapter_path=llama),
+        "one adapter": lambda: load(llama, adapter_path=llama if RANK else None),
+        "head": lambda: load(folders["qwen3"], head=llama),
         "missing": lambda: load(Path(llama, "absent") if RANK else llama),
         "models": lambda: load(folders["qwen3_5"] if RANK else llama),
         "prompts": lambda: run(loaded, prompt=PROMPT[RANK:]),
         "limits": lambda: run(loaded, 8 + RANK),
+        "spaces": lambda: run(loaded, keep_leading_space=bool(RANK)),
+        "one prompt": lambda: run(loaded, prompt=[] if RANK else PROMPT),
+        "one option": lambda: run(loaded, depth=3 if RANK else 99),
         "no head": lambda: run(load(folders["qwen3"])),
-        "prefix": lambda: run(loaded, prefix_cache=mlx_mtp.PrefixCache()),
+        "prefix": lambda: run(loaded, prefix_cache=None if RANK else mlx_mtp.PrefixCache()),
     }
     return {name: refusal(work) for name, work in works.items()}
 
@@ -196,10 +212,16 @@ def checking(folder):
         return {"tokens": run(load(folder), 8).tokens, "checks": check.call_count}
 
 
-def main(root):
-    mx.distributed.init()
-    for connection in watchdog()._sockets:
-        connection.setblocking(True)  # MLX polls, which on a busy machine makes this take minutes
+def out_of_step(folder):
+    """Rank 1 alone leaves a generation early, and begins the next."""
+    loaded = load(folder)
+    for response in stream(loaded):
+        if RANK and response.generation_tokens == 5:
+            break
+    run(loaded)
+
+
+def everything(root):
     folders, splittable = json.loads((root / "folders.json").read_text())
     results = {name: family(folders[name]) for name in splittable}
     results["memory"] = memory(folders["wide"])
@@ -207,6 +229,7 @@ def main(root):
     results |= {
         "refusals": refusals(folders, llama),
         "uses": uses(qwen),
+        "endings": endings(llama),
         "auto": auto(llama),
         "overlap": overlap(llama),
         "counts": [count(qwen, PROMPT, 41, depth) for depth in (0, 3)],
@@ -222,4 +245,7 @@ def main(root):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    mx.distributed.init()
+    for connection in watchdog()._sockets:
+        connection.setblocking(True)  # MLX polls, which on a busy machine makes this take minutes
+    globals()[sys.argv[1]](Path(sys.argv[2]))

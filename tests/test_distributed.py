@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,10 +16,12 @@ import ranks
 import split_models
 from command import mlx_mtp as command
 from scripted import run, run_mlx_lm
+from tiny import END
 
 import mlx_mtp
 from mlx_mtp.cli import cli, launch
 from mlx_mtp.memory import weight_bytes
+from mlx_mtp.sharding import watchdog
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = os.environ | {
@@ -46,16 +48,13 @@ def free_ports():
                 return port
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def two_ranks(function, root):
     """Started as mlx.launch starts them, but with no launcher to end a rank that hangs."""
-    root, port = tmp_path_factory.mktemp("ranks"), free_ports()
-    folders = split_models.write(root)
-    (root / "folders.json").write_text(json.dumps([folders, split_models.SPLITTABLE]))
+    port = free_ports()
     (root / "hosts").write_text(json.dumps([[f"127.0.0.1:{port + rank}"] for rank in (0, 1)]))
     processes = [
         subprocess.Popen(
-            [*python("ranks"), root],
+            [*python("ranks"), function.__name__, root],
             env=ENVIRONMENT | {"MLX_HOSTFILE": str(root / "hosts"), "MLX_RANK": str(rank)},
             stderr=subprocess.PIPE,
             text=True,
@@ -67,13 +66,22 @@ def job(tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
+    return errors, [process.returncode for process in processes]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    folders = split_models.write(root)
+    (root / "folders.json").write_text(json.dumps([folders, split_models.SPLITTABLE]))
+    errors, statuses = two_ranks(ranks.everything, root)
     files = [root / f"{rank}.json" for rank in (0, 1)]
     assert all(file.exists() for file in files), "\n".join(errors)
     return SimpleNamespace(
         folders=folders,
         results=[json.loads(file.read_text()) for file in files],
         errors=errors,
-        statuses=[process.returncode for process in processes],
+        statuses=statuses,
     )
 
 
@@ -131,6 +139,10 @@ def test_caches_stops_and_callables_work_as_in_one_process(job):
     assert agreed(job, "uses") == ranks.uses(mlx_mtp.load(job.folders["qwen3_5"]))
 
 
+def test_all_ranks_see_the_end_of_the_text_at_once(job):
+    assert agreed(job, "endings") == [[5, 6, 7, 8, END], [5, END]]
+
+
 def test_rank_0s_clock_chooses_the_depths(job):
     generation = agreed(job, "auto")
     assert generation["tokens"] == run_mlx_lm(mlx_lm.load(job.folders["llama"]), 60).tokens
@@ -172,10 +184,15 @@ def test_a_rank_checks_its_kernels_without_the_other(job):
         ("heads", "among 2 ranks (its n_kv_heads is 1)", "a number that divides"),
         ("groups", "among 2 ranks", "a number that divides"),
         ("adapter", "adapters cannot be split", "mlx_lm.fuse"),
+        ("one adapter", "on rank 1, adapters cannot be split", "mlx_lm.fuse"),
+        ("head", "qwen3 model is split among ranks", "leave out --head"),
         ("missing", "on rank 1, ", "absent"),
         ("models", "different models", "the same files"),
         ("prompts", "requests differ", "the same prompt"),
         ("limits", "requests differ", "limits"),
+        ("spaces", "requests differ", "stops"),
+        ("one prompt", "on rank 1, the prompt is empty", "at least one token"),
+        ("one option", "depth is 99", "use 'auto'"),
         ("no head", "cannot draft with MTP", "--head"),
         ("prefix", "prefix_cache", "use prompt_cache"),
     ],
@@ -193,6 +210,41 @@ def test_only_rank_0_prints(job):
 def test_a_rank_that_dies_ends_the_other_with_an_error(job):
     assert job.statuses == [1, 0]
     assert job.errors[0].splitlines()[-1].startswith("error: rank 0 has lost a neighbour")
+
+
+def test_a_rank_that_stops_alone_and_calls_again_ends_the_job(tmp_path):
+    errors, statuses = two_ranks(ranks.out_of_step, split_models.write_llama(tmp_path / "llama"))
+    assert statuses == [1, 1]
+    assert errors[1].startswith("error: rank 1 is out of step")
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    """The watchdog's sockets in a ring on `host`, at the port of a connection on loopback."""
+    with ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        stack.enter_context(socket.create_connection(server.getsockname()))
+
+        def sockets(host):
+            (tmp_path / "hosts").write_text(json.dumps([[f"{host}:{server.getsockname()[1]}"]]))
+            monkeypatch.setenv("MLX_HOSTFILE", str(tmp_path / "hosts"))
+            return list(map(stack.enter_context, watchdog._ring_sockets()))
+
+        yield sockets
+
+
+def test_a_connection_to_another_host_at_a_port_of_the_ring_is_not_watched(watched):
+    assert watched("127.0.0.1") and watched("localhost")
+    assert not watched("127.0.0.2")
+
+
+def test_a_scripts_socket_timeout_does_not_make_a_quiet_neighbour_seem_lost(watched):
+    socket.setdefaulttimeout(0.01)
+    try:
+        connection, *_ = watched("127.0.0.1")
+    finally:
+        socket.setdefaulttimeout(None)
+    assert not watchdog._is_closed(connection)
 
 
 def test_the_command_under_mlx_launch_speaks_once(tmp_path):

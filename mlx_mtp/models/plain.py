@@ -46,8 +46,6 @@ PLAIN = with_head_layer(Family(lambda model: model.get("language_model", model),
 
 def is_plain(model: nn.Module) -> bool:
     """Whether the model's logits are just its output matrix times its trunk's last state."""
-    if any(hasattr(module, "group") for module in model.modules()):
-        return False  # it is split among ranks, and the others are not here to run it
     text, tokens = PLAIN.text_model(model), mx.array([[1, 2]])
     try:
         _layer(text.args)

@@ -22,10 +22,14 @@ from .ranks import Ranks
 from .watchdog import watchdog
 
 # The options that decide which passes run. Those of sampling and drafting count on rank 0 only.
-_SHARED = "stops prefill_step_size max_kv_size kv_bits kv_group_size quantized_kv_start"
+_SHARED = (
+    *("stops", "keep_leading_space", "prefill_step_size"),
+    *("max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
+)
 _DIFFERENT_REQUESTS = (
     "the ranks' requests differ; give each the same prompt, cache, limits and stops"
 )
+_NO_PREFIX_CACHE = "prefix_cache does not work on a model that is split; use prompt_cache"
 
 
 class SharedSampler(Sampler):
@@ -62,6 +66,8 @@ class SharedDrafting(Drafting):
     ) -> None:
         self._ranks, self._sampler = ranks, sampler
         with ranks.together(_DIFFERENT_REQUESTS) as notes:
+            if options.prefix_cache is not None:  # each rank's would forget at its own times
+                raise MTPError(_NO_PREFIX_CACHE)
             own = options if ranks.first else replace(options, depth=0)
             super().__init__(target, sampler, caches, prompt, own)
             notes.same, notes.told = request, (self.stats.mtp_off, bool(self._drafters))
@@ -78,11 +84,12 @@ class SharedDrafting(Drafting):
         if not max_depth or not (self._listening or sampler.called):
             sampler.calling = not sampler.calling and self._choose(max_depth) != PLAIN
             return PLAIN
-        if self._listening:
-            choice = self._announce(super()._decide(anchor, max_depth))
-        else:
+        if not self._listening:
             self._controller.wake()
-            choice = self._announce(self._choose_after(anchor, max_depth))
+        # Every rank reads the anchor, or rank 0 alone could know that it ends the text.
+        known = anchor.known_id is not None
+        own = self._choose(max_depth) if known else self._choose_after(anchor, max_depth)
+        choice = self._announce(own)
         sampler.calling, self._listening = False, choice != PLAIN
         return choice
 
@@ -110,10 +117,8 @@ def in_lockstep(
     end_ids: Iterable[int],
 ) -> tuple[Drafting, Generator[Pick, None, None]]:
     """The drafting and the loop for a model that is split. Every rank must call it."""
-    if options.prefix_cache is not None:  # the ranks' would fill and forget at different times
-        raise MTPError("prefix_cache does not work on a model that is split; use prompt_cache")
     ranks = Ranks(group)
-    shared = [getattr(options, name) for name in _SHARED.split()]
+    shared = [getattr(options, name) for name in _SHARED]
     state = sequence.limit, sequence.cached, options.prompt_cache is None, settings.stateful
     request = prompt, shared, state, sorted(end_ids)
     sampler = SharedSampler(ranks, settings, target.kernels, prompt, sequence.cached)

@@ -12,7 +12,9 @@ import mlx.core as mx
 
 from ..errors import MTPError, first_line
 from ..launch import launch_rank
-from .watchdog import watchdog
+from .watchdog import abandon, watchdog
+
+_MARK = 0x4D545021  # opens an exchange, to tell it from the messages of a pass
 
 
 @dataclass
@@ -56,8 +58,22 @@ class Ranks:
             return mx.distributed.all_gather(own, group=self.group).tolist()
 
         with watchdog().waiting():
-            (longest,) = max(gathered([len(data)], mx.uint32))
-            return list(map(bytes, gathered(list(data.ljust(longest)), mx.uint8)))
+            marks, lengths = zip(*gathered([_MARK, len(data)], mx.uint32), strict=True)
+            if set(marks) != {_MARK}:  # the ring has no way back from a misread message
+                abandon("is out of step with the others; stop all ranks at the same token")
+            return list(map(bytes, gathered(list(data.ljust(max(lengths))), mx.uint8)))
+
+
+@contextmanager
+def sharing_refusal(group: mx.distributed.Group | None) -> Iterator[None]:
+    """Around what comes before a `together`, where the other ranks will wait for this one."""
+    try:
+        yield
+    except MTPError:
+        if group is None:
+            raise
+        with Ranks(group).together(""):
+            raise
 
 
 def launched() -> Ranks | None:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NoReturn
 
 from ..launch import launch_rank, ring_addresses
 
@@ -24,6 +25,7 @@ KEEPALIVE = {
     "TCP_KEEPINTVL": 5,
     "TCP_KEEPCNT": 6,
 }
+_LOST = "has lost a neighbour; see why that ended, and start again"
 
 
 class Watchdog:
@@ -42,7 +44,7 @@ class Watchdog:
         except RuntimeError:
             if self._lost():
                 time.sleep(GRACE_SECONDS)  # in which mlx.launch may end the job with the cause
-                _abandon()
+                abandon(_LOST)
             raise
         finally:
             self._wait = None
@@ -52,7 +54,7 @@ class Watchdog:
             suspect = self._wait if self._lost() else None
             time.sleep(GRACE_SECONDS if suspect else 0.5)
             if suspect and suspect is self._wait:
-                _abandon()
+                abandon(_LOST)
 
     def _lost(self) -> bool:
         return any(map(_is_closed, self._sockets))
@@ -67,39 +69,38 @@ def watchdog() -> Watchdog:
 _last_words = threading.Lock()  # never released: two threads may notice, and one speaks
 
 
-def _abandon() -> None:
-    line = (
-        f"error: rank {launch_rank()} has lost a neighbour; see why that ended, and start again\n"
-    )
+def abandon(why: str) -> NoReturn:
     _last_words.acquire()
     with suppress(OSError):
-        os.write(2, line.encode())
+        os.write(2, f"error: rank {launch_rank()} {why}\n".encode())
     os._exit(1)  # an orderly exit would wait for MLX's threads
 
 
 def _ring_sockets() -> list[socket.socket]:
-    """This process's connections on the ring's ports. MLX does not hand them out."""
-    ports = {int(address.rpartition(":")[2]) for address in ring_addresses()}
+    """This process's connections at the ring's addresses. MLX does not hand them out."""
+    listed = (address.rsplit(":", 1) for address in ring_addresses())
+    ends = {info[4][:2] for host, port in listed for info in socket.getaddrinfo(host, port)}
     found = []
-    for file in list(Path("/dev/fd").iterdir()) if ports else ():
+    for file in list(Path("/dev/fd").iterdir()) if ends else ():
         with suppress(OSError):
             if file.is_socket():
                 own = socket.socket(fileno=os.dup(int(file.name)))
-                if _joins(own, ports):
+                if _joins(own, ends):
                     found.append(_probed(own))
                 else:
                     own.close()
     return found
 
 
-def _joins(own: socket.socket, ports: set[int]) -> bool:
+def _joins(own: socket.socket, ends: set[Any]) -> bool:
     with suppress(OSError):
         if own.family in (socket.AF_INET, socket.AF_INET6):
-            return bool({own.getsockname()[1], own.getpeername()[1]} & ports)
+            return bool({own.getsockname()[:2], own.getpeername()[:2]} & ends)
     return False
 
 
 def _probed(own: socket.socket) -> socket.socket:
+    own.setblocking(False)  # as MLX has it; under a default timeout, silence would be an error
     own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in KEEPALIVE.items():
         if hasattr(socket, name):
