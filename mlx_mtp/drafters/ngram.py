@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from itertools import count
 
 import mlx.core as mx
 
@@ -31,8 +32,9 @@ class NgramDrafter(Drafter):
         self._unread: deque[Pick] = deque()
         self._odds = list(FIRST_ODDS)
         self._source = self._matched = 0  # the last `_matched` tokens also end at `_source`
-        for end in range(1, len(prompt)):
-            self._ends.update((key, end) for _, key in self._keys(end))
+        for size in KEY_SIZES:  # with no Python per token: a long prompt may come in every turn
+            grams = zip(*(prompt[start:-1] for start in range(size)), strict=False)
+            self._ends.update(zip(map(hash, grams), count(size)))
         self._look_up()
 
     def read(self, hidden: mx.array | None, picks: Sequence[Pick]) -> None:
