@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, TypeVar
 
@@ -17,6 +18,14 @@ TURN = 16  # tokens
 
 Name = TypeVar("Name", bound=Hashable)
 Case = TypeVar("Case")
+Folders = dict[str, Path]
+
+
+def load(library: Any, folder: Path) -> tuple[Any, Any]:
+    """With no end token, so that every run has the same length."""
+    model, tokenizer = library.load(str(folder))
+    tokenizer.eos_token_ids = []
+    return model, tokenizer
 
 
 def interleave(

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -15,18 +14,11 @@ from mlx_mtp.bench.prompts import FILE, PROMPTS, encode
 from mlx_mtp.models import Target
 from mlx_mtp.tuning import pass_timer
 
-from .paired import interleave, race, report
+from . import limits
+from .paired import Folders, interleave, load, race, report
 
 TOKENS = 128
 EDIT_TOKENS = 300  # most of the file
-Folders = dict[str, Path]
-
-
-def load(library: Any, folder: Path) -> tuple[Any, Any]:
-    """With no end token, so that every run has the same length."""
-    model, tokenizer = library.load(str(folder))
-    tokenizer.eos_token_ids = []
-    return model, tokenizer
 
 
 def prefill(folders: Folders, rounds: int) -> None:
@@ -102,4 +94,8 @@ PARTS: dict[str, Callable[[Folders, int], None]] = {
     "head": head_alone,
     "useless-head": useless_head,
     "depths": depths,
+    "bandwidth": limits.bandwidth,
+    "host": limits.host,
+    "product": limits.product,
+    "1b": limits.billion,
 }
