@@ -17,7 +17,7 @@ class _Cache:
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> list[mx.array]:
         self._held.append((keys, values))
-        return [mx.concatenate(parts, axis=2) for parts in zip(*self._held, strict=True)]
+        return [mx.concatenate([*parts], axis=2) for parts in zip(*self._held, strict=True)]
 
 
 def chained(

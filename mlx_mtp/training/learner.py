@@ -39,11 +39,11 @@ class Learner:
 
     def learn(self, rows: Iterable[tuple[Row, Sequence[Row]]], rng: random.Random) -> None:
         """One update, from some rows, each with those that come before it as context."""
-        total = None
+        total: dict[str, Any] = {}
         for row, earlier in rows:
             starts = _thinning(len(row.tokens) - STEPS, rng)
             _, gradients = nn.value_and_grad(self.head, self.objective)(row, starts, earlier)
-            total = gradients if total is None else tree_map(mx.add, total, gradients)
+            total = tree_map(mx.add, total, gradients) if total else gradients
             mx.eval(total)
         self.optimiser.update(self.head, total)
         mx.eval(self.head.parameters(), self.optimiser.state)

@@ -28,7 +28,7 @@ class Muon(optim.Muon):
 
 class Optimiser(optim.MultiOptimizer):
     def __init__(self, kernels: Kernels) -> None:
-        self._muon, self._adam = Muon(kernels), optim.Adam(OTHER_RATE, (0.9, 0.99))
+        self._muon, self._adam = Muon(kernels), optim.Adam(OTHER_RATE, [0.9, 0.99])
         super().__init__([self._muon, self._adam], [lambda _, weight: weight.ndim == 2])
 
     def schedule(self, done: float) -> None:

@@ -1,8 +1,6 @@
 """The folder of an unfinished run, from which a rerun resumes."""
 
-import fcntl
 import json
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..errors import MTPError
-from ..files import atomic_path
+from ..files import atomic_path, locked_folder
 from .recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -83,13 +81,7 @@ class Workspace:
 def workspace(out: Path, recipe: Recipe) -> Iterator[Workspace]:
     """Beside `out`. It is deleted if the block ends well, or before there is any work in it."""
     folder = out.with_name(f"{out.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MTPError(f"another run is using {folder}; wait for it, or stop it") from None
+    with locked_folder(folder):
         opened = Workspace(folder, recipe)
         try:
             yield opened
@@ -98,5 +90,3 @@ def workspace(out: Path, recipe: Recipe) -> Iterator[Workspace]:
                 shutil.rmtree(folder)
             raise
         shutil.rmtree(folder)
-    finally:
-        os.close(handle)
