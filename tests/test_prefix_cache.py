@@ -9,7 +9,7 @@ import pytest
 import tiny
 import tiny_families
 from mlx_lm.models import falcon_h1, mamba
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 from scripted import run, run_mlx_lm, stream
 
 from mlx_mtp import MTPError, PrefixCache, load
@@ -152,6 +152,31 @@ def test_a_quantised_cache_is_reused_and_follows_plain_decoding(loaded, monkeypa
     assert warm.last.cached_tokens == size - 1 or size < 16
     warm_as_cold(loaded, cache, prompt[:18] + text(1, 30), **options)
     assert run(loaded, 2, prompt, prefix_cache=cache).last.cached_tokens == 0  # another format
+
+
+def test_an_interrupt_while_quantising_leaves_no_mixture(llama, monkeypatch):
+    options, cache = {"kv_bits": 2, "quantized_kv_start": 20}, PrefixCache()
+    real, layers = KVCache.to_quantized, iter(range(99))
+
+    def interrupted(rows, **packing):
+        if rows.offset and next(layers) == 1:
+            raise KeyboardInterrupt
+        return real(rows, **packing)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(KVCache, "to_quantized", interrupted)
+        run(llama, 2, SYSTEM, prefix_cache=cache, **options)
+    assert [{type(rows) for rows in prefix.rows} for prefix in cache._prefixes] == [{KVCache}] * 2
+    assert warm_as_cold(llama, cache, SYSTEM, **options)[0].last.cached_tokens == 19
+
+
+def test_mlx_lms_own_window_is_reused_and_a_snapshot_holds_no_more_than_it(tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    loaded = load(tiny.write_llama(tmp_path, sliding_window=16, layer_types=kinds))
+    converse(loaded)
+    run(loaded, 2, text(0, 100), prefix_cache=(cache := PrefixCache()))
+    snapshots = cache._prefixes[0].snapshots.values()
+    assert {state.keys.shape[2] for each in snapshots for state in each.states} == {16}
 
 
 def test_another_model_finds_nothing(llama, llama_folder):

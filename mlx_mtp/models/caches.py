@@ -43,7 +43,10 @@ class _Trim:
 
 
 class _Window:
-    """For a sliding window. Several rows give it new buffers in time order; one goes in place."""
+    """For mlx-lm's own sliding window, in models that may look inside it and so get no stand-in.
+
+    Several rows give it new buffers in time order, which a `WindowCache` avoids; one goes in place.
+    """
 
     def __init__(self, cache: RotatingKVCache) -> None:
         self.cache = cache
@@ -88,6 +91,13 @@ def _leaves(caches: Any) -> Iterator[Any]:
 
 def _stock(cache: Any) -> Any:
     return cache.settle() if isinstance(cache, _STAND_INS) else cache
+
+
+def _state_copy(cache: Any) -> Any:
+    own = deepcopy(_stock(cache))
+    if isinstance(_rollback(cache), _Window):  # which still holds all the rows of its last pass
+        return WindowCache(own).settle()
+    return own
 
 
 def _refilled(cache: Any, rows: Iterator[Any], states: Iterator[Any]) -> Any:
@@ -157,10 +167,11 @@ class Caches:
 
     def quantise(self, bits: int, group_size: int) -> None:
         """Call between passes."""
-        for index, cache in enumerate(self.layers):
-            if hasattr(cache, "to_quantized"):
-                self.layers[index] = cache.to_quantized(group_size=group_size, bits=bits)
-        self._use(self.layers)
+        packing = {"group_size": group_size, "bits": bits}
+        # All at once, or an interrupt could leave the prefix cache a mixture.
+        self._use(
+            [c.to_quantized(**packing) if hasattr(c, "to_quantized") else c for c in self.layers]
+        )
 
     def cuttable_rows(self) -> list[Any]:
         """Copies of the caches that can be cut. Like those of `states`, they share the buffers."""
@@ -168,7 +179,7 @@ class Caches:
 
     def states(self) -> list[Any]:
         """Stock copies of the other caches. Call between passes."""
-        return [deepcopy(_stock(c)) for c in _leaves(self.layers) if not is_cuttable(c)]
+        return [_state_copy(c) for c in _leaves(self.layers) if not is_cuttable(c)]
 
     def restore(self, rows: list[Any], states: list[Any], head: HeadCache) -> None:
         """Go on from copies made earlier, which stay as they are."""
