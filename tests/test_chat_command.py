@@ -48,15 +48,21 @@ def test_a_piped_message_that_is_refused_ends_it(llama_folder, typed, cause, cur
 
 
 def test_at_a_terminal_a_refusal_and_ctrl_c_end_only_their_turn(llama_folder, monkeypatch):
-    real, calls, typed = Reply.add, count(), iter(["a" * 200, "one", "two", "/quit"])
+    real, calls, typed = Reply.add, count(), iter(["a" * 200, "one", None, "two", "/quit"])
 
     def add(*arguments, **keywords):
         if next(calls) == 3:
             raise KeyboardInterrupt
         return real(*arguments, **keywords)
 
+    def ask(prompt=""):
+        print(prompt, end="")
+        if (line := next(typed)) is None:
+            raise KeyboardInterrupt
+        return line
+
     monkeypatch.setattr(Reply, "add", add)
-    monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
+    monkeypatch.setattr("builtins.input", ask)
     monkeypatch.setattr(sys.modules["mlx_mtp.cli.chat"], "_at_terminal", lambda: True)
     result = mlx_mtp("chat", "--model", llama_folder, "-c", 150, *FLAGS)
     assert (result.status, len(result.out.strip())) == (0, 3 + 8) and "context size" in result.err

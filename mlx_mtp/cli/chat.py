@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..conversation import Chat
 
 HELP = "/reset starts afresh, /undo takes back a turn, /quit leaves. Ctrl-C stops a reply."
+PROMPT = "> "
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
@@ -74,7 +75,18 @@ def _typed() -> Iterator[str]:
     _help()
     with suppress(EOFError):
         while True:
-            yield input("> ")
+            try:
+                yield _ask()
+            except KeyboardInterrupt:  # one that came late for a reply must not lose the chat
+                click.echo(err=True)
+                _help()
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input(PROMPT)
+    click.echo(PROMPT, nl=False, err=True)  # `input` would write it among the replies
+    return input()
 
 
 def _piped() -> Iterator[str]:
