@@ -120,11 +120,11 @@ def test_penalties_are_mlx_lms(server, reference, kind):
 
 
 def test_a_seed_repeats_a_reply_and_nothing_else_does(server):
-    seeds = [1, 2, 3, None, None, 1]
+    seeds = [1, 2, 3, None, None, 2**32 - 1, 2**32 - 1, 1]
     texts = [
         server.complete("a", max_tokens=30, temperature=1.5, seed=s).choices[0].text for s in seeds
     ]
-    assert texts[0] == texts[-1] and len(set(texts)) == 5
+    assert texts[0] == texts[-1] and len(set(texts)) == 7
 
 
 def test_reasoning_content_and_calls_come_apart_streamed_or_not(server):
@@ -183,6 +183,7 @@ def test_template_arguments_reach_the_template(server):
 
     off = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
     assert size(**off) == size(**PLAIN) == size() + 3
+    assert size(extra_body={"reasoning_budget_tokens": 0}) == size(**off)
     assert size(reasoning_effort="high") == size() + len("high")
 
 
@@ -225,6 +226,7 @@ def test_tool_choice_forces_and_forbids(server):
 
 IMAGE = [user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])]
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+HALF = {"role": "assistant", "content": '{"a":'}
 UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
 
 
@@ -238,7 +240,13 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
         ("messages", {"messages": []}),
         ("role", {"messages": [{"role": "narrator", "content": "a"}]}),
         ("arguments", {"messages": [user("a"), BAD_CALL]}),
-        ("temperature", {"temperature": -1}),
+        ("temperature", {"temperature": "hot"}),
+        ("thinking_budget_tokens", {"thinking_budget_tokens": 100}),
+        ("adaptive_target", {"adaptive_target": 0.5}),
+        ("add_generation_prompt", {"add_generation_prompt": False}),
+        ("enable_thinking", {"chat_template_kwargs": {"enable_thinking": "false"}}),
+        ("ignore_eos", {"ignore_eos": True, "json_schema": {}}),
+        ("response_format", {"messages": [user("a"), HALF], "json_schema": {}}),
         ("max_tokens", {"max_tokens": 0}),
         ("logit_bias", {"logit_bias": {"999": 1}}),
         ("tool_choice", {"tool_choice": "required"}),
@@ -254,6 +262,50 @@ def test_what_cannot_be_honoured_is_named(server, named, fields):
         server.chat("Hi", stream=True, extra_body=fields)
     assert named in refusal.value.body["message"] and refusal.value.type == "invalid_request_error"
     assert (refusal.value.code == "context_length_exceeded") == (named == "context size")
+
+
+def content(server, **fields):
+    reply = server.chat("Hi", max_tokens=6, extra_body=PLAIN | fields)
+    return reply.choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict.fromkeys(("stop", "seed", "tools", "tool_choice", "n", "logit_bias", "grammar")),
+        {"logit_bias": [], "stop": [None, ""], "response_format": {}, "function_call": "none"},
+        {"top_n_sigma": 0, "xtc_threshold": 1, "xtc_probability": 1},
+        {"temperature": -1, "top_p": 1.5, "top_k": 2**53, "n_predict": 2**53},
+        {"temperature": 99, "top_p": 0},
+    ],
+)
+def test_what_is_greedy_in_llama_cpp_is_greedy_here(server, fields):
+    assert content(server, **fields) == content(server)
+
+
+def test_a_bias_may_come_in_any_of_llama_cpps_forms(server):
+    first = content(server)[0]
+    for ban in ({ord(first): False}, [[ord(first), False]], [[first, -1e9]]):
+        assert first not in content(server, logit_bias=ban)
+    assert content(server, logit_bias={"q": 1e9}) == "q" * 6
+    assert content(server, logit_bias=[["7", 100]]) == "7" * 6
+
+
+def test_a_schema_may_stand_beside_its_format_and_an_empty_one_is_an_object(server):
+    beside = {"response_format": {"type": "json_object"}, "json_schema": {"const": 7}}
+    eager = {"logit_bias": {"[": 100, "{": 50, "7": 50, "}": 20, "<|end|>": 80}}
+    assert json.loads(content(server, **beside, **eager)) == 7
+    assert content(server, json_schema={}, **eager)[0] == "{"
+
+
+def test_a_tool_without_arguments_may_be_written_with_nulls(server):
+    def size(parameters, arguments):
+        called = {"function": {"name": "f", "arguments": arguments}}
+        messages = [user("a"), {"role": "assistant", "content": None, "tool_calls": [called]}]
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+        return server.chat(messages, tools=tools, max_tokens=1).usage.prompt_tokens
+
+    assert size({"properties": None, "required": None}, "null") == size({}, "{}")
 
 
 def test_a_value_of_any_type_in_any_field_gets_no_server_error(server):

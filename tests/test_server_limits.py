@@ -97,7 +97,8 @@ def test_only_the_allowed_page_may_use_it(server):
     for origin in ("null", "http://localhost:3001", PAGE + ".example"):
         assert refusal(server.raw(HELLO, headers={"Origin": origin})) == 403
     for kind in ("application/x-www-form-urlencoded", "text/plain", "multipart/form-data", None):
-        assert refusal(server.raw(HELLO, headers={"Content-Type": kind})) == 415
+        assert server.raw(HELLO, headers={"Content-Type": kind}).status == 200  # as from `curl -d`
+        assert refusal(server.raw(HELLO, headers={"Content-Type": kind, "Origin": "null"})) == 403
 
 
 def test_a_name_that_was_pointed_at_this_machine_is_refused(server):
@@ -116,6 +117,7 @@ def test_bodies_beyond_the_limits_are_refused(server):
         assert refusal(server.raw(body)) == 400
     assert server.raw(b"[]").status == 400
     assert refusal(server.raw(path="/v1/embeddings")) == 404
+    assert refusal(server.raw({"prompt": "a"}, "/completions")) == 404
     assert refusal(server.raw(path="/v1/completions")) == 405
     assert server.raw(codecs.BOM_UTF8 + json.dumps(HELLO).encode() + b"\r\n").status == 200
 

@@ -19,6 +19,7 @@ from .room import Room, TooLong
 from .template import Prompt, Template
 
 AHEAD = 512  # tokens of a reply for which the prefix cache makes way at a time
+ENDLESS = 2**24  # tokens, for a model that states no context
 
 
 class Engine:
@@ -29,7 +30,7 @@ class Engine:
         self.vocab_size = Target(model).vocab_size
         self._room = Room(model, memory_limit, cache_bytes)
         self.cache = PrefixCache(self._room.cache_bytes)
-        self.template = Template(tokenizer, model.mtp.context_size, self._room.has_states)
+        self.template = Template(tokenizer, model.mtp.context_size)
 
     def context_size(self, preset: Preset) -> int | None:
         return min(filter(None, (self.model.mtp.context_size, preset.context_size)), default=None)
@@ -47,9 +48,10 @@ class Engine:
             raise MTPError("the prompt is empty; give it at least one token")
         if size and length >= size:
             raise TooLong.for_context(f"{length:,} tokens", size)
-        must_reach = options.max_tokens != -1
-        if size:
-            options.max_tokens = min(options.max_tokens if must_reach else size, size - length)
+        # Clients say "no limit" with a number beyond the context, too.
+        must_reach = 0 < options.max_tokens < (size or ENDLESS) - length
+        if not must_reach:
+            options.max_tokens = (size or ENDLESS) - length
         self._room.fit(length, options, must_reach)
         return sampling | vars(options) | {"prefix_marks": prompt.marks}
 

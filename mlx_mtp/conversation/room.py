@@ -16,7 +16,6 @@ from ..models import Target, arrays_of
 USABLE_SHARE = 0.9
 ACTIVATIONS = 32  # arrays of the model's width that a layer holds at once, its MLP's included
 MIN_STEP = 64  # tokens of a prefill chunk
-ENDLESS = 2**24  # tokens
 
 
 class TooLong(MTPError):
@@ -47,7 +46,6 @@ class Room:
         self._bits = 8 * logits.itemsize
         state = sum(map(_state_bytes, caches.states()))
         self._states = state * (3 + snapshot_limit(self.cache_bytes, state))
-        self.has_states = not caches.cuttable
         args = getattr(getattr(model, "language_model", model), "args", None)
         # MLX's attention does not always avoid holding a chunk's scores, masked and normalised.
         self._score = 3 * logits.itemsize * getattr(args, "num_attention_heads", 32) * bool(rows)
@@ -83,7 +81,7 @@ class Room:
                 f"of memory, and {readable_size(self.free)} is free; "
                 "shorten either, use --kv-bits, or raise --memory-limit"
             )
-        replies = range(1, 1 + (ENDLESS if options.max_tokens == -1 else options.max_tokens))
+        replies = range(1, 1 + options.max_tokens)
         options.max_tokens = bisect_right(
             replies, self.free, key=lambda reply: self.held(prompt + reply, options)
         )

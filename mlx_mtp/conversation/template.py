@@ -31,14 +31,14 @@ def _said(role: str, content: str = "\a") -> Message:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, context_size: int | None, needs_marks: bool) -> None:
+    def __init__(self, tokenizer: Any, context_size: int | None) -> None:
         self._tokenizer, self._context_size = tokenizer, context_size
-        self._needs_marks = needs_marks
         probe = {"name": "probed", "description": "", "parameters": {"type": "object"}}
         self.takes_tools = tokenizer.has_tool_calling and self._shows(
             "probed", [_said("user")], [{"type": "function", "function": probe}]
         )
         turns = [_said("user"), _said("assistant"), _said("system", "probed"), _said("user")]
+        self._takes_system = self._shows("probed", turns[2:], [])
         self._takes_late_system = self._shows("probed", turns, [])
         own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
         self.tool_style = ToolStyle(*own) if self.takes_tools else ToolStyle()
@@ -54,7 +54,7 @@ class Template:
         messages = self._with_one_system(messages)
         text = self._render(messages, tools, kwargs)
         ids, marks = self.encode(text, special=False), []
-        for other in _likely_changes(messages) if self._needs_marks else ():
+        for other in _likely_changes(messages):
             with suppress(MTPError):
                 shared = _common(text, self._render(other, tools, kwargs))
                 marks.append(self._tokens_before(text, len(shared), ids))
@@ -88,11 +88,13 @@ class Template:
             return False
 
     def _with_one_system(self, messages: list[Message]) -> list[Message]:
-        """Agents send several, some of them late, and templates such as Qwen3.5's take one."""
+        """Agents send several, some late. Qwen3.5's template takes one, and Gemma 2's none."""
         first = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
         rest = messages[len(first) :]
         if not self._takes_late_system:
             rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+        if first and not self._takes_system and rest and rest[0]["role"] == "user":
+            return [rest[0] | {"content": "\n\n".join([*first, rest[0]["content"]])}, *rest[1:]]
         return [_said("system", "\n\n".join(first)), *rest] if first else rest
 
     def _tokens_before(self, text: str, cut: int, ids: list[int]) -> int:

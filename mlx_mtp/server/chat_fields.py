@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from ..conversation import Message
 from .fields import MAX_TOOLS, Common, Fields, Top
@@ -26,7 +26,7 @@ def _text(content: Any) -> Any:
 
 def _arguments(given: Any) -> Any:
     try:
-        return parse_json(given.strip() or "{}") if isinstance(given, str) else given
+        return (parse_json(given.strip() or "{}") or {}) if isinstance(given, str) else given
     except ValueError as error:
         raise ValueError(f"they are not JSON ({error}); send an object, as text") from None
 
@@ -70,7 +70,9 @@ class Function(Fields):
     @field_validator("parameters")
     @classmethod
     def _describes_an_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
-        properties, required = schema.get("properties", {}), schema.get("required") or []
+        # Clients in Go write an empty mapping or list as null.
+        schema = {key: value for key, value in schema.items() if value is not None}
+        properties, required = schema.get("properties", {}), schema.get("required", [])
         if not (isinstance(properties, dict) and isinstance(required, list)):
             raise ValueError("'properties' must be an object, and 'required' a list")
         return schema
@@ -88,6 +90,10 @@ class ChatFields(Common):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
+    thinking_budget_tokens: Literal[-1, 0] = Field(
+        -1, validation_alias=AliasChoices("thinking_budget_tokens", "reasoning_budget_tokens")
+    )
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: Top = 0
 
@@ -100,9 +106,22 @@ class ChatFields(Common):
         named = '{"type": "function", "function": {"name": ...}}'
         raise ValueError(f'use "auto", "none", "required" or {named}')
 
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _thinking_is_on_or_off(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(kwargs.get("enable_thinking"), str):  # to a template, "false" is true
+            raise ValueError("enable_thinking is text; send true or false, without quotes")
+        return kwargs
+
+    @property
+    def begun(self) -> str | None:
+        """The start of the reply, if the last message is one to continue."""
+        last = self.messages[-1]
+        return last.content if last.role == "assistant" and not last.tool_calls else None
+
     @property
     def template_kwargs(self) -> dict[str, Any]:
         effort = self.reasoning_effort
-        if effort == "none":
+        if effort == "none" or self.thinking_budget_tokens == 0:
             return {"enable_thinking": False} | self.chat_template_kwargs
         return ({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs

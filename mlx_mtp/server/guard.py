@@ -75,11 +75,7 @@ def _wrong_key(headers: Headers, access: Access) -> Failure | None:
 
 
 async def read_body(request: Request) -> bytes:
-    # A form can be posted from any page without asking, but never with this type.
-    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
-        raise Failure(
-            415, "the body is not declared as JSON; send 'Content-Type: application/json'"
-        )
+    """Of any declared type, as `curl -d` calls JSON a form. A page's form has an `Origin`."""
     too_large = Failure(413, f"the body is over {MAX_BODY >> 20} MiB; shorten it")
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_large

@@ -42,14 +42,14 @@ def make_app(worker: Worker) -> Starlette:
     async def refuse(request: Request, error: Exception) -> JSONResponse:
         return as_failure(error).response
 
-    routes = []
+    # Without /v1, llama-server answers this one in a shape of its own.
+    routes = [Route("/v1/completions", _Completion(worker, planner.text), methods=["POST"])]
     for base in ("/v1", ""):  # llama-server has both
         routes += [
             Route(f"{base}/health", health),
             Route(f"{base}/models", models),
             Route(f"{base}/models/{{name:path}}", model),
             Route(f"{base}/chat/completions", _Completion(worker, planner.chat), methods=["POST"]),
-            Route(f"{base}/completions", _Completion(worker, planner.text), methods=["POST"]),
         ]
     return Starlette(routes=routes, exception_handlers={Failure: refuse, HTTPException: refuse})
 
