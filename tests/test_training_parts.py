@@ -74,16 +74,13 @@ def test_the_gradient_is_that_of_the_loss_on_stock_operations(loaded, folder):
     )
     for module in theirs.modules():
         module.kernels = Kernels()
-    matrix, size = target.output_layer.weight[vocab], mx.sqrt(mx.square(row.states).mean())
+    matrix = target.output_layer.weight[vocab]
 
     def loss():
         total = 0
         for positions, states in chained(theirs, target.embed, row, STARTS):
-            wanted = row.states[positions]
-            shares = mx.softmax(wanted @ matrix.T / learner.TEACHER_TEMP, axis=-1)
+            shares = mx.softmax(row.states[positions] @ matrix.T, axis=-1)
             total += nn.losses.cross_entropy(states @ matrix.T, shares).sum()
-            errors = nn.losses.smooth_l1_loss(states / size, wanted / size, reduction="none")
-            total += learner.STATE_WEIGHT * errors.mean(axis=-1).sum()
         return total / len(row.tokens)
 
     objective = learner.Learner(target, ours, vocab).objective
@@ -119,7 +116,7 @@ def test_built_in_prompts_vary_and_none_is_a_benchmarks(llama):
 
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
 LINES = [
-    {"messages": [*CHAT, {"role": "assistant", "content": "Hello"}]},
+    {"messages": [*CHAT, {"role": "Assistant", "content": "Hello"}]},
     {"prompt": "Why é?", "completion": "Because"},
     {"Text": "Once upon"},
 ]

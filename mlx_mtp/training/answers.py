@@ -22,13 +22,13 @@ class Row(NamedTuple):
 
 class Place(NamedTuple):
     file: Path
-    index: int  # type: ignore[assignment]
+    row: int
     length: int
 
     def read(self) -> Row:
         tensors = _lazily(self.file)
-        states = tensors[f"states.{self.index}"]
-        return Row(tensors["tokens"][self.index], tensors["likeliest"][self.index], states)
+        states = tensors[f"states.{self.row}"]
+        return Row(tensors["tokens"][self.row], tensors["likeliest"][self.row], states)
 
 
 class Answers:

@@ -1,4 +1,4 @@
-"""What the head is taught: the model's distribution over the draft vocabulary, and its state."""
+"""What the head is taught: the model's distribution over the draft vocabulary."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -17,9 +17,6 @@ from .optimiser import Optimiser
 STEPS = 3
 # Each chained step is run for this share of the starts before it, which weights it so for less.
 STEP_SHARE = 0.4
-STATE_WEIGHT = 1.0
-TEACHER_TEMP = 1.0
-STUDENT_TEMP = 1.0
 
 
 class Learner:
@@ -49,19 +46,10 @@ class Learner:
         mx.eval(self.head.parameters(), self.optimiser.state)
 
     def objective(self, row: Row, starts: Sequence[range], earlier: Sequence[Row]) -> mx.array:
-        """A number with the gradient of cross-entropy plus a smooth L1 loss on the state.
-
-        The losses' own values are never needed, and would cost more than their gradients.
-        """
-        wanted = row.states.astype(mx.float32)
-        taught, size = self._shares(wanted / TEACHER_TEMP), mx.sqrt(mx.square(wanted).mean())
-        total = mx.array(0.0)
+        """A number that has the cross-entropy's gradient, and costs less than that loss."""
+        taught, total = self._shares(row.states.astype(mx.float32)), mx.array(0.0)
         for positions, states in chained(self.head, self._target.embed, row, starts, earlier):
-            slope = self._kernels.product(
-                self._shares(states / STUDENT_TEMP) - taught[positions], self._output
-            )
-            error = mx.clip((states - wanted[positions]) / size, -1, 1)
-            slope += error * (STATE_WEIGHT / size / states.shape[1])
+            slope = self._kernels.product(self._shares(states) - taught[positions], self._output)
             total += (states * mx.stop_gradient(slope)).sum()
         return total / len(row.tokens)
 
@@ -70,9 +58,8 @@ class Learner:
         right, asked = [0] * STEPS, [0] * STEPS
         for row in rows:
             starts = [range(len(row.tokens) - STEPS)] * STEPS
-            for step, (at, states) in enumerate(
-                chained(self.head, self._target.embed, row, starts)
-            ):
+            steps = chained(self.head, self._target.embed, row, starts)
+            for step, (at, states) in enumerate(steps):
                 guesses = self._vocab[self._logits(states).argmax(axis=-1)]
                 right[step] += int((guesses == row.likeliest[at]).sum())
                 asked[step] += int((row.likeliest[at] != IN_PROMPT).sum())

@@ -5,7 +5,7 @@ import mlx.optimizers as optim
 
 from ..kernels import Kernels
 
-MATRIX_RATE, OTHER_RATE = 0.008, 0.002
+MATRIX_RATE, OTHER_RATE = 0.006, 0.002
 WARM_UP, LAST_RATE = 0.02, 0.02  # shares of the run, and of the full rate
 
 

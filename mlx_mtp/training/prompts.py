@@ -16,8 +16,8 @@ MAX_LINE = 1 << 24  # characters
 COMMON_TOKENS = 20_000  # beyond these, a vocabulary's words are mostly fragments
 FORMS = 'give each line an object with "messages", "prompt" or "text", as for mlx_lm.lora'
 
-# Text to continue, or the arguments of the chat template.
-Prompt = str | dict[str, Any]
+# Text to continue, or messages and their tools.
+Prompt = str | tuple[list[dict[str, Any]], Any]
 
 
 def built_in(tokenizer: Any, rng: random.Random) -> Iterator[list[int]]:
@@ -78,11 +78,12 @@ def _parse(line: str, where: str) -> Prompt:
             f"{where} is not JSON ({getattr(error, 'msg', 'too deep')}); {FORMS}"
         ) from None
     match {key.lower(): value for key, value in record.items()} if type(record) is dict else None:
-        case {"messages": list(messages), **rest} if all(type(m) is dict for m in messages):
-            while messages and messages[-1].get("role") == "assistant":
+        case {"messages": list(turns), **rest} if all(map(_is_message, turns)):
+            messages = [turn | {"role": turn["role"].strip().lower()} for turn in turns]
+            while messages and messages[-1]["role"] == "assistant":
                 messages.pop()  # the head must learn this model's answer, not the file's
-            if messages and all("role" in message for message in messages):
-                return {"conversation": messages, "tools": rest.get("tools")}
+            if messages:
+                return messages, rest.get("tools")
         case {"prompt": str(prompt)} if prompt.strip():
             return _asked(prompt)
         case {"text": str(text)} if text.strip():
@@ -90,14 +91,18 @@ def _parse(line: str, where: str) -> Prompt:
     raise MTPError(f"{where} holds no prompt; {FORMS}")
 
 
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and isinstance(turn.get("role"), str)
+
+
 def _asked(text: str) -> Prompt:
-    return {"conversation": [{"role": "user", "content": text}]}
+    return [{"role": "user", "content": text}], None
 
 
 def _encode(tokenizer: Any, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt)
-    messages, tools = prompt["conversation"], prompt.get("tools")
+    messages, tools = prompt
     if not tokenizer.has_chat_template:
         return tokenizer.encode("\n\n".join(str(message["content"]) for message in messages))
     return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
