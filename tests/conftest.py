@@ -1,4 +1,5 @@
 import os
+import signal
 
 import mlx_lm
 import pytest
@@ -11,6 +12,8 @@ import mlx_mtp
 os.environ["MLX_MTP_CHECK"] = "0"
 # On some GPUs MLX would multiply float32 matrices at lower precision.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# A shell starts background jobs deaf to Ctrl-C, which several tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionfinish(session):

@@ -10,7 +10,7 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
 from scripted import assert_cache_holds, run, run_mlx_lm, stream
 from teacher import draft_logits
@@ -19,6 +19,7 @@ from tiny_families import NAMES
 import mlx_mtp
 from mlx_mtp import loading, tuning
 from mlx_mtp.bench.curve import measure_curve
+from mlx_mtp.kernels import TailCache
 from mlx_mtp.kernels.backend import Backend, Case, row_band
 from mlx_mtp.models import Target, experts
 
@@ -62,11 +63,11 @@ def test_the_callers_cache_is_left_as_mlx_lm_leaves_it(name):
 def test_chained_steps_leave_the_heads_cache_alone(name, monkeypatch):
     heads = []
 
-    def watched_cache():
-        heads.append(KVCache())
-        return heads[-1]
+    def watched_tail(prefix):
+        heads.append(prefix)
+        return TailCache(prefix)
 
-    monkeypatch.setattr("mlx_mtp.drafters.mtp.KVCache", watched_cache)
+    monkeypatch.setattr("mlx_mtp.drafters.mtp.TailCache", watched_tail)
     draft_logits(families.loaded(name)[0], tiny.PROMPT, 9)
     [cache] = heads
     assert cache.offset == 10 and not (cache.keys[:, :, 10:].any() or cache.values[:, :, 10:].any())
