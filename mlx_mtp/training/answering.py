@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterator, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
@@ -14,6 +14,7 @@ from ..models import Target
 # Near enough to greedy text for either use, and varied enough that a prompt can be asked twice.
 RULE = PickRule(temp=0.5, top_k=20)
 IN_PROMPT = -1
+PICK_ROWS = 16
 
 
 class Step(NamedTuple):
@@ -48,7 +49,8 @@ def answer(
         states = target.states(mx.array(tokens, mx.uint32)[:, None], caches).squeeze(1)
         mx.eval(states)
         if not all(unread):
-            picks, best = _picks(target, states, [rng.getrandbits(64) for _ in range(rows)])
+            logits, keys = target.final_logits(states), [rng.getrandbits(64) for _ in range(rows)]
+            picks, best = (_picks(target, logits, rule, keys) for rule in (RULE, PickRule()))
         likeliest = [IN_PROMPT if rest else pick for rest, pick in zip(unread, best, strict=True)]
         for prompt, pick in zip(unread, picks, strict=True):
             if not prompt and pick in end_ids:
@@ -56,7 +58,8 @@ def answer(
         yield Step(tokens, likeliest, states)
 
 
-def _picks(target: Target, states: mx.array, keys: list[int]) -> list[Any]:
-    """Each row's sampled pick, and its greedy one."""
-    logits = target.final_logits(states)
-    return [target.kernels.pick(logits, rule, keys)[0].tolist() for rule in (RULE, PickRule())]
+def _picks(target: Target, logits: mx.array, rule: PickRule, keys: list[int]) -> list[int]:
+    """In groups of a verify pass's size, since only for those is the kernel checked and used."""
+    groups = (slice(start, start + PICK_ROWS) for start in range(0, len(keys), PICK_ROWS))
+    picks = [target.kernels.pick(logits[group], rule, keys[group])[0] for group in groups]
+    return mx.concatenate(picks).tolist()  # type: ignore[return-value]
