@@ -57,9 +57,10 @@ class Sampler:
             logits = mx.concatenate(rows)
         tokens, logprobs = self._draw(logits)
         tokens = self._agreed(tokens)
-        picks = [Pick(tokens[row : row + 1], logprobs[row]) for row in range(len(logits))]
-        mx.async_eval([(pick.token, pick.logprobs) for pick in picks])
-        return self._all_at_once(picks, tokens, drafts)
+        # One operation for all rows, where indexing would take one or two for each.
+        parts = [mx.split(whole, len(logits)) for whole in (tokens, logprobs.flatten())]
+        mx.async_eval(parts)
+        return self._all_at_once([*map(Pick, *parts)], tokens, drafts)
 
     def guess(
         self, x: mx.array, output: Weight, ids: mx.array | None, drafts: Sequence[mx.array]
