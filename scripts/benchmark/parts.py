@@ -6,11 +6,9 @@ from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
-import mlx_lm
-
 import mlx_mtp
 from mlx_mtp.bench.paired import ratio
-from mlx_mtp.bench.prompts import FILE, PROMPTS, encode
+from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.models import Target
 from mlx_mtp.tuning import pass_timer
 
@@ -19,16 +17,6 @@ from .paired import Folders, interleave, load, race, report
 
 TOKENS = 128
 EDIT_TOKENS = 300  # most of the file
-
-
-def prefill(folders: Folders, rounds: int) -> None:
-    def rate(library: Any, loaded: tuple[Any, Any], ids: list[int]) -> float:
-        return next(library.stream_generate(*loaded, ids, max_tokens=1)).prompt_tps
-
-    loaded = {library: load(library, folders["bf16"]) for library in (mlx_mtp, mlx_lm)}
-    ids = loaded[mlx_lm][1].encode(FILE * 2)[:512]
-    runs = interleave({lib: partial(rate, lib, pair) for lib, pair in loaded.items()}, [ids], 3)
-    report("bf16, prefill of 512 tokens against mlx-lm", runs[mlx_mtp], runs[mlx_lm], "tokens/s")
 
 
 def rows(folders: Folders, rounds: int) -> None:
@@ -89,7 +77,6 @@ def head_alone(folders: Folders, rounds: int) -> None:
 
 
 PARTS: dict[str, Callable[[Folders, int], None]] = {
-    "prefill": prefill,
     "rows": rows,
     "head": head_alone,
     "useless-head": useless_head,
