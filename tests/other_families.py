@@ -11,6 +11,10 @@ OTHER_FAMILIES = {
     "qwen3": {"rope_theta": 10_000, "tie_word_embeddings": False},
     "gemma3_text": {"sliding_window": 16, "sliding_window_pattern": 2},
     "gemma2": {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 2.0},
+    "olmo_hybrid": {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}
+    | {f"linear_{kind}_head_dim": 32 for kind in ("key", "value")}
+    | {"linear_conv_kernel_dim": 4, "linear_allow_neg_eigval": False, "num_hidden_layers": 4}
+    | {"tie_word_embeddings": False, "attention_bias": False},
     "mamba": {"state_size": 8, "conv_kernel": 4, "time_step_rank": 4, "use_bias": False}
     | {"use_conv_bias": True, "tie_word_embeddings": False},
 }

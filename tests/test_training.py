@@ -19,6 +19,7 @@ from other_families import write_other
 from scripted import run, run_mlx_lm
 
 import mlx_mtp
+from mlx_mtp.models import can_take_head
 from mlx_mtp.training import gain, phases, workspace
 from mlx_mtp.training.learner import Learner
 
@@ -91,6 +92,13 @@ def test_a_model_whose_logits_are_more_than_a_product_is_refused(name, tmp_path,
     assert not list(tmp_path.glob("head*"))
     result = command("generate", "--model", model, "--head", llama_folder)
     result.assert_refused("cannot take an MTP head", "leave out --head")
+
+
+def test_a_model_that_cannot_roll_back_is_refused_before_the_work(tmp_path):
+    model = write_other(tmp_path, "olmo_hybrid")
+    assert can_take_head(mlx_mtp.load(model)[0])
+    result = command("train", "--model", model, "--out", tmp_path / "head", *SMALL)
+    result.assert_refused("cannot take an MTP head", "generate without")
 
 
 def test_the_folder_works_from_the_hub_and_tells_no_local_path(hub, tmp_path):

@@ -55,7 +55,7 @@ def train(
             return_config=True,
             trust_remote_code=trust_remote_code,
         )
-        if not can_take_head(model):
+        if not can_take_head(model) or Target(model).fresh_caches().obstacle:
             raise MTPError(f"{why_unsupported(config)}; generate without one")
         if model.mtp.head is not None and recipe.head is None:
             log.info("This model has a head already. To start from it, name it with --head.")

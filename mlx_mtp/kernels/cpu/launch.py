@@ -18,7 +18,7 @@ from ..reference import Rope
 from .build import NATIVE, load_bridge, load_kernels
 from .cases import TAKES, attention_case, product_case
 
-# A longer pass is a prefill, of which only the keys and values may be wanted: its parts stay lazy.
+# A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_ROWS = 16
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
 
@@ -161,7 +161,8 @@ class CpuKernels(Backend):
         rows, width = math.prod(shape[:-1]), shape[-1]
         launch = chosen(product_case("swiglu", dtype, rows, width, norm, (gate, up)))
         second = product_case("linear", dtype, rows, len(gate.matrix), None, (down,))
-        if not (launch and chosen(second) and len(down.matrix) == width):
+        fits = rows <= MAX_JOINED_ROWS and len(down.matrix) == width
+        if not (fits and launch and chosen(second)):
             return super().add_feed_forward(x, norm, gate, up, down)
         kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
         return self._call(kernel, *launch, inputs, ((shape, dtype),), (norm.eps,))[0]
