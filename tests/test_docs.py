@@ -25,13 +25,17 @@ QUICK = {
 }
 
 
+def text_of(page):
+    """With continued lines joined."""
+    return page.read_text().replace("\\\n", "")
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
 
 
 def commands(page):
-    text = re.sub(r"\\\n", "", page.read_text())
-    indented = re.findall(r"^ {4}\S.*", text, re.MULTILINE)
+    indented = re.findall(r"^ {4}\S.*", text_of(page), re.MULTILINE)
     code = "\n".join([*indented, *blocks(page, "(?:sh|console)")])
     lines = (re.sub(r"\[(--\S+)\]", r"\1", line) for line in COMMAND.findall(code))
     return [shlex.split(line, comments=True) for line in lines]
