@@ -13,6 +13,7 @@ from ..decode import Options
 from ..errors import MTPError, first_line, require_utf8
 from ..loading import load
 from ..presets import choose_preset
+from ..sampling import spared_by_xtc
 from .options import DEFAULT_MODEL, over_preset
 
 _log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
             raise MTPError(f"{token!r} is not a token of this model; use --stop to end at any text")
         tokenizer.add_eos_token(token)
     if flags["xtc_probability"]:
-        flags["xtc_special_tokens"] = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
+        flags["xtc_special_tokens"] = spared_by_xtc(tokenizer)
 
     system, reply = flags.pop("system_prompt"), flags.pop("prefill_response")
     template_config = flags.pop("chat_template_config")

@@ -14,7 +14,7 @@ from ..decode import Options, PrefixCache
 from ..errors import MTPError
 from ..models import Target
 from ..presets import Preset
-from ..sampling import make_settings
+from ..sampling import make_settings, spared_by_xtc
 from .room import Room, TooLong
 from .template import Prompt, Template
 
@@ -39,8 +39,7 @@ class Engine:
         """The keywords for `generate`, or a refusal. It never waits for a running generation."""
         keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | asked
         if keywords.get("xtc_probability"):
-            spared = [*self.tokenizer.encode("\n"), *self.tokenizer.eos_token_ids]
-            keywords["xtc_special_tokens"] = spared
+            keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
         options, sampling = split_keywords({"prefix_cache": self.cache} | keywords)
         make_settings(self.vocab_size, **sampling)
         size, length = self.context_size(preset), len(prompt.ids)

@@ -2,5 +2,6 @@
 
 from .sampler import Pick, Sampler
 from .settings import Settings, make_settings
+from .xtc import spared_by_xtc
 
-__all__ = ["Pick", "Sampler", "Settings", "make_settings"]
+__all__ = ["Pick", "Sampler", "Settings", "make_settings", "spared_by_xtc"]

@@ -1,7 +1,7 @@
 """XTC: now and then, exclude the likeliest tokens."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -22,3 +22,8 @@ class Xtc(NamedTuple):
         if self.spared:
             excluded[:, list(self.spared)] = False
         return mx.where(excluded, -math.inf, logprobs)
+
+
+def spared_by_xtc(tokenizer: Any) -> list[int]:
+    """The tokens that mlx-lm's commands never exclude: a new line's, and the end tokens."""
+    return [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]

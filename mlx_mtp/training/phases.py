@@ -49,10 +49,7 @@ def answer_prompts(
         while done() < 1:
             file, steps = answers.next_file(), list[Step]()
             rng = random.Random(f"{recipe.seed} {file.name}")
-            if recipe.data:
-                source = prompts.from_files(tokenizer, recipe.data, progress.prompts)
-            else:
-                source = prompts.built_in(tokenizer, rng)
+            source = prompts.stream(tokenizer, recipe.data, progress.prompts, rng)
             ends = tokenizer.eos_token_ids
             try:
                 for step in answer(target, counted(source), ends, rows, recipe.context, rng):

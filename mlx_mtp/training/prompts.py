@@ -20,6 +20,13 @@ FORMS = 'give each line an object with "messages", "prompt" or "text", as for ml
 Prompt = str | tuple[list[dict[str, Any]], Any]
 
 
+def stream(
+    tokenizer: Any, files: Sequence[Path], used: int, rng: random.Random
+) -> Iterator[list[int]]:
+    """The prompts in `files` after the `used` ones, or with no files, built-in ones."""
+    return from_files(tokenizer, files, used) if files else built_in(tokenizer, rng)
+
+
 def built_in(tokenizer: Any, rng: random.Random) -> Iterator[list[int]]:
     pieces = tokenizer.batch_decode([[i] for i in range(min(COMMON_TOKENS, tokenizer.vocab_size))])
     words = [piece.strip() for piece in pieces if re.fullmatch(r" ?[a-z]{5,}", piece)]

@@ -65,10 +65,11 @@ def train(
         head = student(target, _start(recipe, config))
         mx.eval(head.parameters())
 
-        if work.saved_arrays() is None:
+        if (saved := work.saved_arrays()) is None:
             answer_prompts(target, tokenizer, recipe, work, seconds * ANSWERING_SHARE)
         vocab = _draft_vocab(Answers(work.folder), target.vocab_size, recipe.draft_vocab)
-        learner = Learner(target, head, vocab, work.saved_arrays())
+        learner = Learner(target, head, vocab, saved)
+        del saved  # or it would hold the checkpoint's arrays for the whole run
         left = max(seconds - work.progress.answering_seconds, seconds * (1 - ANSWERING_SHARE))
         learn(learner, recipe, work, left)
 
@@ -80,10 +81,8 @@ def train(
 
     del learner, head
     attach_head(model, result)
-    if recipe.data:
-        unseen = prompts.from_files(tokenizer, recipe.data, work.progress.prompts)
-    else:
-        unseen = prompts.built_in(tokenizer, random.Random(f"{recipe.seed} gain"))
+    rng = random.Random(f"{recipe.seed} gain")
+    unseen = prompts.stream(tokenizer, recipe.data, work.progress.prompts, rng)
     gain = measure_gain(model, tokenizer, unseen, recipe.context)
     log.info("Speed-up over plain decoding, measured on %s: %s", chip(), gain)
 
