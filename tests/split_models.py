@@ -27,7 +27,7 @@ _HEADLESS = {
 _WIDE = tiny_families.MOE_CONFIGS["glm4_moe_lite"] | {"num_hidden_layers": 8, "v_head_dim": 256}
 WITH_MTP = [
     *("llama", "llama 4-bit", "qwen3_5", "qwen3_5 tied", "qwen3_5 4-bit", "qwen3_5_moe"),
-    *("glm4_moe", "glm4_moe 4-bit", "glm4_moe_lite", "deepseek_v3"),
+    *("glm4_moe", "glm4_moe 4-bit", "glm4_moe_lite", "deepseek_v3", "llama that copies"),
 ]
 SPLITTABLE = [*WITH_MTP, *_HEADLESS]
 
@@ -43,6 +43,7 @@ def write(root):
         glm, _ = tiny_families.write(root / "glm", "glm4_moe")
     folders = {
         "llama": write_llama(root / "llama"),
+        "llama that copies": tiny.let_copy(write_llama(root / "copies")),
         "qwen3_5": tiny.write_qwen(root / "qwen", **qwen),
         "qwen3_5 tied": tiny.write_qwen(root / "tied", tied=True, **qwen),
         "glm4_moe": glm,

@@ -12,7 +12,10 @@ STEPS = 3
 
 
 class Teacher:
-    """In a sampler's place. A token that the drafter does not score gets NaN."""
+    """In a sampler's place. A token that the drafter does not score gets NaN.
+
+    One that it scores twice gets the higher score, which is the one that can win.
+    """
 
     def __init__(self, target, following):
         self.target, self.following, self.logits = target, following, []
@@ -22,7 +25,8 @@ class Teacher:
 
     def guess_from(self, logits, ids, drafts):
         row = np.full(self.target.vocab_size, np.nan, np.float32)
-        row[slice(None) if ids is None else np.array(ids)] = np.array(logits[0].astype(mx.float32))
+        columns = np.arange(logits.shape[-1]) if ids is None else np.array(ids)
+        np.fmax.at(row, columns, np.array(logits[0].astype(mx.float32)))
         self.logits.append(row)
         return mx.array([self.following[len(drafts)]], mx.uint32)
 
@@ -37,8 +41,9 @@ def draft_logits(model, text, anchor):
     target = Target(model)
     caches = target.caches(make_prompt_cache(model))
     teacher = Teacher(target, [*text[anchor + 2 :], 0])
-    drafter = mtp_drafter(target)(target, teacher, caches)
-    if split := max(0, anchor - 2):
+    split = max(0, anchor - 2)
+    drafter = mtp_drafter(target)(target, teacher, caches, text[: split + 1])
+    if split:
         caches.begin(split, provisional=False)
         drafter.prefill(target(mx.array(text[:split]), caches)[1], text[1 : split + 1])
         caches.keep(split)

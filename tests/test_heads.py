@@ -125,7 +125,7 @@ def test_a_head_that_fits_but_is_never_right_gets_a_warning(llama_folder, tmp_pa
 
 def test_a_head_in_a_newer_format_is_refused(llama_folder, tmp_path):
     file = tmp_path / "head.safetensors"
-    mx.save_safetensors(str(file), tiny.head_tensors(llama_folder), {"mlx_mtp_head": "2"})
+    mx.save_safetensors(str(file), tiny.head_tensors(llama_folder), {"mlx_mtp_head": "3"})
     with pytest.raises(MTPError, match="upgrade"):
         mlx_mtp.load(llama_folder, head=file)
 

@@ -39,7 +39,7 @@ def our_logits(folder, kernels):
     drafts = []
     for anchor in ANCHORS:
         teacher = Teacher(target.kernels, TEXT[anchor + 2 :])
-        drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)))
+        drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)), [])
         split = max(0, anchor - 5)
         if split:
             drafter.prefill(hidden[:, :split], TEXT[1 : split + 1])

@@ -62,9 +62,9 @@ def test_the_work_per_token_does_not_grow_with_the_context():
     for size in (500, 50_000):
         draw = random.Random(0)
         drafter = NgramDrafter(draw.choices(range(4), k=size))
-        drafter._tokens = Counted(drafter._tokens)
+        tokens = drafter._matcher._tokens = Counted(drafter._matcher._tokens)
         feed(drafter, draw.choices(range(4), k=300))
-        reads.append(drafter._tokens.reads)
+        reads.append(tokens.reads)
     assert reads[1] < 1.3 * reads[0]
 
 

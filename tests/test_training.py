@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import families
 import mlx.core as mx
@@ -19,8 +20,9 @@ from other_families import write_other
 from scripted import run, run_mlx_lm
 
 import mlx_mtp
-from mlx_mtp.models import can_take_head
+from mlx_mtp.models import Head, can_take_head
 from mlx_mtp.training import gain, phases, workspace
+from mlx_mtp.training import run as training_run
 from mlx_mtp.training.learner import Learner
 
 SMALL = ("--context", 48, "--batch-size", 8, "--tokens", 384, "--epochs", 2)
@@ -181,3 +183,26 @@ def test_no_folder_is_overwritten_unasked(llama_folder, tmp_path):
 def test_a_bad_number_is_refused(flag, tmp_path):
     command("train", "--out", tmp_path / "head", *flag).assert_refused(flag[0], "use a")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trained_head_copies_and_says_so_in_its_version(hub, llama_folder, tmp_path):
+    train(llama_folder, tmp_path / "head")
+    hub.repos["some/head"] = tmp_path / "head"
+    command("convert", "--model", llama_folder, "--head", "some/head", "--mlx-path", tmp_path / "a")
+    command("convert", "--model", llama_folder, "--mlx-path", tmp_path / "b")
+    for name, version in (("head", "2"), ("a", "2"), ("b", "1")):
+        tensors, facts = mx.load(str(tmp_path / name / "mtp.safetensors"), return_metadata=True)
+        assert facts["mlx_mtp_head"] == version
+        assert tensors.get("mtp.copy_rows", mx.array(0)).any() == (version == "2")
+
+
+def test_a_run_that_began_without_copy_rows_ends_without(llama_folder, tmp_path, monkeypatch):
+    """As did every run of the releases that wrote only version 1."""
+    arguments = "train", "--model", llama_folder, "--out", tmp_path / "head", *SMALL
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Head, "let_copy", lambda head: None)
+        earlier.setattr(training_run, "write_folder", Mock(side_effect=KeyboardInterrupt))
+        assert command(*arguments).status == 130
+    train(llama_folder, tmp_path / "head", "--epochs", 4)
+    assert "mtp.copy_rows" not in tiny.read_tensors(tmp_path / "head")
+    assert record(tmp_path / "head")["updates"] == 6

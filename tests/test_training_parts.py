@@ -72,6 +72,7 @@ def test_the_gradient_is_that_of_the_loss_on_stock_operations(loaded, folder):
         row_of(target, tiny.PROMPT),
         (student(target, read_head(folder)) for _ in "ab"),
     )
+    del ours["copy_rows"], theirs["copy_rows"]  # test_copying.py has the gradient with them
     for module in theirs.modules():
         module.kernels = Kernels()
     matrix = target.output_layer.weight[vocab]

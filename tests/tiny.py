@@ -99,6 +99,15 @@ def head_tensors(folder):
     return {name: t for name, t in read_tensors(folder).items() if name.startswith("mtp.")}
 
 
+def let_copy(folder, draft_vocab=range(33, 100), scale=0.02):
+    """Give the head in `mtp.safetensors` random copy rows, and only some tokens to draft."""
+    rows = mx.array(np.random.default_rng(0).standard_normal((9, WIDTH)) * scale, mx.float32)
+    tensors = head_tensors(folder) | {"mtp.copy_rows": rows}
+    vocab = {"mtp.draft_vocab": mx.array(list(draft_vocab))} if draft_vocab else {}
+    mx.save_safetensors(str(folder / "mtp.safetensors"), tensors | vocab)
+    return folder
+
+
 def write_tokenizer(folder):
     vocab = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     tokenizer = Tokenizer(models.BPE(vocab, []))

@@ -41,7 +41,7 @@ def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
 def _draft_timer(target: Target) -> Callable[[], float]:
     caches = target.fresh_caches()
     sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
-    drafter = mtp_drafter(target)(target, sampler, caches)
+    drafter = mtp_drafter(target)(target, sampler, caches, [0])
 
     def seconds() -> float:
         # A pass each time, since a drafter may read the model's caches.

@@ -2,6 +2,7 @@
 
 from .config import context_size, is_head_only
 from .folder import Folder, check_model_folder, head_tensors_in_shards
+from .head_file import COPY_ROWS
 from .heads import StoredHead, check_made_for, read_layout, write_head
 from .hub import downloaded, local_path, locate, model_files, repo_of
 from .layouts import Checkpoint, Layout
@@ -10,6 +11,7 @@ from .repo import Repo
 from .search import Found, Search
 
 __all__ = [
+    "COPY_ROWS",
     "Checkpoint",
     "Folder",
     "Found",

@@ -14,7 +14,7 @@ from huggingface_hub.utils import WeakFileLock, tqdm
 from ..errors import MTPError, first_line
 from ..files import cache_folder, readable_size
 from .folder import Folder
-from .head_file import FORMAT_VERSION, PREFIX
+from .head_file import PREFIX
 from .header import encode_header
 from .layouts import Layout, in_file
 from .repo import RangeIgnored, Repo, Unreachable
@@ -27,7 +27,7 @@ ATTEMPTS = 3
 
 def folder_for(repo: str) -> Path:
     """`repo` is a valid Hub name, which holds neither `..` nor `--`."""
-    return cache_folder() / "heads" / f"v{FORMAT_VERSION}" / repo.replace("/", "--")
+    return cache_folder() / "heads" / "v1" / repo.replace("/", "--")
 
 
 def fetched(repo: str) -> Layout | None:

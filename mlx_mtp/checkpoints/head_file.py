@@ -7,8 +7,10 @@ from ..errors import MTPError
 from .config import Config
 from .folder import parse_json
 
-VERSION_KEY, FORMAT_VERSION = "mlx_mtp_head", "1"
-PREFIX = "mtp."
+VERSION_KEY = "mlx_mtp_head"
+# A file has the lowest version that can hold it, so that older releases read what they can.
+BASIC_VERSION, COPYING_VERSION = "1", "2"
+PREFIX, COPY_ROWS = "mtp.", "copy_rows"
 _NORMS = {True: "shifted", False: "raw", None: "unknown"}
 
 
@@ -19,11 +21,12 @@ class Facts:
     shifted: bool | None = None  # whether the norms hold whole gains; None if the files do not tell
     config: Config | None = None  # a Gemma assistant's own
     made_for: dict[str, int] = field(default_factory=dict)  # the sizes of its model
+    version: str = BASIC_VERSION
 
     def as_metadata(self, source: str, commit: str | None = None) -> dict[str, str]:
         metadata = {
             "format": "mlx",
-            VERSION_KEY: FORMAT_VERSION,
+            VERSION_KEY: self.version,
             "source": source,
             "commit": commit,
             "norms": _NORMS[self.shifted],
@@ -37,11 +40,11 @@ def read_facts(metadata: dict[str, str], where: str) -> Facts | None:
     """None for a file that is not in our format."""
     if VERSION_KEY not in metadata:
         return None
-    if metadata[VERSION_KEY] != FORMAT_VERSION:
+    if metadata[VERSION_KEY] not in (BASIC_VERSION, COPYING_VERSION):
         raise MTPError(f"{where} is in a newer head format; upgrade mlx-mtp")
     config, made_for = (
         parse_json(metadata.get(key, "{}").encode(), f"the {key} in {where}")
         for key in ("config", "made_for")
     )
     shifted = {word: state for state, word in _NORMS.items()}.get(metadata.get("norms", ""))
-    return Facts(shifted, config or None, made_for)
+    return Facts(shifted, config or None, made_for, metadata[VERSION_KEY])

@@ -145,10 +145,10 @@ def _drafters(
         return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
     if options.drafter == "ngram":
         return [NgramDrafter(prompt)], "the drafter is ngram"
-    copier = [NgramDrafter(prompt, LONG_MATCH)] if options.drafter == "auto" else []
+    ngrams = [NgramDrafter(prompt, LONG_MATCH)] if options.drafter == "auto" else []
     if attachment.head is None:
-        return [*copier], _said_once(target, attachment.why_no_head)
-    return [mtp_drafter(target)(target, sampler, caches), *copier], None
+        return [*ngrams], _said_once(target, attachment.why_no_head)
+    return [mtp_drafter(target)(target, sampler, caches, prompt), *ngrams], None
 
 
 def _said_once(target: Target, why: str) -> str:

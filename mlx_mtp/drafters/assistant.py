@@ -12,8 +12,10 @@ from .base import MtpDrafter
 class AssistantDrafter(MtpDrafter):
     """It attends over the model's own caches, so it has no history but a count of positions."""
 
-    def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
-        super().__init__(target, sampler, caches)
+    def __init__(
+        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
+    ) -> None:
+        super().__init__(target, sampler, caches, prompt)
         assert isinstance(target.attachment.head, Assistant)
         self._assistant = target.attachment.head
 

@@ -40,7 +40,9 @@ class MtpDrafter(Drafter):
 
     name = "mtp"
 
-    def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
+    def __init__(
+        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
+    ) -> None:
         self._target, self._sampler, self._caches = target, sampler, caches
 
     @staticmethod

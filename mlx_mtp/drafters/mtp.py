@@ -7,10 +7,12 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
-from ..kernels import TailCache
+from ..checkpoints import COPY_ROWS
+from ..kernels import PickRule, TailCache
 from ..models import Caches, DraftOutput, Head, HeadCache, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
+from .copying import Copier
 
 MAX_BACKLOG = 256  # passes held unread while nothing is drafted
 MAX_STEP_ROWS = 4  # beyond this, only the last row goes through the whole layer
@@ -27,8 +29,10 @@ _left_behind: WeakKeyDictionary[Any, tuple[Head, HeadCache]] = WeakKeyDictionary
 class HeadDrafter(MtpDrafter):
     """Row `i` of the head's cache comes from the model's state at `i` and the token at `i + 1`."""
 
-    def __init__(self, target: Target, sampler: Sampler, caches: Caches) -> None:
-        super().__init__(target, sampler, caches)
+    def __init__(
+        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
+    ) -> None:
+        super().__init__(target, sampler, caches, prompt)
         assert isinstance(target.attachment.head, Head)
         self._head = target.attachment.head
         head, cache = _left_behind.pop(caches.layers[-1], (None, caches.head))
@@ -40,6 +44,7 @@ class HeadDrafter(MtpDrafter):
         self._ids: list[int] = []
         self._last: Pick | None = None
         self._rare_share = 0.0
+        self._copier = _copier(target, self._head, prompt)
 
     @property
     def _cache(self) -> KVCache:
@@ -52,8 +57,13 @@ class HeadDrafter(MtpDrafter):
         head = target.attachment.head
         assert isinstance(head, Head)
         embeddings = target.embed(mx.zeros(hidden.shape[1], mx.uint32))
-        outputs = [_output(target, common) for common in (False, True)]
-        return head(embeddings, hidden, KVCache())[:, -1], list(filter(None, outputs))
+        state = head(embeddings, hidden, KVCache())[:, -1]
+        outputs = list(filter(None, (_output(target, common) for common in (False, True))))
+        if copier := _copier(target, head, [0, 0]):
+            for offers in filter(None, (copier.offers(output, 1) for output in outputs)):
+                logits, ids = offers.scores(state, [])
+                target.kernels.pick(logits, PickRule(), [0], ids)
+        return state, outputs
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
         assert hidden is not None
@@ -77,10 +87,13 @@ class HeadDrafter(MtpDrafter):
             tokens, states = tokens[-1:], states[:, -1:]
         state = self._run(tokens, states)[:, -1:]
         output = _output(self._target, common=self._rare_share < MAX_RARE_SHARE)
+        offers = self._copier.offers(output, depth) if self._copier and output else None
         tail = TailCache(self._cache)
         drafts: list[mx.array] = []
         while True:
-            if output is None:
+            if offers:
+                drafts.append(self._sampler.guess_from(*offers.scores(state[0], drafts), drafts))
+            elif output is None:
                 drafts.append(self._sampler.guess_from(self._target.logits(state[0]), None, drafts))
             else:
                 drafts.append(self._sampler.guess(state[0], *output, drafts))
@@ -104,12 +117,21 @@ class HeadDrafter(MtpDrafter):
         self._ids, self._last, self._states = [], None, []
         assert last is not None
         self._note(ids if last.known_id is None else [*ids, last.id])
+        if self._copier:
+            self._copier.read([*ids, last.id])
         tokens = mx.concatenate([mx.array(ids, mx.uint32), last.token]) if ids else last.token
         return tokens, mx.concatenate(states, axis=1)
 
     def _note(self, tokens: list[int]) -> None:
         for token in tokens:
             self._rare_share += ((token >= COMMON_TOKENS) - self._rare_share) / RARE_SHARE_MEMORY
+
+
+def _copier(target: Target, head: Head, prompt: Sequence[int]) -> Copier | None:
+    output = weight_of(target.output_layer)
+    if output is None or COPY_ROWS not in head:
+        return None
+    return Copier(target, output, head[COPY_ROWS], prompt)
 
 
 def _output(target: Target, common: bool) -> DraftOutput | None:

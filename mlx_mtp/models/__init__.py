@@ -4,12 +4,13 @@ from .assistant import Assistant
 from .caches import Caches
 from .copies import HeadCache, arrays_of, detached, first_rows
 from .families import FAMILIES
-from .head import Head
+from .head import COPY_LENGTHS, Head
 from .layers import install, weight_of
 from .output import DraftOutput
 from .target import Target, attach, attach_head, can_take_head
 
 __all__ = [
+    "COPY_LENGTHS",
     "FAMILIES",
     "Assistant",
     "Caches",

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..checkpoints import StoredHead
+from ..checkpoints import COPY_ROWS, StoredHead
 from .family import Family
 from .fitting import cast, fill
 from .layouts import arranged
@@ -13,6 +13,9 @@ from .layouts import arranged
 # Eight bits cost no measurable acceptance, and make a draft step a small part of a pass.
 BITS, GROUP_SIZE = 8, 64
 ROUTERS = ("gate", "shared_expert_gate", "centroids")  # small, and their rounding changes a choice
+
+# A head that copies has a row for rare tokens, then one for matches from each of these lengths.
+COPY_LENGTHS = (1, 2, 3, 4, 6, 9, 14, 24)
 
 # GLM and DeepSeek store the same head under other names.
 NEXT_TOKEN_PREFIXES = {
@@ -35,6 +38,10 @@ class Head(nn.Module):
         self.layers = [layer]
         self.norm = nn.RMSNorm(width, eps)
 
+    def let_copy(self) -> None:
+        """Give it `copy_rows`, which score the tokens that the drafter offers from the text."""
+        self.setdefault(COPY_ROWS, mx.zeros((1 + len(COPY_LENGTHS), len(self.norm.weight))))
+
     def __call__(
         self, embeddings: mx.array, states: mx.array, cache: Any = None, mask: Any = "causal"
     ) -> mx.array:
@@ -54,6 +61,8 @@ def build_head(family: Family, args: Any, stored: StoredHead, dtype: mx.Dtype) -
     if "pre_projection.weight" in stored.tensors:
         raise stored.misfit("it is a Gemma 4 assistant")
     head = new_head(family, args)
+    if COPY_ROWS in stored.tensors:
+        head.let_copy()
     tensors = arranged(stored, args, dtype)
     fill(head, tensors, stored, family.stored_prefixes)
     for name, limit in family.unshifted_below.items():

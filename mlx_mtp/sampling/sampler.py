@@ -77,7 +77,7 @@ class Sampler:
         if self._pure:  # the processors index by token id
             columns = slice(logits.shape[-1]) if ids is None else ids
             whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)
-            whole[:, columns] = logits
+            whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
             logits = self._process(self._pure, whole, drafts)[:, columns]
         return self._kernels.pick(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
+from ..checkpoints import COPY_ROWS
 from ..errors import MTPError, first_line
 from ..launch import launch_rank
 from ..models import FAMILIES, install
@@ -57,7 +58,8 @@ def scoring_on(whole: nn.Module | None, model: nn.Module) -> Iterator[None]:
         install(whole, attachment.kernels, {})
         attachment.whole_output = whole
     yield
-    if attachment.head is None or attachment.draft_output is not None:
+    head = attachment.head
+    if head is None or (attachment.draft_output is not None and COPY_ROWS not in head):
         attachment.whole_output = None
     mx.eval(attachment.whole_output)
 

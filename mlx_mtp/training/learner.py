@@ -1,4 +1,4 @@
-"""What the head is taught: the model's distribution over the draft vocabulary."""
+"""What the head is taught: the model's distribution over the tokens that it can draft."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -8,10 +8,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from ..models import Head, Target
+from ..checkpoints import COPY_ROWS
+from ..models import Head, Target, weight_of
 from .answering import IN_PROMPT
 from .answers import Row
 from .chain import chained
+from .choices import Choices, CopyingChoices, draft_vocab
 from .optimiser import Optimiser
 
 STEPS = 3
@@ -21,12 +23,13 @@ STEP_SHARE = 0.4
 
 class Learner:
     def __init__(
-        self, target: Target, head: Head, draft_vocab: mx.array, state: dict[str, Any] | None = None
+        self, target: Target, head: Head, ids: mx.array, state: dict[str, Any] | None = None
     ) -> None:
         self.head, self.optimiser = head, Optimiser(target.kernels)
-        self._target, self._kernels, self._vocab = target, target.kernels, draft_vocab
-        self._output = _output_matrix(target, head.norm.weight, draft_vocab)
+        self._target, self._vocab = target, draft_vocab(target, head.norm.weight, ids)
         if state:
+            if COPY_ROWS not in state["head"]:  # a run goes on with the head that it began with
+                head.pop(COPY_ROWS, None)
             head.update(state["head"])
             self.optimiser.state = state["optimiser"]
 
@@ -47,29 +50,30 @@ class Learner:
 
     def objective(self, row: Row, starts: Sequence[range], earlier: Sequence[Row]) -> mx.array:
         """A number that has the cross-entropy's gradient, and costs less than that loss."""
-        taught, total = self._shares(row.states.astype(mx.float32)), mx.array(0.0)
-        for positions, states in chained(self.head, self._target.embed, row, starts, earlier):
-            slope = self._kernels.product(self._shares(states) - taught[positions], self._output)
-            total += (states * mx.stop_gradient(slope)).sum()
+        choices, softmax = self.choices(row), self._target.kernels.softmax
+        taught, total = softmax(choices.model_logits(row)), mx.array(0.0)
+        steps = chained(self.head, self._target.embed, row, starts, earlier)
+        for step, (at, states) in enumerate(steps):
+            slope = softmax(choices.head_logits(states, step, at)) - taught[at]
+            total += choices.along(slope, states, step, at)
         return total / len(row.tokens)
 
     def acceptance(self, rows: Iterable[Row]) -> list[float]:
         """By draft position, how often the guess is the model's greedy pick in an answer."""
         right, asked = [0] * STEPS, [0] * STEPS
         for row in rows:
-            starts = [range(len(row.tokens) - STEPS)] * STEPS
+            choices, starts = self.choices(row), [range(len(row.tokens) - STEPS)] * STEPS
             steps = chained(self.head, self._target.embed, row, starts)
             for step, (at, states) in enumerate(steps):
-                guesses = self._vocab[self._logits(states).argmax(axis=-1)]
+                guesses = choices.ids[choices.head_logits(states, step, at).argmax(axis=-1)]
                 right[step] += int((guesses == row.likeliest[at]).sum())
                 asked[step] += int((row.likeliest[at] != IN_PROMPT).sum())
         return [hits / max(1, count) for hits, count in zip(right, asked, strict=True)]
 
-    def _logits(self, states: mx.array) -> mx.array:
-        return self._kernels.product(states, self._output, turn_b=True)
-
-    def _shares(self, states: mx.array) -> mx.array:
-        return self._kernels.softmax(self._logits(states))
+    def choices(self, row: Row) -> Choices:
+        if COPY_ROWS in self.head and weight_of(self._target.output_layer):
+            return CopyingChoices(self._target, self._vocab, self.head[COPY_ROWS], row, STEPS)
+        return Choices(self._target.kernels, self._vocab)
 
 
 def _thinning(count: int, rng: random.Random) -> list[range]:
@@ -79,13 +83,3 @@ def _thinning(count: int, rng: random.Random) -> list[range]:
         first = rng.randint(0, len(starts[-1]) - size)
         starts.append(starts[-1][first : first + size])
     return starts
-
-
-def _output_matrix(target: Target, like: mx.array, ids: mx.array) -> mx.array:
-    """The output layer's rows for `ids`, read off its answers, so that any format will do."""
-    columns = []
-    for start in range(0, len(like), 256):
-        units = mx.eye(min(256, len(like) - start), len(like), start, target.dtype)
-        columns.append(target.logits(units)[:, ids].astype(mx.float32))
-        mx.eval(columns[-1])
-    return mx.contiguous(mx.concatenate(columns).T)

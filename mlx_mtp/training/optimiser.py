@@ -3,6 +3,7 @@
 import mlx.core as mx
 import mlx.optimizers as optim
 
+from ..checkpoints import COPY_ROWS
 from ..kernels import Kernels
 
 MATRIX_RATE, OTHER_RATE = 0.006, 0.002
@@ -29,9 +30,14 @@ class Muon(optim.Muon):
 class Optimiser(optim.MultiOptimizer):
     def __init__(self, kernels: Kernels) -> None:
         self._muon, self._adam = Muon(kernels), optim.Adam(OTHER_RATE, [0.9, 0.99])
-        super().__init__([self._muon, self._adam], [lambda _, weight: weight.ndim == 2])
+        super().__init__([self._muon, self._adam], [_is_matrix])
 
     def schedule(self, done: float) -> None:
         """Set the rates for when the share `done` of the run is over: up briefly, then down."""
         share = max(LAST_RATE, min(done / WARM_UP, 1 - done))
         self._muon.learning_rate, self._adam.learning_rate = MATRIX_RATE * share, OTHER_RATE * share
+
+
+def _is_matrix(name: str, weight: mx.array) -> bool:
+    """The copy rows start at zero and have far to go, for which Muon's steps are too short."""
+    return weight.ndim == 2 and name != COPY_ROWS

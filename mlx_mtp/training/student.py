@@ -5,7 +5,7 @@ import mlx.nn as nn
 from mlx_lm.utils import dequantize_model
 
 from ..checkpoints import StoredHead
-from ..models import Head, Target, install
+from ..models import Head, Target, install, weight_of
 from ..models.fitting import cast, stored_tensors
 from ..models.head import build_head, new_head, quantise_head
 from ..models.plain import with_head_layer
@@ -22,6 +22,8 @@ def student(target: Target, start: StoredHead | None) -> Head:
         head.norm.weight = _output_gain(target, text.model.norm)
     else:
         head = dequantize_model(build_head(family, text.args, start, mx.float32))
+    if weight_of(target.output_layer):
+        head.let_copy()
     install(head, WithGradients(target.kernels), family.subclasses)
     return head.eval()
 

@@ -4,6 +4,7 @@ python -m scripts.benchmark.acceptance [HEAD ...]
 """
 
 import click
+import numpy as np
 
 import mlx_mtp
 from mlx_mtp.bench.prompts import FILE, LOG, PROMPTS
@@ -18,6 +19,22 @@ TEXTS = {
         "Write a Python decorator that logs how long a function takes.",
         "Write a Python generator that yields the moving median of a stream.",
         "Write a Java method that rotates a square grid by ninety degrees.",
+        "Write a Python function that wraps a paragraph to a given line width.",
+        "Write a Python function that scores a game of bowling.",
+        "Write a Python function that tells whether a sudoku grid is solved.",
+        "Write a Python function that gives change in the fewest coins.",
+        "Write a Python class for a traffic light.",
+        "Write a Python class for a sparse vector, with a dot product.",
+        "Write a Python script that prints a month's calendar.",
+        "Write a Python script that pings a list of hosts in parallel.",
+        "Write Python code for one step of Conway's game of life.",
+        "Write a Python function that translates text into Morse code.",
+        "Write a JavaScript function that turns a title into a slug.",
+        "Write a React component with a button that counts its clicks.",
+        "Write a Java class for a thermostat.",
+        "Write a C function that counts the set bits of an integer.",
+        "Write a Rust function that returns the rows of Pascal's triangle.",
+        "Write a Go program that echoes each line of its input.",
     ),
     "prose": (
         *PROMPTS["prose"],
@@ -25,15 +42,32 @@ TEXTS = {
         "Describe the last hour of a long night shift at a bakery.",
         "Tell how a postman came to deliver a parcel forty years late.",
         "Write a eulogy for an oak that stood in the town square.",
+        "Write about a tailor who is asked for a suit without pockets.",
+        "Describe a swimming pool on the day that it closes for good.",
+        "Tell how an interpreter's slip of the tongue ended a feud.",
+        "Write a speech for the opening of a small bridge.",
+        "Describe the view from a crane above a building site.",
+        "Write about a family that argues over a piano.",
+        "Tell the legend of why the heron stands on one leg.",
+        "Write a review of a restaurant that serves only soup.",
+        "Write about a referee's walk home after a bad decision.",
+        "Describe a laundrette as its regulars know it.",
     ),
 }
+
+
+def interval(runs: list[list[int]]) -> str:
+    """Of the share of first drafts kept: 95%, by a bootstrap over the prompts."""
+    counts = np.array([(np.count_nonzero(run), len(run)) for run in runs])
+    kept, cycles = np.random.default_rng(0).choice(counts, (2000, len(runs))).sum(axis=1).T
+    return "{:.0f}-{:.0f}".format(*np.percentile(100 * kept / cycles, [2.5, 97.5]))
 
 
 @click.command(help=__doc__)
 @click.argument("heads", nargs=-1)
 def main(heads: tuple[str, ...]) -> None:
-    print("| head | text | context | cycles | kept 1 or more, 2 or more, 3 | tokens a cycle |")
-    print("|---|---|---|---|---|---|")
+    print("| head | text | context | cycles | first draft kept | two | three | tokens a cycle |")
+    print("|---" * 8 + "|")
     for head in heads or [None]:
         model, tokenizer = mlx_mtp.load(DEFAULT_MODEL, head=head)
         filler = tokenizer.decode(tokenizer.encode(f"{FILE}\n{LOG}" * 2)[:CONTEXT])
@@ -41,16 +75,18 @@ def main(heads: tuple[str, ...]) -> None:
         for context, turns in (("short", []), (f"{CONTEXT:,}", earlier)):
             prefixes = mlx_mtp.PrefixCache()
             for kind, texts in TEXTS.items():
-                kept = []
+                runs = []
                 for text in texts:
                     chat = [*turns, {"role": "user", "content": text}]
                     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
                     options = {"depth": DEPTH, "drafter": "mtp", "prefix_cache": prefixes}
                     *_, last = mlx_mtp.stream_generate(model, tokenizer, ids, TOKENS, **options)
-                    kept += [c.accepted for c in last.stats.trace if len(c.drafts) == DEPTH]
+                    runs.append([c.accepted for c in last.stats.trace if len(c.drafts) == DEPTH])
+                kept = [count for run in runs for count in run]
                 shares = [sum(count > n for count in kept) / len(kept) for n in range(DEPTH)]
-                listed, mean = ", ".join(f"{share:.0%}" for share in shares), 1 + sum(shares)
-                cells = head or "bundled", kind, context, len(kept), listed, f"{mean:.2f}"
+                first, later = f"{shares[0]:.1%} ({interval(runs)})", shares[1:]
+                cells = head or "bundled", kind, context, len(kept), first
+                cells += *(f"{share:.0%}" for share in later), f"{1 + sum(shares):.2f}"
                 print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
