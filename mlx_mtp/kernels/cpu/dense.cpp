@@ -8,9 +8,19 @@
 
 namespace {
 
-constexpr int TALL = 6, WIDE = 2 * LANES;
-constexpr int64_t DEPTH = 384;  // terms summed at a time, so that a strip fits the first-level cache
-constexpr int64_t BAND = 32 * TALL;  // rows of a at a time, so that they fit the second
+constexpr int TALL = 6 * ROOM, WIDE = 2 * LANES;
+constexpr int64_t DEPTH = 384;  // terms summed at a time, so that a strip stays in cache
+constexpr int64_t BAND = 32 * TALL;  // rows of a at a time, likewise
+
+// Stores four numbers from each of four lines as four rows.
+INLINE void transpose(const float* const* lines, int64_t at, float* to, int stride) {
+  auto low = [](Quad x, Quad y) { return Quad{x[0], y[0], x[1], y[1]}; };
+  auto high = [](Quad x, Quad y) { return Quad{x[2], y[2], x[3], y[3]}; };
+  auto line = [&](int i) { return load<Quad>(lines[i] + at); };
+  const Quad a = low(line(0), line(2)), b = low(line(1), line(3)), c = high(line(0), line(2)), d = high(line(1), line(3));
+  store(to, low(a, b)), store(to + stride, high(a, b));
+  store(to + 2 * stride, low(c, d)), store(to + 3 * stride, high(c, d));
+}
 
 // A matrix as lines to multiply (a's rows, b's columns) by terms to sum, whichever way it is stored.
 struct Lines {
@@ -21,15 +31,20 @@ struct Lines {
   template <int WIDTH> void pack(int64_t line, int64_t term, int64_t terms, float* __restrict to) const {
     const float* from[WIDTH];
     for (int i = 0; i < WIDTH; i++) from[i] = data + std::min(line + i, count - 1) * line_stride + term * term_stride;
-    if (line_stride == 1 && line + WIDTH <= count)
-      for (int64_t t = 0; t < terms; t++) std::memcpy(to + t * WIDTH, from[0] + t * term_stride, 4 * WIDTH);
-    else
-      for (int64_t t = 0; t < terms; t++) UNROLL for (int i = 0; i < WIDTH; i++) to[t * WIDTH + i] = from[i][t * term_stride];
+    int64_t t = 0;
+    if (line_stride == 1 && line + WIDTH <= count) {
+      for (; t < terms; t++) std::memcpy(to + t * WIDTH, from[0] + t * term_stride, 4 * WIDTH);
+    } else if (WIDTH % 4 == 0 && term_stride == 1) {
+      for (int i = 0; i < WIDTH; i += 4)
+        for (t = 0; t + 4 <= terms; t += 4) transpose(from + i, t, to + t * WIDTH + i, WIDTH);
+    }
+    for (; t < terms; t++) UNROLL for (int i = 0; i < WIDTH; i++) to[t * WIDTH + i] = from[i][t * term_stride];
   }
 };
 
 void block(const float* a, const float* b, int64_t terms, bool add, float* out, int64_t stride, int rows, int cols) {
   Floats sums[TALL][2] = {};
+  for (int m = 0; m < rows; m++) __builtin_prefetch(out + m * stride, 1), __builtin_prefetch(out + m * stride + LANES, 1);
   for (const float* end = b + terms * WIDE; b < end; a += TALL, b += WIDE)
     UNROLL for (int m = 0; m < TALL; m++) sums[m][0] += a[m] * load(b), sums[m][1] += a[m] * load(b + LANES);
   UNROLL for (int m = 0; m < TALL; m++) {
@@ -50,7 +65,8 @@ void multiply(const Lines& a, const Lines& b, int64_t depth, float* out, int thr
   for (int64_t term = 0; term < depth; term += DEPTH)
     for (int64_t first = 0; first < a.count; first += BAND) {
       const int64_t terms = std::min(DEPTH, depth - term), rows = std::min(BAND, a.count - first);
-      for (int64_t m = 0; m < rows; m += TALL) a.pack<TALL>(first + m, term, terms, band + m * terms);
+      pool().run(threads, (rows + TALL - 1) / TALL,
+                 [&](int64_t task) { a.pack<TALL>(first + task * TALL, term, terms, band + task * TALL * terms); });
       pool().run(threads, (b.count + WIDE - 1) / WIDE, [&](int64_t task) {
         alignas(64) float strip[DEPTH * WIDE];
         const int64_t col = task * WIDE;

@@ -106,7 +106,7 @@ INLINE void tile(const float* x, const Matrix& w, int64_t first, float* out, int
 
 template <class Format, int M>
 __attribute__((noinline)) void tiles(const float* x, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
-  constexpr int N = M <= 2 ? 4 : 2;  // 8 sums hide an FMA's latency and fit 16 registers
+  constexpr int N = M <= 2 ? 4 : 2 * ROOM;  // 8 sums hide an FMA's latency and fit 16 registers
   int64_t n = 0;
   for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, out, out_stride);
   for (; n < count; n++) tile<Format, M, 1>(x, w, n, out, out_stride);

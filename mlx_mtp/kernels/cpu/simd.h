@@ -23,7 +23,10 @@ constexpr int LANES = 8;
 #else
 constexpr int LANES = 4;  // NEON, SSE
 #endif
+// AVX-512 has twice the registers of AVX2, so its tiles hold twice the sums.
+constexpr int ROOM = LANES == 16 ? 2 : 1;
 
+typedef float Quad __attribute__((vector_size(16)));
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
@@ -94,7 +97,6 @@ INLINE Ints pair_products(Shorts a, Shorts b) {
 }
 
 INLINE float sum(Floats x) {
-  typedef float Quad __attribute__((vector_size(16)));
   union { Floats all; Quad quads[LANES / 4]; } parts = {x};
   Quad q = parts.quads[0];
   UNROLL for (int i = 1; i < LANES / 4; i++) q += parts.quads[i];
