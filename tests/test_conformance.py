@@ -244,7 +244,7 @@ def test_draft_pick(backend, rule):
 
 @pytest.mark.parametrize("turns", list(itertools.product((False, True), repeat=2)), ids=str)
 @pytest.mark.parametrize(
-    ("stack", "rows", "depth", "cols"), [((), 1, 1, 1), ((), 199, 401, 35), ((1, 3), 13, 64, 50)]
+    ("stack", "rows", "depth", "cols"), [((), 1, 1, 1), ((), 391, 401, 35), ((1, 3), 13, 64, 50)]
 )
 def test_product(backend, turns, stack, rows, depth, cols):
     shapes = [(rows, depth), (depth, cols)]

@@ -1,18 +1,24 @@
 """Runs that are interleaved within one process, more finely than `mlx_mtp compare` can."""
 
 import random
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, TypeVar
 
 import mlx.core as mx
+import mlx_lm
 from mlx_lm.generate import generation_stream
 
+from mlx_mtp import machine
 from mlx_mtp.bench.paired import ratio
+from mlx_mtp.checkpoints import locate, model_files
+from mlx_mtp.cli.options import DEFAULT_MODEL
 
 TURN = 16  # tokens
 
@@ -21,9 +27,21 @@ Case = TypeVar("Case")
 Folders = dict[str, Path]
 
 
-def load(library: Any, folder: Path) -> tuple[Any, Any]:
+@contextmanager
+def default_models() -> Iterator[Folders]:
+    """In bf16 and 4 bits. It also prints the head of the table that `report` fills."""
+    source = locate(DEFAULT_MODEL, model_files())
+    with tempfile.TemporaryDirectory() as work:
+        folders = {"bf16": source, "4-bit": Path(work) / "4-bit"}
+        mlx_lm.convert(str(source), str(folders["4-bit"]), quantize=True)
+        print(f"\n{machine.chip()}, {machine.system()}, MLX {mx.__version__}\n")
+        print("| measure | ratio (95% interval) | sides | pairs |\n|---|---|---|---|")
+        yield folders
+
+
+def load(library: Any, folder: Path, **options: Any) -> tuple[Any, Any]:
     """With no end token, so that every run has the same length."""
-    model, tokenizer = library.load(str(folder))
+    model, tokenizer = library.load(str(folder), **options)
     tokenizer.eos_token_ids = []
     return model, tokenizer
 
