@@ -51,7 +51,7 @@ def desk(hub, llama_folder, qwen_folder, tmp_path, monkeypatch):
         shutil.copytree(qwen_folder, name)
     Path("presets.ini").write_text(blocks(ROOT / "docs/presets.md", "ini")[0])
     Path("Qwen3.6-27B-Q4_K_M.gguf").touch()
-    shutil.copy(llama_folder / "mtp.safetensors", "first-head.safetensors")
+    shutil.copy(llama_folder / "mtp.safetensors", "earlier.safetensors")
 
 
 @pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
