@@ -3,6 +3,9 @@
 python -m scripts.benchmark.acceptance [HEAD ...]
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import click
 import numpy as np
 
@@ -56,6 +59,17 @@ TEXTS = {
 }
 
 
+def cases(tokenizer: Any) -> Iterator[tuple[str, str, list[list[int]]]]:
+    """Each kind of text in each length of context, with its prompts."""
+    filler = tokenizer.decode(tokenizer.encode(f"{FILE}\n{LOG}" * 2)[:CONTEXT])
+    earlier = [{"role": "user", "content": filler}, {"role": "assistant", "content": "Noted."}]
+    for context, turns in (("short", []), (f"{CONTEXT:,}", earlier)):
+        for kind, texts in TEXTS.items():
+            chats = ([*turns, {"role": "user", "content": text}] for text in texts)
+            prompts = [tokenizer.apply_chat_template(c, add_generation_prompt=True) for c in chats]
+            yield kind, context, prompts
+
+
 def interval(runs: list[list[int]]) -> str:
     """Of the share of first drafts kept: 95%, by a bootstrap over the prompts."""
     counts = np.array([(np.count_nonzero(run), len(run)) for run in runs])
@@ -70,24 +84,18 @@ def main(heads: tuple[str, ...]) -> None:
     print("|---" * 8 + "|")
     for head in heads or [None]:
         model, tokenizer = mlx_mtp.load(DEFAULT_MODEL, head=head)
-        filler = tokenizer.decode(tokenizer.encode(f"{FILE}\n{LOG}" * 2)[:CONTEXT])
-        earlier = [{"role": "user", "content": filler}, {"role": "assistant", "content": "Noted."}]
-        for context, turns in (("short", []), (f"{CONTEXT:,}", earlier)):
-            prefixes = mlx_mtp.PrefixCache()
-            for kind, texts in TEXTS.items():
-                runs = []
-                for text in texts:
-                    chat = [*turns, {"role": "user", "content": text}]
-                    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
-                    options = {"depth": DEPTH, "drafter": "mtp", "prefix_cache": prefixes}
-                    *_, last = mlx_mtp.stream_generate(model, tokenizer, ids, TOKENS, **options)
-                    runs.append([c.accepted for c in last.stats.trace if len(c.drafts) == DEPTH])
-                kept = [count for run in runs for count in run]
-                shares = [sum(count > n for count in kept) / len(kept) for n in range(DEPTH)]
-                first, later = f"{shares[0]:.1%} ({interval(runs)})", shares[1:]
-                cells = head or "bundled", kind, context, len(kept), first
-                cells += *(f"{share:.0%}" for share in later), f"{1 + sum(shares):.2f}"
-                print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        options = {"depth": DEPTH, "drafter": "mtp", "prefix_cache": mlx_mtp.PrefixCache()}
+        for kind, context, prompts in cases(tokenizer):
+            runs = []
+            for ids in prompts:
+                *_, last = mlx_mtp.stream_generate(model, tokenizer, ids, TOKENS, **options)
+                runs.append([c.accepted for c in last.stats.trace if len(c.drafts) == DEPTH])
+            kept = [count for run in runs for count in run]
+            shares = [sum(count > n for count in kept) / len(kept) for n in range(DEPTH)]
+            first, later = f"{shares[0]:.1%} ({interval(runs)})", shares[1:]
+            cells = head or "bundled", kind, context, len(kept), first
+            cells += *(f"{share:.0%}" for share in later), f"{1 + sum(shares):.2f}"
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":
