@@ -10,7 +10,9 @@
 
 #include "dots.h"
 
-constexpr int SHORTS = 2 * LANES, RUN = 4 * SHORTS;  // weights in a vector, and decoded at a time
+// A run is decoded at a time, in four slices, and must lie within a group. The usual group is 64
+// weights, so a 512-bit vector holds two slices.
+constexpr int SLICE = std::min(2 * LANES, 16), RUN = 4 * SLICE, VECTOR_SLICES = 2 * LANES / SLICE;
 constexpr int RUN_ROWS = 4;
 
 template <int bits> class RoundedRows {
@@ -41,6 +43,16 @@ template <int bits> class RoundedRows {
  private:
   static constexpr int PACKED = 16 / bits;  // weights in 16 bits
 
+  // The packed weights of a vector's slices. A second slice has the same words, one weight on.
+  static INLINE Shorts slices(const char* from) {
+#if defined(__AVX512F__)
+    const __m512i shifts = _mm512_maskz_set1_epi32(0xff00, bits);  // what crosses 16 bits is masked off
+    return Shorts(Words(_mm512_broadcast_i64x4(load<__m256i>(from))) >> Words(shifts));
+#else
+    return load<Shorts>(from);
+#endif
+  }
+
   // A run's numbers go in the order in which it is decoded, and the same run of the tile's other
   // rows follows, so that one pointer serves them all.
   void round(const float* x, int64_t count, int16_t* __restrict to, int64_t index) {
@@ -51,12 +63,12 @@ template <int bits> class RoundedRows {
     const float step = std::bit_cast<float>(top) / 32767, per_step = 1 / step;
     int total = 0;
     for (const float* end = x + count; x < end; x += RUN, to += RUN_ROWS * RUN)
-      for (int i = 0; i < SHORTS; i++)
+      for (int i = 0; i < SLICE; i++)
         UNROLL for (int k = 0; k < 4; k++) {
           // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-          float scaled = x[(k / PACKED * SHORTS + i) * PACKED + k % PACKED] * per_step;
+          float scaled = x[(k / PACKED * SLICE + i) * PACKED + k % PACKED] * per_step;
           int16_t whole = std::bit_cast<uint32_t>(scaled + 12582912.f);
-          total += to[k * SHORTS + i] = whole;
+          total += to[k * SLICE + i] = whole;
         }
     steps_[index] = step, totals_[index] = total * step;
   }
@@ -82,11 +94,12 @@ template <int bits> class RoundedRows {
         const uint64_t g = r >> shift;
         const float* factor = factors + g / LANES * M * LANES + g % LANES;
         Shorts weights[4];
-        UNROLL for (int k = 0; k < 4; k++)
-          weights[k] = load<Shorts>(run + k / PACKED * sizeof(Shorts)) >> (k % PACKED * bits) & uint16_t((1 << bits) - 1);
+        UNROLL for (int k = 0; k < 4; k += VECTOR_SLICES)
+          weights[k] = slices(run + k / PACKED * SLICE * 2) >> (k % PACKED * bits) & uint16_t((1 << bits) - 1);
         UNROLL for (int m = 0; m < M; m++) {
           Ints dot = {};
-          UNROLL for (int k = 0; k < 4; k++) dot += pair_products(weights[k], load<Shorts>(x + m * RUN + k * SHORTS));
+          UNROLL for (int k = 0; k < 4; k += VECTOR_SLICES)
+            dot += pair_products(weights[k], load<Shorts>(x + m * RUN + k * SLICE));
           sums[m] += to_floats(dot) * factor[m * LANES];
         }
       }
