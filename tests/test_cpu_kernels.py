@@ -66,7 +66,7 @@ def test_more_threads_than_cores_and_several_callers(monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_the_sources_compile_for_avx512():
     command = ["c++", *build.COMMON_FLAGS, "-march=skylake-avx512", "-fsyntax-only"]
-    done = subprocess.run([*command, *build.KERNEL_SOURCES[:2]], capture_output=True, text=True)
+    done = subprocess.run([*command, *build.KERNEL_SOURCES], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
