@@ -1,7 +1,7 @@
-// token (1,) = the id of the best of draft_pick.cu's scores and columns (candidates,).
+// token (1,) = the id of the best of draft_sample.cu's scores and columns (candidates,).
 //
 // It is one block of SIMDS warps. Column 0 is the first best, so the id is always valid.
-#include "picking.cuh"
+#include "sampling.cuh"
 
 __shared__ Candidate of_warp[SIMDS];
 Candidate best = {lowest_score(), 0};

@@ -1,8 +1,8 @@
-// token (1,) = the id of the best of draft_pick.metal's scores and columns (candidates,).
+// token (1,) = the id of the best of draft_sample.metal's scores and columns (candidates,).
 //
 // One threadgroup of SIMDS SIMD-groups strides over the candidates, as threadgroups cannot wait for
 // each other. Column 0 is the starting best, so the id is valid even if every logit was NaN.
-#include "picking.h"
+#include "sampling.h"
 
 threadgroup float simd_scores[SIMDS];
 threadgroup uint simd_columns[SIMDS];

@@ -10,8 +10,8 @@ import mlx.nn as nn
 
 from .drafters import mtp_drafter
 from .errors import MTPError
-from .kernels import PickRule
-from .kernels.backend import ROW_BANDS, Backend, Case
+from .kernels import SamplingParams
+from .kernels.backend import TOKEN_BUCKETS, Backend, Case
 from .kernels.tuning import Tuner, Use, record
 from .models import Target
 from .sharding import group_of
@@ -63,19 +63,19 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
     assert isinstance(target.kernels, Backend)
 
     def rehearse() -> None:
-        for rows in ROW_BANDS:
+        for rows in TOKEN_BUCKETS:
             tokens, caches = mx.zeros(rows, mx.uint32), target.fresh_caches()
             if kv:
                 caches.quantise(*kv)
             caches.begin(rows, provisional=False)
             logits, hidden = target(tokens, caches)
             if rows <= 16:
-                target.kernels.pick(logits, PickRule(), range(rows), None)
+                target.kernels.sample(logits, SamplingParams(), range(rows), None)
             if target.attachment.head is not None and hidden is not None:
                 state, outputs = mtp_drafter(target).rehearse(target, caches, hidden)
                 for weight, ids in outputs:
                     for temp in (0.0, 1.0):
-                        target.kernels.draft_pick(state, weight, PickRule(temp), 0, ids)
+                        target.kernels.draft_sample(state, weight, SamplingParams(temp), 0, ids)
 
     return record(target.kernels, rehearse)
 

@@ -49,8 +49,8 @@ class Contrary(Kernels):
         self.matrices.add(id(weight.matrix))
         return super().matmul(x, weight)
 
-    def pick(self, *args):
-        tokens, logprobs = super().pick(*args)
+    def sample(self, *args):
+        tokens, logprobs = super().sample(*args)
         return tokens ^ 1, logprobs
 
 

@@ -13,7 +13,7 @@ from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
-from mlx_mtp.kernels import Kernels, Norm, PickRule, TailCache
+from mlx_mtp.kernels import Kernels, Norm, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
 from mlx_mtp.kernels.tuning.examples import renewed, widened
 
@@ -209,12 +209,12 @@ def test_gated_delta(backend, dtype, kept, commit):
 
 
 RULES = [
-    PickRule(),
-    PickRule(1.3),
-    PickRule(0.7, top_k=5),
-    PickRule(1.0, top_p=0.6),
-    PickRule(2.0, min_p=0.3, min_tokens_to_keep=4),
-    PickRule(0.9, top_p=0.9, min_p=0.02, top_k=30),
+    SamplingParams(),
+    SamplingParams(1.3),
+    SamplingParams(0.7, top_k=5),
+    SamplingParams(1.0, top_p=0.6),
+    SamplingParams(2.0, min_p=0.3, min_tokens_to_keep=4),
+    SamplingParams(0.9, top_p=0.9, min_p=0.02, top_k=30),
 ]
 
 
@@ -225,20 +225,20 @@ def test_pick(backend, rule):
     for dtype, ids in itertools.product((F32, BF16), (None, trimmed)):
         logits = normal(0, (60, 1003), dtype, 2.5)
         logits[:, 5] = -mx.inf
-        tokens, logprobs = Kernels().pick(logits, rule, keys, ids)
-        for ours in results(backend, "pick", (logits, rule, keys, ids), backend.name == "cpu"):
+        tokens, logprobs = Kernels().sample(logits, rule, keys, ids)
+        for ours in results(backend, "sample", (logits, rule, keys, ids), backend.name == "cpu"):
             assert ours[0].tolist() == tokens.tolist()
             assert mx.allclose(ours[1], logprobs, atol=1e-5)
 
 
 @pytest.mark.parametrize("rule", RULES[:3])
-def test_draft_pick(backend, rule):
+def test_draft_sample(backend, rule):
     for key in range(6):
-        x, output, _, noise_key, ids = calls.draft_pick(F32, 4, 300, 128, 0, True, key).args
+        x, output, _, noise_key, ids = calls.draft_sample(F32, 4, 300, 128, 0, True, key).args
         args = x, output, rule, noise_key, ids
-        for [token] in results(backend, "draft_pick", args, not rule.filters):
-            assert token.tolist() == Kernels().draft_pick(*args).tolist()
-    nonsense = backend.draft_pick(x * mx.nan, *args[1:])
+        for [token] in results(backend, "draft_sample", args, not rule.filters):
+            assert token.tolist() == Kernels().draft_sample(*args).tolist()
+    nonsense = backend.draft_sample(x * mx.nan, *args[1:])
     assert nonsense.item() in ids.tolist()
 
 

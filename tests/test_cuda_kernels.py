@@ -13,7 +13,7 @@ CALLS = {
     "matmul": lambda: calls.linear("matmul", BF16, 4, 32, 3, 37, 2208),
     "swiglu": lambda: calls.linear("swiglu", BF16, 8, 32, 11, 21, 608),
     "plain": lambda: calls.linear("swiglu", F16, 0, 0, 8, 21, 272),
-    "draft": lambda: calls.draft_pick(F16, 4, 333, 256, 2.0, True),
+    "draft": lambda: calls.draft_sample(F16, 4, 333, 256, 2.0, True),
     "delta": lambda: calls.gated_delta(BF16, 3, (2, 6, 24, 37), 2, False),
     "prompt": lambda: calls.gated_delta(BF16, 40, (1, 2, 24, 5), None, True),
 }

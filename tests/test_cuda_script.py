@@ -71,7 +71,7 @@ def test_it_launches_what_the_backend_does(card, monkeypatch):
     main(["--check-only"], SMALL)
     for call in (
         *(calls.linear(one.op, bf16, 4, 64, 3, one.outputs, one.inputs) for one in SMALL.layers),
-        calls.draft_pick(bf16, 4, 40, 512, 1.0, True),
+        calls.draft_sample(bf16, 4, 40, 512, 1.0, True),
         calls.gated_delta(bf16, 3, (1, 2, 64, 64), 1, False),
     ):
         kernels.plan.clear()

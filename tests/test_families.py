@@ -20,7 +20,7 @@ import mlx_mtp
 from mlx_mtp import loading, tuning
 from mlx_mtp.bench.curve import measure_curve
 from mlx_mtp.kernels import TailCache
-from mlx_mtp.kernels.backend import Backend, Case, row_band
+from mlx_mtp.kernels.backend import Backend, Case, token_bucket
 from mlx_mtp.models import Target, experts
 
 PROMPT = tiny.PROMPT[:12]  # Gemma's window fills four tokens on
@@ -87,12 +87,12 @@ class Noting(Backend):
 
     def matmul(self, x, weight):
         self.matrices.add(id(weight.matrix))
-        self.choose(Case("matmul", weight.matrix.shape, row_band(x.size // x.shape[-1])))
+        self.choose(Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1])))
         return super().matmul(x, weight)
 
-    def draft_pick(self, x, weight, rule, key, ids):
-        self.choose(Case("draft_pick", (weight.matrix.shape, rule.temp > 0, ids is None), 1))
-        return super().draft_pick(x, weight, rule, key, ids)
+    def draft_sample(self, x, weight, rule, key, ids):
+        self.choose(Case("draft_sample", (weight.matrix.shape, rule.temp > 0, ids is None), 1))
+        return super().draft_sample(x, weight, rule, key, ids)
 
 
 @each_family
@@ -105,7 +105,7 @@ def test_quantised_linears_reach_the_kernels_in_cases_that_were_rehearsed(name):
     for module in (loaded[0], loaded[0].mtp.head):
         linears = [m for m in module.modules() if isinstance(m, nn.QuantizedLinear)]
         assert linears and {id(linear.weight) for linear in linears} <= kernels.matrices
-    assert any(case.op == "draft_pick" for case in kernels.plan)
+    assert any(case.op == "draft_sample" for case in kernels.plan)
     assert kernels.plan.keys() <= tuning.uses_of(Target(loaded[0])).keys()
 
 
@@ -114,7 +114,7 @@ def test_this_machines_kernels_pass_their_check(name, tmp_path, monkeypatch, cap
     loaded = families.load(name, 4)
     monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
     monkeypatch.delenv("MLX_MTP_CHECK")
-    monkeypatch.setattr(tuning, "ROW_BANDS", (1, 2))
+    monkeypatch.setattr(tuning, "TOKEN_BUCKETS", (1, 2))
     assert run(loaded, 8, PROMPT).tokens == run_mlx_lm(families.stock(name, 4), 8, PROMPT).tokens
     assert "stock MLX in place of" not in caplog.text
 

@@ -14,7 +14,7 @@ from mlx_mtp.kernels.tuning import Profile
 from mlx_mtp.kernels.tuning.trial import Trial
 from mlx_mtp.models import Target
 
-SHARED = {"matmul", "swiglu", "gated_delta", "draft_pick"}
+SHARED = {"matmul", "swiglu", "gated_delta", "draft_sample"}
 KERNELS = {"metal": SHARED | {"attend"}} | ({"cuda": SHARED} if sys.platform == "linux" else {})
 
 
@@ -86,7 +86,7 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
         assert {case.context for case in uses if case.op == "attend"} == {256, 4096, 16384}
 
     kernels.decide = Profile(kernels).launch
-    cases = [case for case in uses if case.rows == (1 if case.op == "draft_pick" else 4)]
+    cases = [case for case in uses if case.tokens == (1 if case.op == "draft_sample" else 4)]
     assert {case.op for case in cases} == KERNELS[kernels.name]
     for case in (case for case in cases if case.context <= 4096):
         trial = Trial(kernels, case, uses[case].method, uses[case].calls)

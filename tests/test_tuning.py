@@ -15,7 +15,7 @@ import tiny
 import mlx_mtp
 from mlx_mtp import loading, tuning
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.kernels.backend import Backend, Case, row_band
+from mlx_mtp.kernels.backend import Backend, Case, token_bucket
 from mlx_mtp.kernels.tuning import Profile, Verdict, tuner
 from mlx_mtp.kernels.tuning.trial import Trial
 
@@ -30,10 +30,12 @@ class Fake(Backend):
         self.fault, self.ran = fault, []
 
     def launches(self, case):
-        return [(1,), (2,)] if 2 <= case.rows <= 4 else []
+        return [(1,), (2,)] if 2 <= case.tokens <= 4 else []
 
     def matmul(self, x, weight):
-        launch = self.choose(Case("matmul", weight.matrix.shape, row_band(x.size // x.shape[-1])))
+        launch = self.choose(
+            Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1]))
+        )
         y = super().matmul(x, weight)
         if launch is None:
             return y

@@ -33,5 +33,5 @@ jobs:
           tests/test_metal_swiglu.py
           tests/test_metal_attend.py
           tests/test_metal_gated_delta.py
-          tests/test_metal_draft_pick.py
+          tests/test_metal_draft_sample.py
           tests/test_gpu_generation.py

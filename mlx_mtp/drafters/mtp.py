@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ..checkpoints import COPY_ROWS
-from ..kernels import PickRule, TailCache
+from ..kernels import SamplingParams, TailCache
 from ..models import Caches, DraftOutput, Head, HeadCache, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
@@ -62,7 +62,7 @@ class HeadDrafter(MtpDrafter):
         if copier := _copier(target, head, [0, 0]):
             for offers in filter(None, (copier.offers(output, 1) for output in outputs)):
                 logits, ids = offers.scores(state, [])
-                target.kernels.pick(logits, PickRule(), [0], ids)
+                target.kernels.sample(logits, SamplingParams(), [0], ids)
         return state, outputs
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:

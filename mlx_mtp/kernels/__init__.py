@@ -1,15 +1,15 @@
 """A few operations behind one interface, with a backend per device. Knows no model."""
 
-from .operands import DeltaRows, Norm, PickRule, TailCache, Weight
-from .picking import filtered
+from .operands import DeltaRows, Norm, SamplingParams, TailCache, Weight
 from .reference import Kernels
+from .sampling import filtered
 from .select import select_kernels
 
 __all__ = [
     "DeltaRows",
     "Kernels",
     "Norm",
-    "PickRule",
+    "SamplingParams",
     "TailCache",
     "Weight",
     "filtered",

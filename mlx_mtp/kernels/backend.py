@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from .reference import Kernels
 
-# Calls are grouped into bands, each named by the size at which it is checked.
-ROW_BANDS = (1, 2, 3, 4, 8, 16, 32)
-CONTEXT_BANDS = (256, 4096, 16384)
+# Calls are grouped into buckets, each named by the size at which it is checked.
+TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16, 32)
+CONTEXT_BUCKETS = (256, 4096, 16384)
 
 Launch = tuple[int, ...]  # a kernel's launch settings, whose meaning is the kernel's own
 
@@ -16,17 +16,17 @@ class Case(NamedTuple):
     """Calls that run the same code at about the same cost."""
 
     op: str  # the method of `Kernels`
-    shape: tuple[Any, ...]  # types, formats and sizes: everything but the rows and the context
-    rows: int
+    shape: tuple[Any, ...]  # types, formats and sizes: everything but the tokens and the context
+    tokens: int
     context: int = 0
 
 
-def row_band(rows: int) -> int:
-    """The smallest band that holds `rows`. The last band holds all larger counts."""
-    return rows if rows <= 4 else 8 if rows <= 8 else 16 if rows <= 16 else 32
+def token_bucket(tokens: int) -> int:
+    """The smallest bucket that holds `tokens`. The last bucket holds all larger counts."""
+    return tokens if tokens <= 4 else 8 if tokens <= 8 else 16 if tokens <= 16 else 32
 
 
-def context_band(tokens: int) -> int:
+def context_bucket(tokens: int) -> int:
     return 256 if tokens <= 1024 else 4096 if tokens <= 8192 else 16384
 
 

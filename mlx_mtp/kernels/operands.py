@@ -44,8 +44,8 @@ class DeltaRows(NamedTuple):
         return DeltaRows(*(part[:, :count] for part in self))
 
 
-class PickRule(NamedTuple):
-    """How a token is picked from logits. The fields mean what they mean in mlx-lm."""
+class SamplingParams(NamedTuple):
+    """How a token is sampled from logits. The fields mean what they mean in mlx-lm."""
 
     temp: float = 0.0
     top_p: float = 0.0

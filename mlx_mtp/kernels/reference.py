@@ -7,8 +7,8 @@ import mlx.core as mx
 from mlx_lm.models import activations, gated_delta
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from .operands import DeltaRows, Norm, PickRule, TailCache, Weight, next_position
-from .picking import filtered, gumbel
+from .operands import DeltaRows, Norm, SamplingParams, TailCache, Weight, next_position
+from .sampling import filtered, gumbel
 
 Rope = Callable[..., mx.array]
 
@@ -140,8 +140,12 @@ class Kernels:
         out, after = _delta_rule(queries, rows, state)
         return out, after if commit else state
 
-    def pick(
-        self, logits: mx.array, rule: PickRule, keys: Sequence[int], ids: mx.array | None = None
+    def sample(
+        self,
+        logits: mx.array,
+        rule: SamplingParams,
+        keys: Sequence[int],
+        ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
         """`argmax(filtered logprobs / temp + gumbel(key, id))` for each row of `logits`.
 
@@ -156,11 +160,11 @@ class Kernels:
         best = mx.argmax(scores, axis=-1)
         return best if ids is None else ids[best], logprobs
 
-    def draft_pick(
-        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
+    def draft_sample(
+        self, x: mx.array, weight: Weight, rule: SamplingParams, key: int, ids: mx.array | None
     ) -> mx.array:
-        """`pick` on the logits `weight(x)` of one row: `(1, inputs)` gives `(1,)`."""
-        return self.pick(self.matmul(x, weight), rule, (key,), ids)[0]
+        """`sample` on the logits `weight(x)` of one row: `(1, inputs)` gives `(1,)`."""
+        return self.sample(self.matmul(x, weight), rule, (key,), ids)[0]
 
     # Training's operations, on many rows. Only on a CPU are MLX's own too slow.
 

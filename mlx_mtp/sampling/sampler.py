@@ -12,7 +12,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ..kernels import Kernels, PickRule, Weight
+from ..kernels import Kernels, SamplingParams, Weight
 from .settings import Processor, Settings, is_pure
 
 
@@ -68,7 +68,9 @@ class Sampler:
         """A drafter's guess from its state `x`, at the position after its `drafts` so far."""
         if self._pure:
             return self.guess_from(self._kernels.matmul(x, output), ids, drafts)
-        return self._kernels.draft_pick(x, output, self._settings.rule, self._key(len(drafts)), ids)
+        return self._kernels.draft_sample(
+            x, output, self._settings.rule, self._key(len(drafts)), ids
+        )
 
     def guess_from(
         self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
@@ -79,7 +81,7 @@ class Sampler:
             whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)
             whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
             logits = self._process(self._pure, whole, drafts)[:, columns]
-        return self._kernels.pick(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
+        return self._kernels.sample(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
 
     def _all_at_once(
         self, picks: list[Pick], tokens: mx.array, drafts: mx.array | None
@@ -112,11 +114,11 @@ class Sampler:
     def _draw(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         rule, xtc = self._settings.rule, self._settings.xtc
         keys = [self._key(row) for row in range(len(logits))]
-        tokens, logprobs = self._kernels.pick(logits, rule, keys)
+        tokens, logprobs = self._kernels.sample(logits, rule, keys)
         if xtc:
             coins = [self._key(row, "xtc") / 2**64 for row in range(len(logits))]
-            rest = PickRule(rule.temp, top_k=rule.top_k)
-            tokens, _ = self._kernels.pick(xtc.apply(logprobs, rule, coins), rest, keys)
+            rest = SamplingParams(rule.temp, top_k=rule.top_k)
+            tokens, _ = self._kernels.sample(xtc.apply(logprobs, rule, coins), rest, keys)
         return tokens, logprobs
 
     def _agreed(self, tokens: mx.array) -> mx.array:

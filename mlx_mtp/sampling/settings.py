@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_lm import sample_utils
 
 from ..errors import MTPError, require_number
-from ..kernels import PickRule
+from ..kernels import SamplingParams
 from .xtc import Xtc
 
 Processor = Callable[[mx.array, mx.array], mx.array]
@@ -22,7 +22,7 @@ PROCESSOR_KEYWORDS = tuple(inspect.signature(sample_utils.make_logits_processors
 
 @dataclass(frozen=True)
 class Settings:
-    rule: PickRule
+    rule: SamplingParams
     xtc: Xtc | None
     processors: tuple[Processor, ...]
     custom_sampler: Callable[[mx.array], mx.array] | None
@@ -80,8 +80,10 @@ def _recognised(sampler: Callable[..., Any]) -> dict[str, Any] | None:
     return found
 
 
-def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[PickRule, Xtc | None]:
-    rule = PickRule(**{name: sampling[name] for name in PickRule._fields if name in sampling})
+def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingParams, Xtc | None]:
+    rule = SamplingParams(
+        **{name: sampling[name] for name in SamplingParams._fields if name in sampling}
+    )
     require_number("temp", rule.temp, 0)
     require_number("top_p", rule.top_p, 0, 1)
     require_number("min_p", rule.min_p, 0, 1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..kernels import PickRule, filtered
+from ..kernels import SamplingParams, filtered
 
 
 class Xtc(NamedTuple):
@@ -13,7 +13,7 @@ class Xtc(NamedTuple):
     threshold: float
     spared: tuple[int, ...]
 
-    def apply(self, logprobs: mx.array, rule: PickRule, coins: list[float]) -> mx.array:
+    def apply(self, logprobs: mx.array, rule: SamplingParams, coins: list[float]) -> mx.array:
         """Run the filters that mlx-lm runs before top-k. `coins` are uniform, one per row."""
         logprobs = filtered(logprobs, rule._replace(top_k=0))
         shares = mx.softmax(logprobs, axis=-1)

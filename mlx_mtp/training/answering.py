@@ -8,11 +8,11 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..kernels import PickRule
+from ..kernels import SamplingParams
 from ..models import Target
 
 # Near enough to greedy text for either use, and varied enough that a prompt can be asked twice.
-RULE = PickRule(temp=0.5, top_k=20)
+RULE = SamplingParams(temp=0.5, top_k=20)
 IN_PROMPT = -1
 PICK_ROWS = 16
 
@@ -50,7 +50,7 @@ def answer(
         mx.eval(states)
         if not all(unread):
             logits, keys = target.final_logits(states), [rng.getrandbits(64) for _ in range(rows)]
-            picks, best = (_picks(target, logits, rule, keys) for rule in (RULE, PickRule()))
+            picks, best = (_picks(target, logits, rule, keys) for rule in (RULE, SamplingParams()))
         likeliest = [IN_PROMPT if rest else pick for rest, pick in zip(unread, best, strict=True)]
         for prompt, pick in zip(unread, picks, strict=True):
             if not prompt and pick in end_ids:
@@ -58,8 +58,8 @@ def answer(
         yield Step(tokens, likeliest, states)
 
 
-def _picks(target: Target, logits: mx.array, rule: PickRule, keys: list[int]) -> list[int]:
+def _picks(target: Target, logits: mx.array, rule: SamplingParams, keys: list[int]) -> list[int]:
     """In groups of a verify pass's size, since only for those is the kernel checked and used."""
     groups = (slice(start, start + PICK_ROWS) for start in range(0, len(keys), PICK_ROWS))
-    picks = [target.kernels.pick(logits[group], rule, keys[group])[0] for group in groups]
+    picks = [target.kernels.sample(logits[group], rule, keys[group])[0] for group in groups]
     return mx.concatenate(picks).tolist()  # type: ignore[return-value]

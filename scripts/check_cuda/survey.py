@@ -42,15 +42,15 @@ class Survey:
         one, four = (min(times[rows, launch] for launch in launches) for rows in (1, 4))
         return Cost(sum(matrix.size for matrix in sets[0]), one, four, times["cublas"])
 
-    def draft_pick(self, layer: Layer) -> None:
-        print(f"\ndraft_pick, {layer.outputs} x {layer.inputs}")
-        launches = grids.cuda_launches("draft_pick", layer.outputs, layer.inputs)
+    def draft_sample(self, layer: Layer) -> None:
+        print(f"\ndraft_sample, {layer.outputs} x {layer.inputs}")
+        launches = grids.cuda_launches("draft_sample", layer.outputs, layer.inputs)
         sets, x = self._matrices(layer), normal(1, layer.inputs)
 
         def trial(copy: int, temp: float, launch: Launch) -> Trial:
-            return workloads.draft_pick(sets[copy][0], x, temp, launch)
+            return workloads.draft_sample(sets[copy][0], x, temp, launch)
 
-        self._check("draft_pick", trial, (0.0, 1.0), launches, "temp")
+        self._check("draft_sample", trial, (0.0, 1.0), launches, "temp")
         if self.timed:
             self._time(trial, len(sets), (0.0, 1.0), launches, "temp")
 

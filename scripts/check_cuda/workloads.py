@@ -86,7 +86,7 @@ def linear(matrices: list[Matrix], x: Tensor, launch: Launch) -> Trial:
     return Trial(run, [y], is_right)
 
 
-def draft_pick(matrix: Matrix, x: Tensor, temp: float, launch: Launch) -> Trial:
+def draft_sample(matrix: Matrix, x: Tensor, temp: float, launch: Launch) -> Trial:
     product = grids.cuda_linear(matrix.format, matrix.outputs, 1, launch)
     scoring, merging = grids.draft(product, True)
     ids = np.arange(matrix.outputs, dtype=np.uint32)[::-1].copy()
@@ -94,7 +94,7 @@ def draft_pick(matrix: Matrix, x: Tensor, temp: float, launch: Launch) -> Trial:
     inputs = [x, *matrix.buffers, _words(ids), _words(key), torch.tensor(temp, device=card.DEVICE)]
     best = [_empty(product["grid"][1], dtype=dtype) for dtype in (torch.float32, torch.uint32)]
     token = _empty(1, dtype=torch.uint32)
-    score = card.bind("draft_pick", inputs, best, scoring)
+    score = card.bind("draft_sample", inputs, best, scoring)
     merge = card.bind("draft_merge", [*best, inputs[4]], [token], merging)
 
     def is_right() -> bool:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
-from mlx_mtp.kernels import DeltaRows, Kernels, PickRule, Weight
+from mlx_mtp.kernels import DeltaRows, Kernels, SamplingParams, Weight
 from mlx_mtp.kernels.backend import Launch
 
 from .backend import LoggedKernels, gpu_backend, on_metal
@@ -101,13 +101,15 @@ def gated_delta(
     return Call("gated_delta", (state, past, kept or 0, queries, written(5, rows), commit))
 
 
-def draft_pick(
+def draft_sample(
     dtype: mx.Dtype, bits: int, outputs: int, inputs: int, temp: float, trimmed: bool, key: int = 0
 ) -> Call:
     ids = mx.array(np.random.default_rng(2).permutation(248320)[:outputs], mx.uint32)
     x, head = normal(key, (1, inputs), dtype), weight(1, outputs, inputs, dtype, bits, 64)
     noise_key = (key + 1) * 0x9E3779B97F4A7C15 % 2**64
-    return Call("draft_pick", (x, head, PickRule(temp), noise_key, ids if trimmed else None))
+    return Call(
+        "draft_sample", (x, head, SamplingParams(temp), noise_key, ids if trimmed else None)
+    )
 
 
 def assert_close(got: list[mx.array], expected: list[mx.array], stock: bool = False) -> None:

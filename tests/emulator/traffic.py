@@ -42,8 +42,8 @@ WORKLOADS = {
     "gated_delta": Workload(
         lambda rows: calls.gated_delta(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
     ),
-    "draft_pick, 4-bit": Workload(
-        lambda _: calls.draft_pick(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
+    "draft_sample, 4-bit": Workload(
+        lambda _: calls.draft_sample(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
     ),
 }
 
@@ -62,7 +62,7 @@ def counted(workload: Workload, rows: int) -> int:
         if not kernels.log:  # one row of a linear is left to stock: run the kernel all the same
             x, *weights = call.args
             case = Case(call.op, linear.shape(x, weights[0]), 1)
-            launch = kernels.launches(case._replace(rows=2))[0]
+            launch = kernels.launches(case._replace(tokens=2))[0]
             buffers = (part for weight in weights for part in linear.buffers(weight))
             linear.run(getattr(kernels, f"_{call.op}"), kernels.settings(case, launch), x, *buffers)
         read = kernels.log[0].bytes_read

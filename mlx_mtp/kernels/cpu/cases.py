@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from ..backend import Case, row_band
+from ..backend import Case, token_bucket
 from ..operands import Norm, TailCache, Weight
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
@@ -24,7 +24,7 @@ def product_case(
         shape.append(
             ((matrix if scales is None else scales).dtype, bits, group_size, *matrix.shape)
         )
-    return Case(op, tuple(shape), row_band(rows))
+    return Case(op, tuple(shape), token_bucket(rows))
 
 
 def attention_case(
@@ -38,7 +38,7 @@ def attention_case(
     for held in (cache.keys, type(cache) is TailCache and cache.prefix.keys):
         if isinstance(held, mx.array) and held.dtype != dtype:
             return None
-    return Case("attention", (dtype, *sizes), row_band(rows))
+    return Case("attention", (dtype, *sizes), token_bucket(rows))
 
 
 def _promotes_to(dtype: mx.Dtype, other: mx.Dtype) -> bool:
@@ -77,5 +77,5 @@ TAKES: dict[str, Callable[..., bool]] = {
     "swiglu": lambda *shape: _takes_linear(*shape) and shape[3][3] == shape[4][3],
     "attention": _takes_attention,
     "gated_delta": _takes_gated_delta,
-    "pick": lambda dtype, size: dtype in FLOATS and size > 0,
+    "sample": lambda dtype, size: dtype in FLOATS and size > 0,
 }

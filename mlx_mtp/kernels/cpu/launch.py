@@ -11,10 +11,10 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
-from ..backend import Backend, Case, Launch, row_band
-from ..operands import DeltaRows, Norm, PickRule, TailCache, Weight
-from ..picking import split_key
+from ..backend import Backend, Case, Launch, token_bucket
+from ..operands import DeltaRows, Norm, SamplingParams, TailCache, Weight
 from ..reference import Rope
+from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
 from .cases import TAKES, attention_case, product_case
 
@@ -177,7 +177,7 @@ class CpuKernels(Backend):
         commit: bool,
     ) -> tuple[mx.array, mx.array]:
         shape = (queries.dtype, state.dtype, queries.shape[2], *state.shape)
-        launch = self.choose(Case("gated_delta", shape, row_band(queries.shape[1])))
+        launch = self.choose(Case("gated_delta", shape, token_bucket(queries.shape[1])))
         if not launch:
             return super().gated_delta(state, past, kept, queries, rows, commit)
         out, state = self._call(
@@ -189,17 +189,21 @@ class CpuKernels(Backend):
         )
         return out, state
 
-    def pick(
-        self, logits: mx.array, rule: PickRule, keys: Sequence[int], ids: mx.array | None = None
+    def sample(
+        self,
+        logits: mx.array,
+        rule: SamplingParams,
+        keys: Sequence[int],
+        ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
         rows, size = logits.shape
-        launch = self.choose(Case("pick", (logits.dtype, size), row_band(rows)))
+        launch = self.choose(Case("sample", (logits.dtype, size), token_bucket(rows)))
         if not launch:
-            return super().pick(logits, rule, keys, ids)
+            return super().sample(logits, rule, keys, ids)
         words = [word for key in keys for word in split_key(key)]
         outputs = (((rows,), mx.uint32), (logits.shape, mx.float32))
         tokens, logprobs = self._call(
-            self._kernel["pick"], *launch, (logits, ids), outputs, (*rule, *words)
+            self._kernel["sample"], *launch, (logits, ids), outputs, (*rule, *words)
         )
         return tokens, logprobs
 

@@ -24,11 +24,11 @@ class CudaKernels(GpuKernels):
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         outputs, inputs = case.shape[3:5]
         fits = outputs <= _MOST_OUTPUTS and outputs * inputs < _MOST_WEIGHTS
-        taken = fits and 0 < case.rows <= 16
+        taken = fits and 0 < case.tokens <= 16
         return grids.cuda_launches(case.op, outputs, inputs) if taken else ()
 
     def settings(self, case: Case, launch: Launch) -> grids.Settings:
-        return grids.cuda_linear(case.shape[:3], case.shape[3], case.rows, launch)
+        return grids.cuda_linear(case.shape[:3], case.shape[3], case.tokens, launch)
 
     def attend(
         self,

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..backend import Case, Launch, row_band
+from ..backend import Case, Launch, token_bucket
 from ..operands import DeltaRows
 from . import grids
 from .linear import FLOATS, Kernel
@@ -20,7 +20,7 @@ def case(state: mx.array, queries: mx.array, rows: DeltaRows) -> Case:
         and heads % key_heads == 0
     )
     shape = queries.dtype, key_heads, heads, key_size, size, taken
-    return Case("gated_delta", shape, row_band(count))
+    return Case("gated_delta", shape, token_bucket(count))
 
 
 def launches(case: Case) -> tuple[Launch, ...]:

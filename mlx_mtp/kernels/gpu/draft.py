@@ -1,23 +1,23 @@
-"""Launches the draft-pick kernels. A launch is that of a linear kernel."""
+"""Launches the kernels that sample a draft token. A launch is that of a linear kernel."""
 
 import mlx.core as mx
 
-from ..backend import Case, row_band
-from ..operands import PickRule, Weight
-from ..picking import key_words
+from ..backend import Case, token_bucket
+from ..operands import SamplingParams, Weight
+from ..sampling import key_words
 from . import grids, linear
 from .linear import Kernel
 
 
-def case(x: mx.array, weight: Weight, rule: PickRule, ids: mx.array | None) -> Case:
+def case(x: mx.array, weight: Weight, rule: SamplingParams, ids: mx.array | None) -> Case:
     fitting_ids = ids is None or ids.shape == weight.matrix.shape[:1]
     taken = fitting_ids and weight.bias is None and not rule.filters
     shape = *linear.shape(x, weight), ids is not None, rule.temp > 0, taken
-    return Case("draft_pick", shape, row_band(x.size // x.shape[-1]))
+    return Case("draft_sample", shape, token_bucket(x.size // x.shape[-1]))
 
 
 def takes(case: Case) -> bool:
-    return case.shape[-1] and case.rows == 1 and linear.takes(case.shape)
+    return case.shape[-1] and case.tokens == 1 and linear.takes(case.shape)
 
 
 def run(

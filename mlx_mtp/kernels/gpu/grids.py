@@ -54,7 +54,7 @@ def cuda_linear(format: Format, outputs: int, rows: int, launch: Launch) -> Sett
 
 
 def draft(product: Settings, trimmed: bool) -> tuple[Settings, Settings]:
-    """For the two kernels of a draft pick, given the settings of its product."""
+    """For the two kernels that sample a draft token, given the settings of its product."""
     merge = {"SIMDS": _MERGE_WARPS, "TRIMMED": trimmed}
     return (
         product | {"template": [*product["template"], ("TRIMMED", trimmed)]},

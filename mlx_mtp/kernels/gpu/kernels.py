@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import Backend, Case, Launch, row_band
-from ..operands import DeltaRows, Norm, PickRule, Weight
+from ..backend import Backend, Case, Launch, token_bucket
+from ..operands import DeltaRows, Norm, SamplingParams, Weight
 from . import delta, draft, linear
 from .grids import Settings
 from .linear import Kernel
@@ -24,7 +24,7 @@ class GpuKernels(Backend):
         self.version = self.sources.version()
         self._matmul, self._swiglu = self.kernel("matmul"), self.kernel("swiglu")
         self._gated_delta = self.kernel("gated_delta")
-        self._draft_pick = self.kernel("draft_pick"), self.kernel("draft_merge")
+        self._draft_sample = self.kernel("draft_sample"), self.kernel("draft_merge")
 
     def kernel(self, name: str) -> Kernel:
         return self.build(**self.sources.spec(name))
@@ -34,7 +34,7 @@ class GpuKernels(Backend):
         raise NotImplementedError
 
     def linear_launches(self, case: Case) -> Sequence[Launch]:
-        """For a `matmul`, `swiglu` or `draft_pick` in a format that the kernels take."""
+        """For a `matmul`, `swiglu` or `draft_sample` in a format that the kernels take."""
         raise NotImplementedError
 
     def settings(self, case: Case, launch: Launch) -> Settings:
@@ -44,7 +44,7 @@ class GpuKernels(Backend):
     def launches(self, case: Case) -> Sequence[Launch]:
         if case.op == "gated_delta":
             return delta.launches(case)
-        if case.op == "draft_pick":
+        if case.op == "draft_sample":
             taken = draft.takes(case)
         else:
             taken = case.op in ("matmul", "swiglu") and linear.takes(case.shape)
@@ -53,7 +53,7 @@ class GpuKernels(Backend):
     def matmul(self, x: mx.array, weight: Weight) -> mx.array:
         if (rows := x.size // x.shape[-1]) < self.fewest_rows:
             return super().matmul(x, weight)
-        case = Case("matmul", linear.shape(x, weight), row_band(rows))
+        case = Case("matmul", linear.shape(x, weight), token_bucket(rows))
         if (launch := self.choose(case)) is None:
             return super().matmul(x, weight)
         y = linear.run(self._matmul, self.settings(case, launch), x, *linear.buffers(weight))
@@ -64,7 +64,7 @@ class GpuKernels(Backend):
             return super().swiglu(x, gate, up, norm)
         if norm is not None:
             x = self.rms_norm(x, norm)
-        case = Case("swiglu", linear.pair_shape(x, gate, up), row_band(rows))
+        case = Case("swiglu", linear.pair_shape(x, gate, up), token_bucket(rows))
         if (launch := self.choose(case)) is None:
             return super().swiglu(x, gate, up)
         weights = *linear.buffers(gate), *linear.buffers(up)
@@ -89,11 +89,11 @@ class GpuKernels(Backend):
             return super().gated_delta(state, past, kept, queries, rows, commit)
         return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
 
-    def draft_pick(
-        self, x: mx.array, weight: Weight, rule: PickRule, key: int, ids: mx.array | None
+    def draft_sample(
+        self, x: mx.array, weight: Weight, rule: SamplingParams, key: int, ids: mx.array | None
     ) -> mx.array:
         case = draft.case(x, weight, rule, ids)
         if (launch := self.choose(case)) is None:
-            return super().draft_pick(x, weight, rule, key, ids)
+            return super().draft_sample(x, weight, rule, key, ids)
         product = self.settings(case, launch)
-        return draft.run(self._draft_pick, product, x, weight, rule.temp, key, ids)
+        return draft.run(self._draft_sample, product, x, weight, rule.temp, key, ids)

@@ -20,7 +20,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "attend": (f"queries {_CACHE} tokens span scale causal", "partial"),
     "attend_merge": ("partial", "out"),
     "gated_delta": (f"state queries {_ROWS} kept commit", "out saved"),
-    "draft_pick": ("x matrix scales biases ids key temp", "scores columns"),
+    "draft_sample": ("x matrix scales biases ids key temp", "scores columns"),
     "draft_merge": ("scores columns ids", "token"),
 }
 

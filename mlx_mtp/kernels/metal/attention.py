@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
-from ..backend import Case, Launch, context_band, row_band
+from ..backend import Case, Launch, context_bucket, token_bucket
 from ..gpu.linear import BITS, FLOATS, GROUP_SIZES, Kernel
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
@@ -38,13 +38,13 @@ def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Ca
         and rows <= tokens == cache.offset
     )
     shape = queries.dtype, bits, group_size, heads, kv_heads, size, taken
-    return Case("attend", shape, row_band(rows), context_band(tokens))
+    return Case("attend", shape, token_bucket(rows), context_bucket(tokens))
 
 
 def _tiles(case: Case) -> int:
     """Tiles of 8 queries per KV head, at the band's most rows."""
     heads, kv_heads = case.shape[3:5]
-    return -(-heads // kv_heads * case.rows // 8)
+    return -(-heads // kv_heads * case.tokens // 8)
 
 
 def launches(case: Case) -> tuple[Launch, ...]:

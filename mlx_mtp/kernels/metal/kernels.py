@@ -26,7 +26,7 @@ class MetalKernels(GpuKernels):
         return cast(Kernel, mx.fast.metal_kernel(**spec))
 
     def launches(self, case: Case) -> Sequence[Launch]:
-        if case.rows > 16:
+        if case.tokens > 16:
             return ()
         return attention.launches(case) if case.op == "attend" else super().launches(case)
 

@@ -19,10 +19,10 @@ _DRAFT = (VECTOR, 16, 2), (VECTOR, 16, 1), (VECTOR, 16, 4)
 
 
 def launches(case: Case) -> tuple[Launch, ...]:
-    return _DRAFT if case.op == "draft_pick" else _BY_ROWS.get(case.rows, ())
+    return _DRAFT if case.op == "draft_sample" else _BY_ROWS.get(case.tokens, ())
 
 
 def settings(case: Case, launch: Launch) -> grids.Settings:
     form, width, simds = launch
-    rows = case.rows if form == VECTOR else max(case.rows, 8)
+    rows = case.tokens if form == VECTOR else max(case.tokens, 8)
     return grids.linear(case.shape[:3], case.shape[3], rows, width, simds)

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
-from ..backend import CONTEXT_BANDS
-from ..operands import DeltaRows, PickRule, Weight
+from ..backend import CONTEXT_BUCKETS
+from ..operands import DeltaRows, SamplingParams, Weight
 
 Arguments = tuple[Any, ...]
 
@@ -34,13 +34,13 @@ def example(op: str, args: Arguments) -> Arguments:
     elif op == "attention":
         keys, values, _, size, *rest = rest
         cache = _filled(
-            KVCache(), (1, keys.shape[-1] // size, CONTEXT_BANDS[0] - 40, size), x.dtype
+            KVCache(), (1, keys.shape[-1] // size, CONTEXT_BUCKETS[0] - 40, size), x.dtype
         )
         rest = [noise(keys.shape, x.dtype, 1), noise(values.shape, x.dtype, 2), cache, size, *rest]
     elif op == "attend":
-        rest = list(with_context(args, max(rest[2].offset, CONTEXT_BANDS[0] - 3))[1:])
-    elif op == "pick":
-        x, rest[0] = 3 * x, PickRule(0.8, top_p=0.95, top_k=min(40, x.shape[-1] - 1))
+        rest = list(with_context(args, max(rest[2].offset, CONTEXT_BUCKETS[0] - 3))[1:])
+    elif op == "sample":
+        x, rest[0] = 3 * x, SamplingParams(0.8, top_p=0.95, top_k=min(40, x.shape[-1] - 1))
     return x, *rest
 
 

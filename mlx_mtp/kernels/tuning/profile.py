@@ -112,4 +112,4 @@ class Profile:
 
 def _key(case: Case) -> str:
     shape = str(case.shape).replace("mlx.core.", "")
-    return f"{case.op} {shape} rows={case.rows} context={case.context}"
+    return f"{case.op} {shape} rows={case.tokens} context={case.context}"

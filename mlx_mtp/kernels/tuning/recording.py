@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backend import CONTEXT_BANDS, Backend, Case
+from ..backend import CONTEXT_BUCKETS, Backend, Case
 from ..reference import Kernels
 from .examples import Arguments, with_context
 
@@ -57,7 +57,7 @@ def record(backend: Backend, rehearse: Callable[[], None]) -> dict[Case, Use]:
     try:
         rehearse()
         for case, use in list(found.items()):
-            for context in CONTEXT_BANDS[1:] if case.context else ():
+            for context in CONTEXT_BUCKETS[1:] if case.context else ():
                 getattr(backend, use.method)(*with_context(use.calls[0], context))
     finally:
         for name in overrides:

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Backend, Case, Launch
-from ..picking import gumbel
 from ..reference import Kernels
+from ..sampling import gumbel
 from .examples import Arguments, example, renewed, sample_of, widened
 
 # Of the largest value: several roundings, and far less than a misplaced weight causes.
@@ -36,10 +36,10 @@ class Trial:
     def is_right(self, outputs: list[mx.array]) -> bool:
         """Compare with the reference in float32. Of a large product, a sample is compared."""
         op, args, stock = self._op, renewed(self._examples[0]), Kernels()
-        if op == "draft_pick":
+        if op == "draft_sample":
             return self._is_near_best(outputs[0], *args)
-        if op == "pick":  # the filters' edges and near ties leave room for rounding in a few rows
-            tokens, logprobs = stock.pick(*args)
+        if op == "sample":  # the filters' edges and near ties leave room for rounding in a few rows
+            tokens, logprobs = stock.sample(*args)
             return bool((tokens != outputs[0]).sum() <= len(tokens) // 8) and _close(
                 outputs[1], logprobs
             )

@@ -12,7 +12,7 @@ from huggingface_hub.utils import tqdm
 
 from ...errors import first_line
 from ...machine import wired
-from ..backend import ROW_BANDS, Backend, Case, Launch
+from ..backend import TOKEN_BUCKETS, Backend, Case, Launch
 from .profile import Profile, Verdict
 from .recording import Use
 from .trial import MAX_LAYERS, Trial
@@ -90,7 +90,9 @@ class Tuner:
                 gain = _gain(trial, launch, best.launch, rounds=9)
                 best = Verdict(launch, best.speedup * gain, best.timed) if gain > MARGIN else best
             else:
-                inherited = self._landslide(case, launch) if case.rows > 4 or not thorough else 0.0
+                inherited = (
+                    self._landslide(case, launch) if case.tokens > 4 or not thorough else 0.0
+                )
                 gain = inherited or _gain(trial, launch, None, 9 if thorough else 3)
                 best = Verdict(
                     launch if gain > MARGIN else None, max(gain, best.speedup), not inherited
@@ -111,19 +113,19 @@ class Tuner:
 
     def _landslide(self, case: Case, launch: Launch) -> float:
         """On a CPU stock takes seconds for many rows, so a great gain on fewer carries over."""
-        fewer = ROW_BANDS[: ROW_BANDS.index(case.rows)]
-        verdict = self.profile.verdict(case._replace(rows=fewer[-1])) if fewer else None
+        fewer = TOKEN_BUCKETS[: TOKEN_BUCKETS.index(case.tokens)]
+        verdict = self.profile.verdict(case._replace(tokens=fewer[-1])) if fewer else None
         if verdict and verdict.launch == launch and mx.default_device() == mx.cpu:
             return verdict.speedup if verdict.speedup > LANDSLIDE else 0.0
         return 0.0
 
     def _confirm(self, cases: list[Case], time_pass: PassTimer, deadline: float) -> None:
         """Gains in a chain of one operation can vanish in a whole pass, so time that both ways."""
-        for rows in sorted({case.rows for case in cases if case.rows <= 16}):
+        for rows in sorted({case.tokens for case in cases if case.tokens <= 16}):
             won = {
                 case: verdict
                 for case in cases
-                if case.rows == rows and case.context <= 256 and self.profile.launch(case)
+                if case.tokens == rows and case.context <= 256 and self.profile.launch(case)
                 if (verdict := self.profile.verdict(case)) and verdict.speedup < LANDSLIDE
             }
             # One row is plain decoding, which gets no benefit of the doubt.
@@ -154,7 +156,7 @@ class Tuner:
 
 def _urgency(case: Case) -> tuple[bool, int]:
     """If time runs out, what is left for the next start should be what is needed least."""
-    return case.context > 256, case.rows
+    return case.context > 256, case.tokens
 
 
 def _gain(trial: Trial, launch: Launch, rival: Launch | None, rounds: int) -> float:

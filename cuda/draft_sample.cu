@@ -6,7 +6,7 @@
 //
 // The block's first warp scores its logits, a lane to a column, so they never go to device memory.
 #include "linear.cuh"
-#include "picking.cuh"
+#include "sampling.cuh"
 
 __shared__ Sums<ROWS, WIDTH / 16> sums;
 const Sizes sizes = {1, unsigned(x_shape[x_ndim - 1]), unsigned(matrix_shape[0])};

@@ -1,4 +1,4 @@
-// Log-probabilities and the pick, for (rows, vocabulary) logits. kernels/picking.py defines both
+// Log-probabilities and the sampled token, for (rows, vocabulary) logits. kernels/sampling.py defines both
 // the filters and the noise.
 //
 // A task is one row. Most tokens cannot pass the filters or cannot win whatever their noise,
@@ -80,7 +80,7 @@ float floor_of(const float* logprobs, int64_t size, float top, const Rule& rule)
 }  // namespace
 
 // In: logits, ids?. Out: tokens, log-probabilities. Arguments: the rule, then two key words per row.
-KERNEL pick(const Call& call) {
+KERNEL sample(const Call& call) {
   const Tensor &logits = call.in[0], &ids = call.in[1];
   const double* args = call.args;
   const Rule rule = {float(args[0]), float(args[1]), float(args[2]), int64_t(args[3]), int64_t(args[4])};

@@ -7,7 +7,7 @@
 // A threadgroup computes WIDTH logits as in matmul.metal. Its first SIMD-group then scores them, a
 // lane to a column, so neither the logits nor the noise go to device memory.
 #include "linear.h"
-#include "picking.h"
+#include "sampling.h"
 
 threadgroup float sums[sums_size<ROWS, WIDTH>()];
 const uint group = threadgroup_position_in_grid.y;

@@ -1,11 +1,11 @@
-"""The noise and the filters that define a pick, in plain MLX operations."""
+"""The noise and the filters that define sampling, in plain MLX operations."""
 
 import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from .operands import PickRule
+from .operands import SamplingParams
 
 
 def _scramble(x: mx.array) -> mx.array:
@@ -42,7 +42,7 @@ def gumbel(ids: mx.array, keys: Sequence[int]) -> mx.array:
     return _gumbel(ids, *mx.split(key_words(keys), 2, axis=1))
 
 
-def filtered(logprobs: mx.array, rule: PickRule) -> mx.array:
+def filtered(logprobs: mx.array, rule: SamplingParams) -> mx.array:
     """Set what top-p, min-p or top-k excludes to -inf. Ties with the last token kept stay in."""
     if not rule.filters:
         return logprobs

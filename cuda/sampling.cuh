@@ -1,4 +1,4 @@
-// The noise and the argmax of a pick. mlx_mtp/kernels/picking.py defines the noise.
+// The noise and the argmax of sampling. mlx_mtp/kernels/sampling.py defines the noise.
 #include "lanes.cuh"
 
 struct Candidate {
