@@ -1,15 +1,18 @@
-"""Where mlx_mtp keeps its own files, how it writes any file, and how it states a size."""
+"""Where mlx_mtp keeps its own files, and how it reads, writes and recognises any file."""
 
 import fcntl
-import json
+import hashlib
 import os
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .errors import MTPError
+
+SCRATCH_PREFIX = ".mlx_mtp-partial-"
+SAMPLED_BLOCKS, BLOCK_BYTES = 1024, 16384
 
 
 def cache_folder() -> Path:
@@ -21,54 +24,107 @@ def cache_folder() -> Path:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It replaces `path` only if the block ends without an error."""
-    partial = _hidden_beside(path)
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Yield a path to write to. It replaces `path` only if the block ends without an error.
+
+    The yielded path is alone in a scratch folder, which may take other temporary files too.
+    """
+    with _scratch_folder(path.parent) as scratch:
+        yield scratch / path.name
+        (scratch / path.name).replace(path)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a new folder. It becomes `path` only if the block ends without an error."""
-    partial = _hidden_beside(path)
-    partial.mkdir(parents=True)
-    try:
+    """Yield a new folder. It becomes `path`, unless something with content has appeared there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as partial:
+        partial.mkdir()
         yield partial
-        partial.rename(path)  # which fails, should something with content have appeared there
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder that stays locked while it is in use, which tells it from a killed run's."""
+    remove_abandoned(parent)
+    while True:
+        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
+        try:
+            handle = os.open(scratch, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            with suppress(OSError):  # where folders cannot be locked, none counts as abandoned
+                fcntl.flock(handle, fcntl.LOCK_EX)
+            if scratch.exists():  # another process may have removed it before it was locked
+                yield scratch
+                return
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            os.close(handle)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what processes that were killed while writing have left in `folder`."""
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+        with suppress(OSError), _locked(scratch):
+            shutil.rmtree(scratch)
 
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
     """Make the folder, and refuse at once if another process has it."""
     folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(_locked(folder))
         except BlockingIOError:
             raise MTPError(f"another run is using {folder}; wait for it, or stop it") from None
+        remove_abandoned(folder)
+        yield
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
         os.close(handle)
 
 
-def _hidden_beside(path: Path) -> Path:
-    """In the same folder, so that renaming it is atomic."""
-    return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
-
-
 def read_small_text(path: Path, limit: int = 1_000_000) -> str:
-    """A file that people edit, in whichever form of Unicode their editor saved it."""
+    """A UTF-8 file that people edit, with or without a byte order mark."""
     with path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise MTPError(f"{path} is over {readable_size(limit)}; check that it is the right file")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise MTPError(f"{path}, line {line} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """A digest of the files' contents, which a copy or a move leaves unchanged.
+
+    Of a file over 16 MB it reads evenly spaced blocks, so that a model takes a moment.
+    """
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
+                file.seek(start)
+                digest.update(file.read(BLOCK_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """The fingerprint of a folder that holds a model or its adapters."""
+    return fingerprint(sorted([*folder.glob("*config.json"), *folder.glob("*.safetensors")]))
 
 
 def readable_size(count: int) -> str:

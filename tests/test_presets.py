@@ -114,12 +114,10 @@ def through_a_spreadsheet(delimiter):
     "saved",
     [
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        FILE.replace("\n", "\r\n").encode("utf-16"),
-        FILE.replace("shared", "partagé").encode("cp1252"),
         FILE.replace("\n", " \n  ").replace(" = ", "\t=\t"),
         *map(through_a_spreadsheet, ",\t;"),
     ],
-    ids=["bom", "utf-16", "cp1252", "spaces", "commas", "tabs", "semicolons"],
+    ids=["bom", "spaces", "commas", "tabs", "semicolons"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(written, saved):
     assert read_presets(written(saved)) == read_presets(written(FILE))

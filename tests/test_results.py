@@ -136,7 +136,7 @@ def as_a_spreadsheet_saves(text, delimiter, point):
 
 @pytest.mark.parametrize(
     "delimiter, point, encoding",
-    [(",", ".", "utf-8"), (";", ",", "utf-8-sig"), ("\t", ",", "utf-16"), (",", ",", "utf-8")],
+    [(",", ".", "utf-8"), (";", ",", "utf-8-sig"), ("\t", ",", "utf-8"), (",", ",", "utf-8")],
 )
 def test_a_spreadsheets_copy_reads_the_same_and_can_be_added_to(
     tmp_path, delimiter, point, encoding

@@ -11,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -97,7 +96,7 @@ def _import_bridge(path: str) -> ModuleType:
 
 
 def _digest(files: Sequence[Path], *facts: str) -> str:
-    text = "\0".join([*(file.read_text() for file in files), *facts])
+    text = "\0".join([*(file.read_text("utf-8") for file in files), *facts])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -116,8 +115,8 @@ def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list
     log.info("Compiling the CPU %s (once)...", name.partition("-")[0])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as work, atomic_path(path) as partial:
-            objects = [f"{work}/{source.stem}.o" for source in sources]
+        with atomic_path(path) as partial:
+            objects = [f"{partial.parent}/{source.stem}.o" for source in sources]
             jobs = (
                 [*compiler, *flags, "-c", str(s), "-o", o]
                 for s, o in zip(sources, objects, strict=True)
