@@ -169,25 +169,40 @@ def test_ctrl_c_is_no_verdict(load_on, clock, caplog):
     assert not warnings(caplog)
 
 
-def test_a_check_that_hung_until_killed_is_not_tried_again(load_on, clock, caplog):
-    script = """
-import sys, types
-from mlx_mtp.kernels.tuning import Profile
-with Profile(types.SimpleNamespace(name="fake", version="1")).risking("matmul"):
-    print(flush=True)
-    sys.stdin.read()
+DYING_CHECK = """
+import os, resource, signal, sys, time, types
+from mlx_mtp.kernels.tuning import profile
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+stored = profile.Profile(types.SimpleNamespace(name="fake", version="1"))
+for name in sys.argv[1:]:
+    if not os.fork():
+        profile.HANG_SECONDS = 0 if name == "hung" else 60
+        with stored.risking(name):
+            while name == "hung" and not any(
+                path.read_text() == "hung\\nhung\\n" for path in stored.path.parent.iterdir()
+            ):
+                time.sleep(0.01)
+            signal.raise_signal(getattr(signal, name, signal.SIGKILL))
+    assert os.WIFSIGNALED(os.wait()[1])
 """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+
+def test_only_a_crash_or_a_hang_counts_against_a_kernel(profiles):
+    faults, kills = ["SIGSEGV", "SIGBUS", "SIGABRT", "hung"], ["SIGHUP", "SIGTERM", "SIGKILL"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as child:
-        assert child.stdout.readline()
-        assert not Profile(Fake()).failures, "a check under way in another process is no crash"
-        child.kill()
+    command = [sys.executable, "-c", DYING_CHECK, *faults, *kills]
+    subprocess.run(command, env=environment, check=True)
     for _ in range(2):
-        backend = Fake()
-        load_on(backend)
-        assert not backend.ran
-    assert "crashed or hung" in warnings(caplog)[0]
+        assert Profile(Fake()).failures.keys() == set(faults)
+    assert not list(profiles.glob("*.running"))
+
+
+def test_a_check_under_way_elsewhere_is_left_alone(profiles):
+    with Profile(Fake()).risking("matmul"):
+        assert not Profile(Fake()).failures
+        assert list(profiles.glob("*.running"))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """The verdicts for one chip, MLX version and source version, kept in the cache folder."""
 
+import faulthandler
 import fcntl
 import hashlib
 import json
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import mlx.core as mx
 
@@ -15,6 +17,7 @@ from ...files import atomic_path, cache_folder
 from ..backend import Backend, Case, Launch
 
 FORMAT_VERSION = 1
+HANG_SECONDS = 60  # for one call, far above the slowest compilation
 
 
 class Verdict(NamedTuple):
@@ -73,7 +76,11 @@ class Profile:
 
     @contextmanager
     def risking(self, op: str) -> Iterator[None]:
-        """Leave a marker that only the death of this process makes permanent."""
+        """Leave evidence against `op` if the block crashes this process, or hangs until killed.
+
+        The marker's first line names the operation. Only a crash or a hang adds to it, so a kill
+        from outside, such as SIGHUP or the system's when memory runs out, blames no kernel.
+        """
         marker = self.path.with_suffix(f".{uuid.uuid4().hex[:8]}.running")
         with ExitStack() as stack:
             with suppress(OSError):
@@ -81,16 +88,18 @@ class Profile:
                 file = stack.enter_context(marker.open("wb", buffering=0))
                 stack.callback(marker.unlink, missing_ok=True)
                 fcntl.flock(file, fcntl.LOCK_EX)  # the system releases it when the process ends
-                file.write(op.encode())
+                file.write(f"{op}\n".encode())
+                stack.enter_context(_reporting_faults(file))
             yield
 
     def _collect_crashes(self) -> None:
         for marker in self.path.parent.glob(f"{self.path.stem}.*.running"):
             with suppress(OSError), marker.open(errors="replace") as file:
-                op = file.read()
-                if op:
+                op, _, evidence = file.read().partition("\n")
+                if op:  # an empty marker may be one that its owner has yet to lock
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its owner lives
                     marker.unlink()  # fails if its owner has just finished
+                if evidence:
                     self.failures[op] = "its check crashed or hung an earlier run"
                     self.save()
 
@@ -108,6 +117,22 @@ class Profile:
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass  # missing or damaged: the checks run again
         return {}, {}
+
+
+@contextmanager
+def _reporting_faults(file: BinaryIO) -> Iterator[None]:
+    """Write to `file` on a fatal signal such as SIGSEGV, or once the block counts as hung."""
+    was_enabled = faulthandler.is_enabled()
+    watchdog = threading.Timer(HANG_SECONDS, file.write, [b"hung\n"])
+    try:
+        faulthandler.enable(file, all_threads=False)
+        watchdog.start()
+        yield
+    finally:
+        watchdog.cancel()
+        faulthandler.disable()
+        if was_enabled:
+            faulthandler.enable(2)  # Python does not tell which file it had; this is its default
 
 
 def _key(case: Case) -> str:
