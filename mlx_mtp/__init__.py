@@ -7,17 +7,17 @@ from .errors import MTPError, require_mlx
 
 if TYPE_CHECKING:
     from .api import generate, stream_generate
-    from .decode import PrefixCache
-    from .loading import load
+    from .engine import PrefixCache
+    from .loading.load import load
 
 __all__ = ["MTPError", "PrefixCache", "generate", "load", "stream_generate"]
 
 # Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
 _HOMES = {
-    "PrefixCache": ".decode",
+    "PrefixCache": ".engine",
     "generate": ".api",
     "stream_generate": ".api",
-    "load": ".loading",
+    "load": ".loading.load",
 }
 
 

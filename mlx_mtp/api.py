@@ -13,13 +13,13 @@ import mlx.nn as nn
 from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .decode import Drafting, Options, Sequence, Stats, TextStream, decode
-from .decode.stats import summary_as_html
+from .engine import Drafting, Options, Sequence, Stats, TextStream, decode
+from .engine.stats import summary_as_html
 from .errors import MTPError, require_utf8
+from .loading.tuning import check_kernels
 from .models import Target
 from .sampling import Sampler, make_settings
 from .sharding import group_of, in_lockstep, sharing_refusal
-from .tuning import check_kernels
 
 Prompt = str | mx.array | Tokens[int]
 

@@ -19,9 +19,9 @@ from .checkpoints import StoredHead, read_layout, repo_of, write_head
 from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
-from .loading import give_head
+from .loading.load import give_head
+from .loading.target import load_tokenizer, load_trunk, model_folder
 from .models import FAMILIES, attach
-from .trunk import load_tokenizer, load_trunk, model_folder
 
 log = logging.getLogger("mlx_mtp")
 

@@ -15,10 +15,10 @@ from .checkpoints import (
 )
 from .errors import MTPError
 from .files import readable_size
-from .loading import why_no_own_head
-from .memory import too_large, usable_bytes
+from .loading.load import why_no_own_head
+from .loading.memory import too_large, usable_bytes
+from .loading.target import model_class
 from .models import FAMILIES
-from .trunk import model_class
 
 Report = dict[str, Any]
 

@@ -2,7 +2,7 @@
 # Keep it to bash 3.2, which is what macOS ships.
 # shellcheck shell=bash disable=SC2154
 
-# The places are those of tests/emulator/toolchain.py.
+# The places are those of tests/support/emulator/toolchain.py.
 have_clang() {
   command -v "${EMULATOR_CLANG:-clang-19}" >/dev/null || [ -x "$root/.venv-clang/bin/clang" ]
 }

@@ -8,8 +8,8 @@ import random
 from statistics import mean
 
 from mlx_mtp.bench.forecast import CODE, PROSE, Curve
-from mlx_mtp.decode.controller import Controller, Memory
-from mlx_mtp.decode.options import MAX_DEPTH
+from mlx_mtp.engine.controller import Controller, Memory
+from mlx_mtp.engine.options import MAX_DEPTH
 
 # Milliseconds of a whole pass, by rows. Third-party measurements: docs/depth.md has the sources.
 CURVES = {

@@ -20,7 +20,7 @@ from tiny import PROMPT, WIDTH
 
 import mlx_mtp
 from mlx_mtp.cli.generate import generate as command
-from mlx_mtp.decode import Options
+from mlx_mtp.engine import Options
 from mlx_mtp.models import Target
 from mlx_mtp.sampling import make_settings
 

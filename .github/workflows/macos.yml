@@ -28,10 +28,10 @@ jobs:
       - name: Conformance suite and kernel tests
         run: >-
           scripts/test -k "not cpu and not cuda"
-          tests/test_conformance.py
-          tests/test_metal_linear.py
-          tests/test_metal_swiglu.py
-          tests/test_metal_attend.py
-          tests/test_metal_gated_delta.py
-          tests/test_metal_draft_sample.py
-          tests/test_gpu_generation.py
+          tests/kernels/test_conformance.py
+          tests/kernels/test_metal_linear.py
+          tests/kernels/test_metal_swiglu.py
+          tests/kernels/test_metal_attend.py
+          tests/kernels/test_metal_gated_delta.py
+          tests/kernels/test_metal_draft_sample.py
+          tests/kernels/test_gpu_generation.py

@@ -8,10 +8,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafters import mtp_drafter
+from ..loading.tuning import pass_timer
 from ..machine import wired
 from ..models import Target
 from ..sampling import Sampler, make_settings
-from ..tuning import pass_timer
 from .forecast import DRAFT_STEP, Curve
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)

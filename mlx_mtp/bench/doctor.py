@@ -14,9 +14,9 @@ from ..kernels import Kernels, Weight
 from ..kernels.backend import Backend, Case
 from ..kernels.gpu import GpuKernels
 from ..kernels.tuning import Profile
-from ..memory import usable_bytes
+from ..loading.memory import usable_bytes
+from ..loading.tuning import pass_timer, tuner_of, uses_of
 from ..models import Target
-from ..tuning import pass_timer, tuner_of, uses_of
 from .curve import curve_table, measure_curve
 from .forecast import CODE, PROSE, Curve
 from .stand_in import stand_in_model

@@ -10,7 +10,7 @@ import mlx_lm
 
 from ..api import stream_generate
 from ..checkpoints import locate, model_files
-from ..loading import load
+from ..loading.load import load
 from .prompts import encode
 from .same_text import differences, verdict
 

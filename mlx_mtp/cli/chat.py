@@ -14,7 +14,7 @@ from ..errors import MTPError, require_mlx
 from .session import open_session, session_options
 
 if TYPE_CHECKING:
-    from ..conversation import Chat
+    from ..chat import Chat
 
 HELP = "/reset starts afresh, /undo takes back a turn, /quit leaves. Ctrl-C stops a reply."
 PROMPT = "> "
@@ -34,7 +34,7 @@ def chat(
 ) -> None:
     """Chat in the terminal. Replies go to standard output, and all else to standard error."""
     require_mlx()
-    from ..conversation import Chat
+    from ..chat import Chat
     from ..presets import choose_preset
 
     engine, (chosen,) = open_session(flags, [choose_preset(models_preset, preset)])

@@ -19,7 +19,7 @@ def doctor(model: str | None, head: str | None, as_json: bool) -> None:
         raise MTPError("--head needs a model; name one with --model")
     require_mlx()
     from ..bench.doctor import describe, examine
-    from ..loading import load
+    from ..loading.load import load
 
     report = examine(load(model, head=head)[0] if model else None)
     click.echo(json.dumps(report) if as_json else describe(report))

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from ..api import Response
-from ..decode import Stats
+from ..engine import Stats
 from ..errors import MTPError
 from ..files import atomic_path
 

@@ -9,9 +9,9 @@ from typing import Any
 from mlx_lm.models.cache import load_prompt_cache
 
 from ..api import Response, stream_generate
-from ..decode import Options
+from ..engine import Options
 from ..errors import MTPError, first_line, require_utf8
-from ..loading import load
+from ..loading.load import load
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc
 from .options import DEFAULT_MODEL, over_preset

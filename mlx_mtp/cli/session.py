@@ -9,7 +9,7 @@ import click
 from . import options
 
 if TYPE_CHECKING:
-    from ..conversation import Engine
+    from ..chat import Engine
     from ..presets import Preset
 
 session_options = options.together(
@@ -55,9 +55,9 @@ def open_session(
     flags: dict[str, Any], presets: Sequence["Preset"]
 ) -> tuple["Engine", list["Preset"]]:
     """The loaded engine, and the `presets` with the flags on top of them."""
-    from ..conversation import Engine, split_keywords
-    from ..decode import PrefixCache
-    from ..loading import load
+    from ..chat import Engine, split_keywords
+    from ..engine import PrefixCache
+    from ..loading.load import load
 
     if not (name := flags.pop("model")):
         name = options.DEFAULT_MODEL

@@ -14,8 +14,8 @@ def tune(model: str | None, **flags: Any) -> None:
     """Try every launch setting of the kernels on a model's layers, and keep the fastest."""
     require_mlx()
     from ..bench.curve import curve_table, measure_curve
-    from ..loading import load
-    from ..tuning import tune_kernels
+    from ..loading.load import load
+    from ..loading.tuning import tune_kernels
 
     loaded, _ = load(model or options.DEFAULT_MODEL, **flags)
     before = measure_curve(loaded)

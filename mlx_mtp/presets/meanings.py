@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..decode.options import MAX_DEPTH
+from ..engine.options import MAX_DEPTH
 from .keys import KV_BITS, MTP_NAMES
 
 Values = dict[str, Any]

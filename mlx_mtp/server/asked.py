@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..conversation import Engine
-from ..decode import PrefixCache
+from ..chat import Engine
+from ..engine import PrefixCache
 from ..presets import Preset
 from .failures import bad_field
 from .fields import Common

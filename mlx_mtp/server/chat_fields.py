@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
-from ..conversation import Message
+from ..chat import Message
 from .fields import MAX_TOOLS, Common, Fields, Top
 from .guard import parse_json
 

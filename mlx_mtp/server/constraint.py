@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from ..conversation import Engine
+from ..chat import Engine
 from ..errors import MTPError, first_line
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..conversation import Tool, ToolStyle, plain_schema
+from ..chat import Tool, ToolStyle, plain_schema
 from ..errors import MTPError
 
 # White space is bounded, or a weak model could fill its reply with it.

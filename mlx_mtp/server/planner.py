@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..conversation import Engine, Prompt, Reply, Tool
+from ..chat import Engine, Prompt, Reply, Tool
 from ..presets import Preset
 from .asked import asked_keywords, asked_schema
 from .chat_fields import ChatFields

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from ..conversation import Engine
+from ..chat import Engine
 from ..errors import MTPError
 from ..presets import Preset
 from .guard import Access, guarded

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..api import Response
-from ..conversation import Piece, summary
+from ..chat import Piece, summary
 from .planner import Plan, Planner
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..conversation import Call
+from ..chat import Call
 from .planner import Plan
 from .steps import Step
 

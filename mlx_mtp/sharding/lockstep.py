@@ -12,9 +12,9 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..decode import Drafting, Options, Sequence, decode
-from ..decode.controller import PLAIN, Choice
-from ..decode.options import DRAFTERS
+from ..engine import Drafting, Options, Sequence, decode
+from ..engine.controller import PLAIN, Choice
+from ..engine.options import DRAFTERS
 from ..errors import MTPError
 from ..models import Caches, Target
 from ..sampling import Pick, Sampler, Settings

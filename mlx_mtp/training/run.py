@@ -13,7 +13,7 @@ import numpy as np
 
 from ..checkpoints import StoredHead, check_made_for, named_head, read_layout
 from ..errors import MTPError, require_number
-from ..loading import load, why_unsupported
+from ..loading.load import load, why_unsupported
 from ..machine import chip
 from ..models import Target, attach_head, can_take_head
 from . import prompts

@@ -23,8 +23,8 @@ from mlx_mtp.bench.engines.gguf_writer import gguf_for
 from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.stand_in import random_like
 from mlx_mtp.kernels import select_kernels
+from mlx_mtp.loading.tuning import pass_timer
 from mlx_mtp.models import Head, Target
-from mlx_mtp.tuning import pass_timer
 from tests import tiny
 
 from .paired import Folders, interleave, load, report

@@ -9,8 +9,8 @@ from typing import Any
 import mlx_mtp
 from mlx_mtp.bench.paired import ratio
 from mlx_mtp.bench.prompts import PROMPTS, encode
+from mlx_mtp.loading.tuning import pass_timer
 from mlx_mtp.models import Target
-from mlx_mtp.tuning import pass_timer
 
 from . import limits
 from .paired import Folders, interleave, load, race, report

@@ -21,10 +21,10 @@ from mlx_lm.generate import generation_stream
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from ...api import stream_generate
-from ...decode import Stats
+from ...engine import Stats
 from ...errors import first_line
-from ...loading import load
-from ...memory import weight_bytes
+from ...loading.load import load
+from ...loading.memory import weight_bytes
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..curve import measure_curve
 from .base import Outcome

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...decode import Options
+from ...engine import Options
 from ...errors import MTPError, require_number, require_utf8
 from ...presets import Preset
 from ..prompts import PROMPTS

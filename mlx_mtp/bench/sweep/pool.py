@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import psutil
 
 from ...errors import MTPError
-from ...memory import usable_bytes
+from ...loading.memory import usable_bytes
 from ..engines.base import Engine, Job
 from .arms import Arm
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...checkpoints import Folder, repo_of
 from ...errors import MTPError, first_line
+from ...loading.target import load_tokenizer, model_folder
 from ...presets import Preset
-from ...trunk import load_tokenizer, model_folder
 from ..prompts import encode
 from .matrix import Matrix
 

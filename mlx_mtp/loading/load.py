@@ -1,0 +1,131 @@
+"""Loads a checkpoint with mlx-lm, then gives it the kernels and its head."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+from ..checkpoints import (
+    Folder,
+    Layout,
+    Search,
+    check_made_for,
+    context_size,
+    named_head,
+    read_layout,
+)
+from ..device import use_device
+from ..errors import MTPError
+from ..kernels import select_kernels
+from ..models import FAMILIES, attach, attach_head, can_take_head
+from ..sharding import group_of, launched, output_head, scoring_on, split
+from .memory import MemoryWatch, evaluate_gradually, weight_bytes
+from .target import load_tokenizer, load_trunk, model_folder, require_splittable
+from .tuning import check_kernels
+
+_DIFFERENT_MODELS = "the ranks found different models under one name; give each the same files"
+
+
+def load(
+    path_or_hf_repo: str | Path,
+    tokenizer_config: dict[str, Any] | None = None,
+    model_config: dict[str, Any] | None = None,
+    adapter_path: str | Path | None = None,
+    lazy: bool = False,
+    return_config: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    head: str | Path | None = None,
+    kernels: str = "auto",
+    device: str = "auto",
+    shard: bool = True,
+) -> tuple[Any, ...]:
+    """Load a model and its tokenizer as `mlx_lm.load` does, and the model's MTP head with them.
+
+    Args:
+        head: The head's file, folder or Hub repo. By default it is looked for in and beside the
+            checkpoint, then in mlx_mtp's cache, then on the Hub.
+        kernels: `"stock"` uses none of mlx_mtp's kernels.
+        device: `"metal"`, `"cuda"` or `"cpu"` becomes MLX's default device, for the whole process.
+        shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
+
+    Returns:
+        `(model, tokenizer)`, and the config too with `return_config`. mlx-lm can use both.
+    """
+    use_device(device)
+    name, ranks = path_or_hf_repo, launched() if shard else None
+    watch, shares = MemoryWatch(name), ranks.size if ranks else 1
+    with ranks.together(_DIFFERENT_MODELS) if ranks else nullcontext() as notes:
+        if ranks and adapter_path is not None:
+            raise MTPError("adapters cannot be split among ranks; merge them in with mlx_lm.fuse")
+        folder = model_folder(
+            name, revision, trust_remote_code, lambda size: watch.expect(size // shares), shares > 1
+        )
+        model, config = load_trunk(folder, model_config, adapter_path, trust_remote_code)
+        whole_output = output_head(model)
+        if ranks and notes:
+            require_splittable(name, type(model), config)  # a repo's own class is known only now
+            split(name, model, ranks.group)
+            notes.same = config
+        watch.expect(weight_bytes(model))
+        tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
+        attach(model, select_kernels(kernels), context_size(config))
+        # The head comes before the trunk is read, so that what its quantisation leaves is freed.
+        if not ranks or ranks.first:
+            with scoring_on(whole_output, model):
+                give_head(model, folder, config, head, watch)
+    del whole_output  # or reading this rank's share of it would keep it all
+    if not lazy:
+        evaluate_gradually(model)
+        check_kernels(model)
+    return (model, tokenizer, config) if return_config else (model, tokenizer)
+
+
+def give_head(
+    model: nn.Module,
+    folder: Path,
+    config: dict[str, Any],
+    head: str | Path | None,
+    watch: MemoryWatch | None = None,
+) -> Layout | None:
+    """Attach the named head, else the first one found that fits. Only the former can fail."""
+
+    def take(layout: Layout) -> Layout:
+        if watch:
+            watch.expect(weight_bytes(model) + layout.size)
+        attach_head(model, read_layout(layout))
+        return layout
+
+    if head is not None:
+        layout = named_head(head)
+        check_made_for(layout, config)
+        if type(model) not in FAMILIES and group_of(model):
+            raise MTPError(
+                f"this {config['model_type']} model is split among ranks, and takes a head only "
+                "when whole; leave out --head, or run it without mlx.launch"
+            )
+        if not can_take_head(model):
+            raise MTPError(f"{why_unsupported(config)}; leave out --head")
+        return take(layout)
+    if type(model) not in FAMILIES:
+        model.mtp.why_no_head = why_no_own_head(config)
+        return None
+    search = Search(Folder(folder), config)
+    for found in search:
+        with search.noting():
+            return take(found.layout)
+    model.mtp.why_no_head = search.why_none()
+    return None
+
+
+def why_unsupported(config: dict[str, Any]) -> str:
+    return f"this {config['model_type']} model has a form that cannot take an MTP head"
+
+
+def why_no_own_head(config: dict[str, Any]) -> str:
+    return (
+        f"published MTP heads for {config['model_type']} models are not supported; "
+        "make one with 'mlx_mtp train', and name it with --head"
+    )

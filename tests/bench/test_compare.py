@@ -1,0 +1,386 @@
+"""`compare` and `bench`, with real engines. A Python engine takes seconds to start, so few do."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import gguf
+import mlx_lm
+import nbformat
+import numpy as np
+import psutil
+import pytest
+import tiny
+from command import mlx_mtp
+from nbclient import NotebookClient
+
+from mlx_mtp import MTPError
+from mlx_mtp.bench import compare, read_results
+from mlx_mtp.bench.engines import worker
+from mlx_mtp.bench.engines.base import Job, Outcome
+from mlx_mtp.bench.engines.child import Child
+from mlx_mtp.bench.engines.gguf_files import find_gguf, read_gguf
+from mlx_mtp.bench.engines.llama_build import Build, find_build
+from mlx_mtp.bench.engines.llama_engine import LlamaEngine
+from mlx_mtp.bench.engines.llama_settings import common_flags, request, settings
+from mlx_mtp.bench.engines.mlx_engine import MlxEngine
+from mlx_mtp.bench.prompts import PROMPTS, encode
+from mlx_mtp.bench.sweep import arms, plan, runner
+from mlx_mtp.bench.sweep.matrix import Matrix, chosen_prompts
+from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
+from mlx_mtp.presets import Preset
+
+ROOT = Path(__file__).parents[2]
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
+LLAMA_ONLY = {"engines": "llama.cpp", "tokens": 8, "threads": 1, "progress": False}
+MATRIX = """Models-Preset: presets.ini
+engines: llama.cpp
+depths: [0]
+prompts: [short, {"=mine": "Sphinx, of quartz"}]
+tokens: 8
+threads: 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_child_is_left(monkeypatch, tmp_path):
+    monkeypatch.setattr("mlx_mtp.bench.engines.gguf_writer.cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+def greedy(folder, text):
+    model, tokenizer = mlx_lm.load(str(folder))
+    return [r.token for r in mlx_lm.stream_generate(model, tokenizer, encode(tokenizer, text), 8)]
+
+
+@needs_llama_cpp
+def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch):
+    (ini := tmp_path / "a.ini").write_text("repeat-penalty = 3\npresence-penalty = 1\ntemp = 5")
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user')")
+    monkeypatch.chdir(tmp_path)
+    flags = "--models-preset", ini, "--temp", 0, "--prompts", " code-1, ", "-p", "Sphinx"
+    flags += "--depths", 2, "--device", "cpu"
+    flags += "--tokens", 12, "--runs", 2, "--threads", 1, "--plot", tmp_path / "speed.svg"
+    result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
+    assert result.status == 0, result.err
+    rows = read_results(tmp_path / "results.csv")
+    labels = {row.label for row in rows}
+    assert {"mlx-lm", "mlx_mtp depth 2", "llama.cpp ngram-simple 3/6"} <= labels
+    assert all(f"| {label} " in result.out for label in labels)
+    assert "Verdict: mlx_mtp depth 2 decodes" in result.out and "little about a GPU" in result.out
+
+    texts = {(row.prompt, *row.first_tokens) for row in rows}
+    assert len(texts) == 2 and ("1. Sphinx", *greedy(llama_folder, "Sphinx")) not in texts
+    turns = [(row.run, row.prompt) for row in rows]
+    assert turns == [turn for turn in dict.fromkeys(turns) for _ in labels] and len(set(turns)) == 4
+    for row in rows:
+        assert row.peak_mb > row.weights_mb > 0 and row.tokens == 12
+        assert row.engine != "mlx_mtp" or (row.drafted and len(row.acceptance) == 2)
+        assert row.engine != "llama.cpp" or "--host 127.0.0.1" in row.command
+        assert row.engine != "llama.cpp" or "--device none" in row.command
+    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    assert "mlx_mtp depth 2" in (tmp_path / "speed.svg").read_text()
+
+
+@needs_llama_cpp
+def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[*]\napi-key = of-the-same\n")
+    options = {"prompts": "short", "depths": 0, "runs": 1, **LLAMA_ONLY}
+    plain, sampled = compare(llama_folder, temp=5.0, against_greedy=True, **options)
+    assert plain.first_tokens == greedy(llama_folder, PROMPTS["short"][0]) != sampled.first_tokens
+
+    small = tiny.convert(llama_folder, tmp_path / "small", bits=4, head=False)
+    (row,) = compare(small, **options)
+    assert row.weights == "Q4_0" and row.first_tokens[0] == greedy(small, PROMPTS["short"][0])[0]
+    assert row.weights_mb == pytest.approx(plain.weights_mb * 4.5 / 32, abs=0.01)
+
+
+@needs_llama_cpp
+def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypatch):
+    presets = "[fits]\nctk = q8_0\nctv = q8_0\n[tight]\nc = 64\n[broken]\nflash-attn = perhaps"
+    (tmp_path / "presets.ini").write_text(presets)
+    (matrix := tmp_path / "matrix.yml").write_text(MATRIX)
+    command = "bench", matrix, "--model", llama_folder, "--out", tmp_path, "--runs"
+    measured, measure = [], runner._measured
+
+    def watched(pool, cell):
+        measured.append(cell.row)
+        if len(measured) == 7:
+            raise KeyboardInterrupt
+        return measure(pool, cell)
+
+    monkeypatch.setattr(runner, "_measured", watched)
+    assert mlx_mtp(*command, 2).status == 130
+    first = read_results(tmp_path / "results.csv")
+    errors = {(row.preset, row.task): row.error for row in first if row.error}
+    assert len(first) == 6 and len(errors) == 3 and "ctx-size" in errors["tight", "short"]
+    assert "perhaps" in errors["broken", "=mine"]
+
+    # With no memory to spare, it loads one engine at a time.
+    monkeypatch.setattr(runner, "memory_budget", lambda: 0)
+    result = mlx_mtp(*command, 2)
+    assert "Resuming: 3 of 12" in result.err and "6 of 12 runs failed" in result.err
+    rows = read_results(tmp_path / "results.csv")
+    assert len(rows) == 12 and len(measured) == 7 + 9
+    assert all(row in rows for row in first if not row.error)
+    assert any("--cache-type-k q8_0" in row.command for row in rows)
+
+
+@needs_llama_cpp
+def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
+    compare(llama_folder, prompts="short", depths=0, runs=1, **LLAMA_ONLY)
+    model = read_gguf(next(tmp_path.rglob("*.gguf")))
+    engine = LlamaEngine(find_build(None), model, ["--alias", "draft-mtp", "--threads", "1"])
+    try:
+        with pytest.raises(MTPError, match="no MTP drafts"):
+            engine.run(Job(tiny.PROMPT, 8, {"seed": 0}))
+    finally:
+        engine.child.close()
+
+
+@pytest.mark.parametrize("runs, repeats", [(None, 1), (3, 3)])
+def test_an_engine_far_behind_runs_once_unless_runs_are_given(
+    llama_folder, monkeypatch, runs, repeats
+):
+    def measured(pool, cell):
+        speed = {"plain": 1.0, "depth 0": 1.0, "auto": 4.0}[cell.row.setting]
+        return replace(cell.row, decode_tps=speed, prefill_tps=1.0)
+
+    monkeypatch.setattr(runner.Pool, "engine", lambda *_: None)
+    monkeypatch.setattr(runner, "_measured", measured)
+    rows = compare(llama_folder, engines="mlx-lm, mlx_mtp", prompts="short", runs=runs)
+    assert Counter(row.setting for row in rows) == {"plain": repeats, "depth 0": 3, "auto": 3}
+    assert ("mlx-lm ran each prompt only once" in str(rows)) == (repeats == 1)
+
+
+def test_the_notebook_runs(llama_folder, monkeypatch, tmp_path):
+    notebook = nbformat.read(ROOT / "docs/tour.ipynb", 4)
+    at = next(i for i, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", []))
+    small = f"MODEL, TOKENS, DEPTHS, RUNS = {str(llama_folder)!r}, 12, [0, 2], 1"
+    lighter = "import sys; sys.modules['torch'] = None"  # spares seconds of imports
+    notebook.cells.insert(at + 1, nbformat.v4.new_code_cell(f"{small}\n{lighter}"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))  # and so no llama-server
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    NotebookClient(notebook).execute()
+    shown = "".join(str(out.get("data")) for c in notebook.cells for out in c.get("outputs", []))
+    for part in ("<mark>", "<th>Drafts", "<td>mlx_mtp depth 2", "<svg", "brew install llama.cpp"):
+        assert part in shown, part
+
+
+def test_a_child_dies_with_a_parent_that_is_killed():
+    script = """from mlx_mtp.bench.engines.child import Child
+child = Child(["/bin/sleep", "60"], {})
+print(child.process.pid, flush=True)
+input()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.send_signal(signal.SIGKILL)
+    _, alive = psutil.wait_procs([child], 3)
+    assert not alive or child.status() == psutil.STATUS_ZOMBIE
+
+
+def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", usage=""):
+    return Build(Path("llama-server"), usage, number, "abc", features, devices)
+
+
+@pytest.mark.parametrize(
+    "device, changes, warning",
+    [
+        ("cpu", {"number": 9222}, None),
+        ("metal", {}, None),
+        ("cpu", {"features": "CPU : SSE3 = 1 | AVX = 0 |"}, "no wide vector"),
+        ("metal", {"devices": "BLAS: Accelerate"}, "does not use Metal"),
+        ("cuda", {"devices": ""}, "does not use the GPU"),
+        ("metal", {"number": 11404}, "is older than b11476"),
+        ("metal", {"number": None}, "no build number"),
+    ],
+)
+def test_a_handicapped_build_is_named(device, changes, warning):
+    notes = build(**changes).handicaps(device)
+    assert [warning in note for note in notes] == [True] * bool(warning)
+
+
+def test_a_head_gets_mtp_under_the_builds_own_names():
+    new = build(usage="--spec-type none,draft-mtp --spec-draft-n-max N --spec-draft-p-min P")
+    found = settings(new, True, Preset(), [0, 6, "auto"])
+    depths = (1, 2, 3, 4, 6, "3, n-grams")
+    assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in depths)]
+    assert found["MTP depth 3, n-grams"][1] == "ngram-simple,draft-mtp"
+    assert found["MTP depth 6"][1::2] == ["draft-mtp", "6", "0"]
+    old = settings(build(usage="--spec-type [none|mtp] --draft-max N"), True, Preset(), [2])
+    assert " ".join(old["MTP depth 2"]) == "--spec-type mtp --draft-max 2 --draft-p-min 0"
+
+
+def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
+    new = build(usage="draft-mtp --spec-draft-sampling --ctx-checkpoints")
+    assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
+    found = settings(new, True, Preset(options={"temp": 1.0}), [2])
+    assert ["probabilistic" in flags for flags in found.values()] == [False, True]
+    assert "--ctx-checkpoints 0" in " ".join(common_flags(new, Preset(), 64, None))
+
+
+@pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod mtp", True)])
+def test_a_draft_model_is_a_head_only_under_mtp(kinds, is_head):
+    preset = Preset(values={"spec-draft-model": "a.gguf", "spec-type": kinds.split()})
+    found = settings(build(usage="draft-mtp"), not is_head, preset, [2])
+    assert ("a.gguf" in found["MTP depth 2"]) == is_head
+
+
+def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(arms, "find_build", lambda _: build(usage="ngram-simple"))
+    monkeypatch.delenv("MLX_MTP_THREADS", raising=False)
+    monkeypatch.setattr(plan.device, "current", lambda: "cpu")
+    monkeypatch.setattr(plan.machine, "cores", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8 if logical else 4)
+
+    def planned(tensor, width=tiny.WIDTH):
+        write_part(path := tmp_path / "a.gguf", tensor, width)
+        preset = Preset(gguf=str(path), values={"mlock": "1", "temp": 0, "flash-attn": "on"})
+        return plan.plan(Matrix(str(llama_folder), chosen_prompts("short"), [preset]))[-1].row
+
+    row = planned("token_embd.weight")
+    assert "GGUF has no MTP head" in str(row.notes) and "the preset's mlock." in str(row.notes)
+    assert row.threads == 4
+    assert "build has no MTP" in str(planned("blk.2.nextn.eh_proj.weight").notes)
+    with pytest.raises(MTPError, match=r"widths are 128 and 64.*--model"):
+        planned("token_embd.weight", 128)
+
+
+def test_a_first_token_counts_when_it_arrives_and_an_end_is_noticed(llama_folder, monkeypatch):
+    now = [0]
+
+    def responses(ids, tokens, options):
+        now[0] = 5
+        options["prompt_progress_callback"](1, 1)
+        for token in (tiny.END, 1):
+            now[0] += 2
+            yield SimpleNamespace(token=token)
+
+    engine = worker.Worker(str(llama_folder), None, trust_remote_code=False)
+    monkeypatch.setattr(engine, "_responses", responses)
+    monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    outcome = Outcome(**engine.run([1], 2, {}))
+    assert (outcome.first_seconds, outcome.rest_seconds, outcome.ran_on) == (7, 4, True)
+
+
+def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
+    class Fragile(MlxEngine):
+        def __init__(self, *_):
+            self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
+            self.ended = False
+
+        def verify_ms(self):
+            self.ended = True
+            raise MTPError("out of memory")
+
+        def run(self, job):
+            if self.ended:
+                raise MTPError("it has ended")
+            return Outcome([1] * job.tokens, 1, 1, ran_on=True)
+
+    monkeypatch.setattr(arms, "MlxEngine", Fragile)
+    rows = compare(llama_folder, engines="mlx_mtp", depths=0, prompts="short", progress=False)
+    assert [row.error for row in rows] == [""] * 3
+    assert "short-1 went on past its end token" in str(rows)
+
+
+def test_the_call_takes_a_device_as_the_command_does(llama_folder):
+    with pytest.raises(MTPError, match="device is 'tpu'"):
+        compare(llama_folder, device="tpu")
+
+
+def test_a_key_left_blank_is_not_set(tmp_path):
+    (path := tmp_path / "matrix.yml").write_text("model:\ngguf: null\nthreads: ~\nruns: 2")
+    matrix = read_matrix(path, "default", {})
+    assert (matrix.model, matrix.gguf, matrix.threads, matrix.runs) == ("default", None, None, 2)
+
+
+def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
+    body = request(Job([1], 9, {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}))
+    assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
+
+
+def write_part(path, tensor, width=32):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor(tensor, np.zeros((2, width), np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path):
+    write_part(tmp_path / "m-Q4_K_M-00001-of-00002.gguf", "output.weight")
+    write_part(tmp_path / "m-Q4_K_M-00002-of-00002.gguf", "blk.2.nextn.eh_proj.weight")
+    write_part(tmp_path / "m-Q8_0.gguf", "output.weight")
+    write_part(tmp_path / "mmproj-Q8_0.gguf", "output.weight")
+    hub.repos["some/gguf"] = tmp_path
+    split, other = read_gguf(find_gguf("some/gguf")), read_gguf(find_gguf("some/gguf:q8_0"))
+    assert (split.size, split.has_head, split.kind) == (256, True, "F16")
+    assert (other.path.name, other.has_head) == ("m-Q8_0.gguf", False)
+    with pytest.raises(MTPError, match=r"no single Q2_K GGUF.*m-Q8_0\.gguf"):
+        find_gguf("some/gguf:Q2_K")
+    (cut := tmp_path / "cut.gguf").write_bytes(other.path.read_bytes()[:-9])
+    with pytest.raises(MTPError, match="not a whole GGUF"):
+        read_gguf(cut)
+
+
+def test_the_example_has_four_presets_and_every_task():
+    matrix = read_matrix(EXAMPLE, "model", {})
+    coder, wide, _, instruct = matrix.presets
+    assert wide.options == coder.options | {"kv_bits": 8, "quantized_kv_start": 0}
+    assert wide.context_size == 2 * coder.context_size
+    assert instruct.template_kwargs == {"enable_thinking": False}
+    assert {prompt.task for prompt in matrix.prompts} == set(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "text, cause, cure",
+    [
+        ("depths: [0, 99]", "depth is 99", "0 to 15"),
+        ("depht: 1", "unknown key 'depht'", "depths"),
+        ("runs: 0", "runs is 0", "from 1"),
+        ("runs: [1]", "several values", "one"),
+        ("engines: [vllm]", "no engine 'vllm'", "llama.cpp"),
+        ("prompts: code-9", "no prompt 'code-9'", "code"),
+        ("presets: [a]", "no file", "models-preset"),
+        ("version: 2", "version", "update"),
+        ("a: 1\n\tb: 2", "line 2 is not YAML", "comparing.md"),
+        ("- " * 999, "is not YAML", "comparing.md"),
+        ("", "not a matrix", "depths"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_matrix_is_refused(tmp_path, text, cause, cure):
+    (path := tmp_path / "matrix.yml").write_text(text)
+    mlx_mtp("bench", path, "--out", tmp_path / "out").assert_refused(cause, cure)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, cause, cure",
+    [
+        (["--top-p", "2"], "top_p is 2.0", "0 to 1"),
+        (["--against-greedy"], "greedy already", "--temp"),
+        (["--llama-server", "/bin/echo"], "does not answer as llama-server", "brew install"),
+        (["--llama-server", "nowhere"], "not a program", "path"),
+        (["--plot", "a.gif"], "a.gif", ".svg"),
+        (["--prompt", " "], "no text", "give"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_run(llama_folder, tmp_path, flags, cause, cure):
+    result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
+    result.assert_refused(cause, cure)

@@ -1,0 +1,68 @@
+"""`mlx_mtp chat`."""
+
+import re
+import sys
+from itertools import count
+
+import pytest
+from agent_models import user
+from command import mlx_mtp
+from scripted import run_mlx_lm
+
+from mlx_mtp.chat import Reply
+
+FLAGS = "-m", 8, "--system-prompt", "Answer as a sphinx would."
+
+
+def expected(stock, *texts):
+    messages, replies = [{"role": "system", "content": FLAGS[-1]}], []
+    for text in texts:
+        messages.append(user(text))
+        prompt = stock[1].apply_chat_template(messages, add_generation_prompt=True)
+        replies.append(run_mlx_lm(stock, 8, prompt).text)
+        messages.append({"role": "assistant", "content": replies[-1]})
+    return replies
+
+
+@pytest.mark.parametrize(
+    "typed", [b"one\n\ntwo\\\nlines\n", b"\xef\xbb\xbfone\r\n \r\ntwo\\\r\nlines"]
+)
+def test_the_turns_are_mlx_lms_and_the_second_is_warm(folder, stock, typed):
+    result = mlx_mtp("chat", "--model", folder, *FLAGS, stdin=typed)
+    assert result.out.splitlines() == expected(stock, "one", "two\nlines")
+    first, second = re.findall(r"read (\d+) tokens \((\d+) cached\)", result.err)
+    assert int(first[1]) == 0 and int(second[1]) >= int(first[0])
+
+
+def test_reset_undo_and_quit(folder, stock):
+    typed = b"zero\n/reset\none\nwrong\n/undo\ntwo\n/quit\nnever\n"
+    replies = mlx_mtp("chat", "--model", folder, *FLAGS, stdin=typed).out.splitlines()
+    assert [replies[1], *replies[3:]] == expected(stock, "one", "two")
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause", "cure"), [(b"a" * 99, "context size", "shorten"), (b"\xff", "UTF-8", "save")]
+)
+def test_a_piped_message_that_is_refused_ends_it(llama_folder, typed, cause, cure):
+    mlx_mtp("chat", "--model", llama_folder, "-c", 64, stdin=typed).assert_refused(cause, cure)
+
+
+def test_at_a_terminal_a_refusal_and_ctrl_c_end_only_their_turn(llama_folder, monkeypatch):
+    real, calls, typed = Reply.add, count(), iter(["a" * 200, "one", None, "two", "/quit"])
+
+    def add(*arguments, **keywords):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments, **keywords)
+
+    def ask(prompt=""):
+        print(prompt, end="")
+        if (line := next(typed)) is None:
+            raise KeyboardInterrupt
+        return line
+
+    monkeypatch.setattr(Reply, "add", add)
+    monkeypatch.setattr("builtins.input", ask)
+    monkeypatch.setattr(sys.modules["mlx_mtp.cli.chat"], "_at_terminal", lambda: True)
+    result = mlx_mtp("chat", "--model", llama_folder, "-c", 150, *FLAGS)
+    assert (result.status, len(result.out.strip())) == (0, 3 + 8) and "context size" in result.err

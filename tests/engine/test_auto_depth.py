@@ -1,0 +1,94 @@
+"""The controller inside the real loop, on a clock that the model's passes drive."""
+
+import logging
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import mlx_mtp
+from mlx_mtp import api
+from mlx_mtp.engine import Sequence, drafting
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A pass takes 10 ms, and `per_row` more for each draft."""
+    clock = SimpleNamespace(now=0.0, per_row=0.0005)
+    clock.perf_counter = lambda: clock.now
+    verify = Sequence.verify
+
+    def timed(sequence, anchor, drafts):
+        clock.now += 0.01 + (0 if drafts is None else clock.per_row * len(drafts))
+        return verify(sequence, anchor, drafts)
+
+    monkeypatch.setattr(Sequence, "verify", timed)
+    monkeypatch.setattr(drafting, "time", clock)
+    monkeypatch.setattr(api, "time", clock)
+    return clock
+
+
+def run(loaded, clock, consumer=lambda count: 0, **options):
+    tokens, options = [], {"max_tokens": 200, "drafter": "mtp", **options}
+    for response in mlx_mtp.stream_generate(*loaded, tiny.PROMPT, **options):
+        tokens.append(response.token)
+        clock.now += consumer(len(tokens))
+    return tokens, response.stats
+
+
+def test_cheap_rows_are_used_and_dear_ones_are_not(folder, clock):
+    cheap, stats = run(mlx_mtp.load(folder), clock)
+    assert stats.cycles < 150
+    clock.per_row = 0.012
+    dear, stats = run(mlx_mtp.load(folder), clock)
+    assert stats.depths[0] > 0.95 * stats.cycles
+    assert cheap == dear
+    assert "Drafting did not pay" in stats.summary()
+
+
+@pytest.mark.parametrize(
+    "consumer", [lambda count: 0.5, lambda count: 30 * (count % 20 == 0)], ids=["slow", "stalling"]
+)
+@pytest.mark.parametrize("per_row", [0.0005, 0.012])
+def test_a_slow_consumer_does_not_mislead_it(llama_folder, clock, consumer, per_row):
+    clock.per_row = per_row
+    _, calm = run(mlx_mtp.load(llama_folder), clock)
+    _, slowed = run(mlx_mtp.load(llama_folder), clock, consumer)
+    assert slowed.cycles == pytest.approx(calm.cycles, rel=0.1)
+    assert max(cycle.ms for cycle in slowed.trace) < 200
+
+
+def test_a_head_that_is_never_right_gives_one_warning(llama_folder, clock, caplog):
+    loaded = mlx_mtp.load(llama_folder)
+    run(loaded, clock, depth=2)
+    assert not caplog.records
+    loaded = mlx_mtp.load(llama_folder)
+    loaded[0].mtp.head.norm.weight *= -1
+    for _ in range(2):
+        run(loaded, clock, max_tokens=400)
+    [record] = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "may belong to another model" in record.getMessage()
+
+
+def test_the_statistics_add_up(llama, clock):
+    tokens, stats = run(llama, clock, depth=3, max_tokens=50)
+    for cycle, after in zip(stats.trace, [*stats.trace[1:], None], strict=True):
+        kept = tokens[cycle.position : cycle.position + cycle.accepted]
+        assert cycle.drafts[: cycle.accepted] == kept
+        assert cycle.position + cycle.accepted + 1 == (after.position if after else 50)
+        assert cycle.ms == pytest.approx(10 + 0.5 * len(cycle.drafts))
+    assert stats.acceptance[0] == pytest.approx(
+        sum(cycle.accepted > 0 for cycle in stats.trace) / sum(bool(c.drafts) for c in stats.trace)
+    )
+    assert 0 < stats.accepted == 49 - stats.cycles < stats.drafted
+
+
+def test_an_idle_head_does_not_hoard_log_probabilities(tmp_path, clock):
+    clock.per_row, vocab = 0.02, 20_000
+    loaded, used = mlx_mtp.load(tiny.write_llama(tmp_path, vocab_size=vocab)), []
+    for response in mlx_mtp.stream_generate(*loaded, tiny.PROMPT, max_tokens=150, drafter="mtp"):
+        used.append(mx.get_active_memory())
+        stats = response.stats
+    assert stats.depths[0] > 140
+    assert max(used[20:]) - used[20] < 10 * 4 * vocab

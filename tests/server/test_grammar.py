@@ -1,0 +1,116 @@
+"""What a grammar lets a random model write, mlx-lm's parsers read and jsonschema accepts."""
+
+import json
+
+import agent_models
+import jsonschema
+import pytest
+import tiny
+from agent_models import ARGUMENTS, END_THINK, JSON_CALL, READ, THINK, XML_CALL, tool, user
+
+from mlx_mtp import load
+from mlx_mtp.chat import Engine
+from mlx_mtp.presets import Preset
+from mlx_mtp.server.planner import Planner
+from mlx_mtp.server.steps import steps
+from mlx_mtp.server.wire import Wire
+
+SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
+MARK = tool(
+    "mark",
+    ["kind", "spots"],
+    note={"type": ["string", "null"], "minLength": 5, "maxLength": 6},
+    kind={"type": "string", "enum": ["a b", "c"]},
+    spots={"type": "array", "items": {"$ref": "#/$defs/spot"}, "maxItems": 2},
+    where={"$ref": "#/$defs/spot"},
+)
+MARK["function"]["parameters"] |= {"$defs": {"spot": SPOT}, "additionalProperties": False}
+
+
+@pytest.fixture(scope="module", params=[*agent_models.STYLES, "none"])
+def planner(request, tmp_path_factory, llama):
+    """With "none", the template knows no tools and the markers are no tokens."""
+    if request.param != "none":
+        folder = tmp_path_factory.mktemp("styled")
+        llama = load(agent_models.write(folder, request.param, tiny.write_llama))
+    presets = {"drafts": Preset(options={"depth": 3}), "plain": Preset(options={"depth": 0})}
+    planner = Planner(Engine(*llama, 2**24), presets)
+    assert planner.engine.template.tool_style.name == request.param.replace("none", "json_tools")
+    return planner
+
+
+def plan(planner, **fields):
+    fields = {"messages": [user("Hi")], "temperature": 3, "seed": 1, "max_tokens": 400} | fields
+    return planner.chat(json.dumps({"reasoning_effort": "none"} | fields).encode())
+
+
+def answer(planner, **fields):
+    made = plan(planner, **fields)
+    return Wire(made).whole(list(steps(planner, made, lambda: None)))["choices"][0]
+
+
+def allows(planner, text, **fields):
+    (constraint,) = plan(planner, parallel_tool_calls=True, **fields).keywords["logits_processors"]
+    ids = planner.engine.tokenizer.encode(text + "<|end|>")
+    return constraint._matcher.validate_tokens(ids) == len(ids)
+
+
+@pytest.mark.parametrize("wanted", [READ, MARK], ids=["read", "mark"])
+def test_a_forced_call_fits_its_schema(planner, wanted):
+    single = False if planner.engine.template.takes_tools else None  # which is then the default
+    choice = answer(planner, tools=[wanted], tool_choice="required", parallel_tool_calls=single)
+    (call,) = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], choice["finish_reason"]) == (
+        wanted["function"]["name"],
+        "tool_calls",
+    )
+    jsonschema.validate(json.loads(call["function"]["arguments"]), wanted["function"]["parameters"])
+
+
+def test_the_grammar_allows_what_models_write_and_no_less_than_is_required(planner):
+    call = {
+        "qwen3_coder": XML_CALL,
+        "json_tools": JSON_CALL,
+        "glm47": "<tool_call>read\n<arg_key>path</arg_key><arg_value>12</arg_value>\n</tool_call>",
+        "gemma4": '<|tool_call>call:read{lines:3,path:<|"|>12<|"|>}<tool_call|>',
+    }[planner.engine.template.tool_style.name]
+    forced = {"tools": [MARK, READ], "tool_choice": "required"}
+    strict = {"tools": [READ | {"function": READ["function"] | {"strict": True}}]}
+    either = {"tools": [READ], "response_format": {"type": "json_object"}}
+    for fields in (forced, strict, either):
+        assert allows(planner, f"\n\n{call}\n{call}", **fields)
+        assert not allows(planner, call.replace("path", "bath"), **fields)
+        assert not allows(planner, call.replace("12", "too long a path"), **fields)
+        assert allows(planner, "a < b", **fields) == (fields is strict)
+        assert allows(planner, f"Well: {call}", **fields) == (fields is strict)
+        assert allows(planner, '{"a": 1}', **fields) == (fields is not forced)
+
+
+@pytest.mark.parametrize("planner", ["json_tools"], indirect=True)
+def test_drafts_do_not_change_a_constrained_reply_that_opens_its_own_reasoning(planner):
+    schema = {
+        "type": "array",
+        "items": {"type": "string", "maxLength": 20},
+        "minItems": 2,
+        "maxItems": 2,
+    }
+    fields = {
+        "json_schema": schema,
+        "reasoning_effort": None,
+        "temperature": 1,
+        "logit_bias": {THINK: 12, END_THINK: 12},
+    }
+    drafted, plain = (answer(planner, model=model, **fields) for model in ("drafts", "plain"))
+    assert drafted == plain and drafted["message"]["reasoning_content"]
+    jsonschema.validate(json.loads(drafted["message"]["content"]), schema)
+
+
+@pytest.mark.parametrize("planner", ["none"], indirect=True)
+def test_a_template_without_tools_is_told_of_them_in_words(planner):
+    call = {"function": {"name": "read", "arguments": json.dumps(ARGUMENTS)}}
+    turns = [{"role": "system", "content": "Rules."}, user("Hi")]
+    turns += [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    turns += [{"role": "tool", "content": result} for result in ("one", "two")]
+    text = planner.engine.tokenizer.decode(plan(planner, messages=turns, tools=[READ]).prompt.ids)
+    assert json.dumps(READ["function"]["parameters"]) in text and JSON_CALL in text
+    assert (text.count("system"), text.count("user"), text.count("<tool_response>")) == (1, 2, 2)
