@@ -154,8 +154,8 @@ def test_deep_drafts_use_only_kernels_that_were_checked(tmp_path, bits, vocab):
     assert ours.stats.accepted
     assert ours.tokens[:8] == run_mlx_lm(mlx_lm.load(str(folder)), 8, TEXT).tokens
     kernels = loaded[0].mtp.kernels
-    used = {case for case, launch in getattr(kernels, "plan", {}).items() if launch}
-    assert not used or used <= tuning.uses_of(Target(loaded[0])).keys()
+    used = {case for case, launch in kernels.plan.items() if launch}
+    assert used and used <= tuning.uses_of(Target(loaded[0])).keys()
 
 
 def test_only_the_latest_rare_tokens_are_offered(copies):

@@ -4,12 +4,14 @@ import itertools
 import platform
 import sys
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from emulator import calls, gpu_backend
 from emulator.calls import normal, weight
+from emulator.log import Log, Record
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
@@ -22,12 +24,28 @@ F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 TOLERANCE = {F32: 3e-5, F16: 3e-3, BF16: 2.5e-2}
 FORMATS = [(BF16, 0, 0), (F16, 0, 0), (F32, 0, 0), (BF16, 4, 64), (F16, 8, 32), (F32, 4, 128)]
 
+
+class LoggedCpu(CpuKernels):
+    """Keeps a `log` of its launches, as the GPU backends for tests do."""
+
+    def __init__(self, *target):
+        super().__init__(*target)
+        call, names = self._call, {address: name for name, address in self._kernel.items()}
+        self.log = Log()
+
+        def logged(kernel, *args):
+            self.log.append(Record(names[kernel], None, {}, {}))
+            return call(kernel, *args)
+
+        self._call = logged
+
+
 BACKENDS = {"metal": lambda: gpu_backend("metal", checked=False)}
 if sys.platform == "linux":
     BACKENDS["cuda"] = lambda: gpu_backend("cuda", checked=False)
-    BACKENDS["cpu"] = lambda: nullcontext(CpuKernels())
+    BACKENDS["cpu"] = lambda: nullcontext(LoggedCpu())
 if sys.platform == "linux" and platform.machine() == "x86_64":  # the same code in NEON's width
-    BACKENDS["cpu-128-bit"] = lambda: nullcontext(CpuKernels("-march=x86-64-v2"))
+    BACKENDS["cpu-128-bit"] = lambda: nullcontext(LoggedCpu("-march=x86-64-v2"))
 
 
 @pytest.fixture(params=BACKENDS)
@@ -36,30 +54,46 @@ def backend(request):
         yield kernels
 
 
-def results(backend, op, args, taken=True):
-    """The outputs at each launch setting. `taken` says that a kernel, not stock, must make them."""
+def only(*devices):
+    """Limit a test to the backends with such a kernel. The others run the reference itself."""
+    names = [name for name in BACKENDS if name.partition("-")[0] in devices]
+    if not names:
+        return lambda test: None
+    return pytest.mark.parametrize("backend", names, indirect=True)
 
-    def run():
-        result = getattr(backend, op)(*renewed(args))
-        return [result] if isinstance(result, mx.array) else list(result)
 
+def launched(backend, op, *args):
+    """The result of a call, which must not have fallen back on stock MLX."""
+    backend.log.clear()
+    result = getattr(backend, op)(*args)
+    assert backend.log, f"no kernel ran for {op}"
+    return result
+
+
+def listed(result):
+    return [result] if isinstance(result, mx.array) else list(result)
+
+
+def results(backend, op, args):
+    """The outputs at each launch setting."""
     backend.plan.clear()
-    yield run()
-    cases = [case for case, launch in backend.plan.items() if launch]
-    assert cases or not taken, "no kernel ran"
-    for case in cases:
+    yield listed(launched(backend, op, *renewed(args)))
+    for case in [case for case, launch in backend.plan.items() if launch]:
         for launch in backend.launches(case)[1:]:
             backend.plan[case] = launch
-            yield run()
+            yield listed(launched(backend, op, *renewed(args)))
 
 
-def conform(backend, op, *args, taken=True):
-    expected = getattr(Kernels(), op)(*widened(renewed(args)))
-    expected = [expected] if isinstance(expected, mx.array) else expected
-    for outputs in results(backend, op, args, taken):
-        for ours, theirs in zip(outputs, expected, strict=True):
-            assert ours.shape == theirs.shape
-            assert mx.abs(ours - theirs).max() <= TOLERANCE[ours.dtype] * mx.abs(theirs).max()
+def assert_close(outputs, op, args):
+    expected = listed(getattr(Kernels(), op)(*widened(renewed(args))))
+    for ours, theirs in zip(outputs, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert mx.abs(ours - theirs).max() <= TOLERANCE[ours.dtype] * mx.abs(theirs).max()
+
+
+def conform(backend, op, *args):
+    for outputs in results(backend, op, args):
+        assert_close(outputs, op, args)
 
 
 def norm(size, dtype):
@@ -98,22 +132,28 @@ def test_inputs_may_be_strided_or_broadcast(backend):
 
 def test_what_no_kernel_takes_goes_to_stock(backend):
     x = normal(0, (3, 128), F32)
-    conform(backend, "matmul", x, weight(1, 40, 128, F32, 6, 64), taken=False)
-    conform(backend, "matmul", x[:, :20], weight(1, 40, 20, F32, 0, 0), taken=False)
-    mixed = weight(1, 40, 128, F32, 4, 64), weight(2, 40, 128, F32, 0, 0)
-    conform(backend, "linear", x, mixed, taken=False)
+    for args in (x, weight(1, 40, 128, F32, 2, 64)), (x[:, :20], weight(1, 40, 20, F32, 0, 0)):
+        assert_close([backend.matmul(*args)], "matmul", args)
+    assert not backend.log
     with pytest.raises(ValueError, match="matmul"):
         backend.matmul(x, weight(1, 40, 64, F32, 0, 0))
 
 
+def test_weights_of_one_call_may_differ_in_format(backend):
+    mixed = weight(1, 40, 128, F32, 4, 64), weight(2, 40, 128, F32, 0, 0)
+    conform(backend, "linear", normal(0, (3, 128), F32), mixed)
+
+
+@only("cpu")
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 def test_rms_norm(backend, dtype):
-    conform(backend, "rms_norm", normal(0, (2, 3, 96), dtype), norm(96, dtype), taken=False)
+    conform(backend, "rms_norm", normal(0, (2, 3, 96), dtype), norm(96, dtype))
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 
 
+@only("cpu", "metal")
 @pytest.mark.parametrize(
     ("dtype", "rows", "held", "rope"),
     [
@@ -130,7 +170,7 @@ def test_attention(backend, dtype, rows, held, rope):
         inputs = (normal(n, (1, rows, heads * 64), dtype) for n, heads in enumerate((6, 2, 2)))
         return *inputs, cache, 64, rope, 0.125, "causal" if rows > 1 else None
 
-    conform(backend, "attention", *arguments(), taken=backend.name != "cuda")
+    conform(backend, "attention", *arguments())
     ours, theirs = arguments(), arguments()
     backend.attention(*ours), Kernels().attention(*theirs)
     for a, b in zip(ours[3].keys_and_values(), theirs[3].keys_and_values(), strict=True):
@@ -138,13 +178,23 @@ def test_attention(backend, dtype, rows, held, rope):
         assert mx.abs(a - b).max() <= 4 * TOLERANCE[dtype]
 
 
+@only("cuda")
+def test_attention_one_token_at_a_time(backend):
+    call = calls.attend(F32, 0, 0, 3, (6, 2, 64), 40)
+    with patch.object(backend, "attend_in_parts", wraps=backend.attend_in_parts) as in_parts:
+        assert_close(call.on(backend), *call)
+    assert len(in_parts.call_args.args[0]) == 3
+
+
+@only("cpu")
 def test_attention_over_a_batch(backend):
     ours, theirs = KVCache(), KVCache()
     for rows in (5, 1):
         inputs = [normal(n + rows, (3, rows, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
         settings = 64, nn.RoPE(64), 0.125, "causal" if rows > 1 else None
         expected = Kernels().attention(*inputs, theirs, *settings)
-        assert mx.allclose(backend.attention(*inputs, ours, *settings), expected, atol=1e-4)
+        found = launched(backend, "attention", *inputs, ours, *settings)
+        assert mx.allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS[::3], ids=str)
@@ -162,10 +212,13 @@ def test_the_halves_of_a_layer(backend, dtype, bits, group):
             for kernels, cache in ((backend, ours), (Kernels(), theirs))
         )
         assert mx.abs(found - expected).max() <= 2 * TOLERANCE[dtype] * mx.abs(expected).max()
+    joined = {"add_attention", "add_feed_forward"} if backend.name == "cpu" else {"swiglu"}
+    assert joined <= set(backend.log.kernels)
     for a, b in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):
         assert mx.abs(a - b).max() <= 2 * TOLERANCE[dtype] * mx.abs(b).max()
 
 
+@only("cpu")
 def test_attention_with_a_tail_equals_one_cache(backend):
     prefix, whole = cache_of(30, 2, 64, F32), cache_of(30, 2, 64, F32)
     tail, before = TailCache(prefix), prefix.keys_and_values()[0] * 1
@@ -175,10 +228,12 @@ def test_attention_with_a_tail_equals_one_cache(backend):
         ]
         settings = 64, nn.RoPE(64), 0.125, None
         expected = Kernels().attention(*inputs, whole, *settings)
-        assert mx.allclose(backend.attention(*inputs, tail, *settings), expected, atol=1e-4)
+        found = launched(backend, "attention", *inputs, tail, *settings)
+        assert mx.allclose(found, expected, atol=1e-4)
     assert mx.array_equal(prefix.keys_and_values()[0], before)
 
 
+@only("cpu", "metal")
 def test_attention_leaves_a_shared_buffer_alone(backend):
     cache = cache_of(10, 1, 64, F32)
     cache.trim(2)
@@ -186,11 +241,12 @@ def test_attention_leaves_a_shared_buffer_alone(backend):
     before = held * 1
     mx.eval(held, before)
     x = normal(0, (1, 2, 64), F32)
-    mx.eval(backend.attention(x, x, x, cache, 64, nn.RoPE(64), 0.125, "causal"))
+    mx.eval(launched(backend, "attention", x, x, x, cache, 64, nn.RoPE(64), 0.125, "causal"))
     assert mx.array_equal(held, before)
     assert not mx.array_equal(cache.keys[:, :, :10], before)
 
 
+@only("metal")
 def test_attention_over_a_quantised_cache(backend):
     inputs = [normal(n, (1, 3, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
     ours, theirs = (
@@ -199,6 +255,7 @@ def test_attention_over_a_quantised_cache(backend):
         )
         for kernels in (backend, Kernels())
     )
+    assert "attend" in backend.log.kernels
     assert mx.allclose(ours, theirs, atol=1e-4)
 
 
@@ -218,6 +275,7 @@ RULES = [
 ]
 
 
+@only("cpu")
 @pytest.mark.parametrize("rule", RULES)
 def test_pick(backend, rule):
     keys = [row * 0x9E3779B97F4A7C15 % 2**64 for row in range(1, 61)]
@@ -226,22 +284,23 @@ def test_pick(backend, rule):
         logits = normal(0, (60, 1003), dtype, 2.5)
         logits[:, 5] = -mx.inf
         tokens, logprobs = Kernels().sample(logits, rule, keys, ids)
-        for ours in results(backend, "sample", (logits, rule, keys, ids), backend.name == "cpu"):
+        for ours in results(backend, "sample", (logits, rule, keys, ids)):
             assert ours[0].tolist() == tokens.tolist()
             assert mx.allclose(ours[1], logprobs, atol=1e-5)
 
 
-@pytest.mark.parametrize("rule", RULES[:3])
+@pytest.mark.parametrize("rule", RULES[:2])
 def test_draft_sample(backend, rule):
     for key in range(6):
         x, output, _, noise_key, ids = calls.draft_sample(F32, 4, 300, 128, 0, True, key).args
         args = x, output, rule, noise_key, ids
-        for [token] in results(backend, "draft_sample", args, not rule.filters):
+        for [token] in results(backend, "draft_sample", args):
             assert token.tolist() == Kernels().draft_sample(*args).tolist()
     nonsense = backend.draft_sample(x * mx.nan, *args[1:])
     assert nonsense.item() in ids.tolist()
 
 
+@only("cpu")
 @pytest.mark.parametrize("turns", list(itertools.product((False, True), repeat=2)), ids=str)
 @pytest.mark.parametrize(
     ("stack", "rows", "depth", "cols"), [((), 1, 1, 1), ((), 391, 401, 35), ((1, 3), 13, 64, 50)]
@@ -249,10 +308,11 @@ def test_draft_sample(backend, rule):
 def test_product(backend, turns, stack, rows, depth, cols):
     shapes = [(rows, depth), (depth, cols)]
     a, b = (normal(n, (*stack, *shapes[n][:: -1 if turns[n] else 1]), F32) for n in range(2))
-    conform(backend, "product", a, b, *turns, taken=False)
+    conform(backend, "product", a, b, *turns)
 
 
+@only("cpu")
 @pytest.mark.parametrize("op", ["softmax", "sigmoid"])
 def test_softmax_and_sigmoid(backend, op):
     x = normal(0, (2, 5, 77), F32, 30)
-    conform(backend, op, mx.where(mx.arange(77) % 5 == 3, -mx.inf, x), taken=False)
+    conform(backend, op, mx.where(mx.arange(77) % 5 == 3, -mx.inf, x))

@@ -6,25 +6,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 from emulator.calls import normal, weight
-from mlx_lm.models.cache import KVCache
 
 from mlx_mtp import MTPError
 from mlx_mtp.kernels.cpu import BuildError, CpuKernels, build
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
-
-
-@pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
-def test_a_row_has_the_same_bits_at_any_row_count_and_thread_count(dtype, bits, monkeypatch):
-    x, matrix = normal(0, (70, 192), dtype), weight(1, 203, 192, dtype, bits, 64)
-    whole = CpuKernels().matmul(x, matrix)
-    for rows in (1, 2, 3, 4, 7):
-        monkeypatch.setenv("MLX_MTP_THREADS", str(rows))
-        assert mx.array_equal(CpuKernels().matmul(x[-rows:], matrix), whole[-rows:])
 
 
 @pytest.mark.parametrize(("bits", "group"), [(4, 64), (4, 128), (8, 64), (8, 128)])
@@ -35,18 +23,6 @@ def test_rounding_the_inputs_to_integers_adds_little_to_the_results_own_rounding
     ours, exact = (CpuKernels().matmul(rows, matrix) for rows in (x, x.astype(mx.float32)))
     assert (mx.abs(ours - exact).max(axis=1) <= 2**-10 * mx.abs(exact).max(axis=1))[:4].all()
     assert mx.isnan(ours[4]).all()
-
-
-def test_attention_gives_a_row_the_same_bits_alone_as_among_others():
-    kernels, x = CpuKernels(), normal(0, (1, 21, 192), mx.float32)
-
-    def attend(cache, rows):
-        keys, values = rows[..., :64], rows[..., 64:128]
-        return kernels.attention(rows, keys, values, cache, 64, nn.RoPE(64), 0.125, "causal")
-
-    cache = KVCache()
-    alone = mx.concatenate([attend(cache, x[:, i : i + 1]) for i in range(21)], axis=1)
-    assert mx.array_equal(alone, attend(KVCache(), x))
 
 
 def test_more_threads_than_cores_and_several_callers(monkeypatch):

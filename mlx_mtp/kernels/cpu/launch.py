@@ -42,6 +42,18 @@ class CpuKernels(Backend):
             return ()
         return [(n,) for n in dict.fromkeys((self.threads, max(1, self.threads // 2), 1))]
 
+    def choose(self, case: Case) -> Launch | None:
+        """The decision for one token holds at every count, where only the threads may differ.
+
+        Stock MLX sums in another order, so if it took some counts, a token's bits would depend on
+        its batch.
+        """
+        try:
+            return self.plan[case]
+        except KeyError:
+            single = self.decide(case._replace(tokens=1))
+            return self.plan.setdefault(case, single and (self.decide(case) or (self.threads,)))
+
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         shape = (x.dtype, x.shape[-1], norm.gain.dtype, norm.gain.shape)
         if not self.choose(Case("rms_norm", shape, 1)):

@@ -1,0 +1,126 @@
+"""On the CPU kernels a token has the same bits at any token count, whatever its neighbours."""
+
+import itertools
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from emulator import calls
+from emulator.calls import normal, weight
+from mlx_lm.models.cache import KVCache
+
+from mlx_mtp.kernels import DeltaRows, Kernels, Norm, SamplingParams, TailCache
+from mlx_mtp.kernels.cpu import CpuKernels
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
+
+F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+FORMATS = [
+    *((dtype, 0, 0) for dtype in (F32, F16, BF16)),
+    *((dtype, bits, 64) for dtype in (F32, F16, BF16) for bits in (4, 8)),
+    (BF16, 4, 32),
+    (BF16, 4, 128),
+]
+# Every size of tile, both sides of each limit in the kernels, and a long prefill chunk.
+CHUNKS = [*range(1, 18), 31, 33, 63, 65, 130, 1100]
+TOKENS = sum(CHUNKS)
+ATTENTION = 64, nn.RoPE(64), 0.125, "causal"
+
+
+def chunks(sizes=CHUNKS):
+    ends = itertools.accumulate(sizes, initial=0)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def assert_chunks_match_whole(run, x):
+    parts = [run(x[:, chunk]) for chunk in chunks()]
+    assert mx.array_equal(mx.concatenate(parts, axis=1), run(x))
+
+
+@pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
+def test_linear_layers(dtype, bits, group):
+    kernels, x = CpuKernels(), normal(0, (1, TOKENS, 384), dtype)
+    gate, up = (weight(seed, 75, 384, dtype, bits, group) for seed in (1, 2))
+    biased, norm = up._replace(bias=normal(3, (75,), dtype)), Norm(normal(4, (384,), dtype), 1e-5)
+    assert_chunks_match_whole(lambda x: kernels.linear(x, [biased], norm, x[..., :75])[0], x)
+    assert_chunks_match_whole(lambda x: kernels.swiglu(x, gate, up, norm), x)
+    assert_chunks_match_whole(lambda x: kernels.rms_norm(x, norm), x)
+
+
+@pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
+def test_threads_and_a_broken_neighbour_change_nothing(dtype, bits, group, monkeypatch):
+    x, matrix = normal(0, (7, 128), dtype), weight(1, 203, 128, dtype, bits, group)
+    expected = CpuKernels().matmul(x, matrix)[::2]
+    x[1], x[3], x[5] = mx.nan, mx.inf, 60000
+    for threads in "1", "3":
+        monkeypatch.setenv("MLX_MTP_THREADS", threads)
+        assert mx.array_equal(CpuKernels().matmul(x, matrix)[::2], expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_attention(dtype):
+    kernels, x = CpuKernels(), normal(0, (1, TOKENS, 320), dtype)
+
+    def attend(x, cache):
+        return kernels.attention(*mx.split(x, [192, 256], axis=2), cache, *ATTENTION)
+
+    cache, whole = KVCache(), attend(x, KVCache())
+    parts = [attend(x[:, chunk], cache) for chunk in chunks()]
+    assert mx.array_equal(mx.concatenate(parts, axis=1), whole)
+    cache.trim(5)
+    tail = TailCache(cache)
+    for token in range(TOKENS - 5, TOKENS):
+        assert mx.array_equal(attend(x[:, token, None], tail), whole[:, token, None])
+
+
+@pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
+def test_fused_sublayers_match_their_parts(dtype, bits, group):
+    kernels, x = CpuKernels(), normal(0, (1, 90, 128), dtype)
+    shapes = (128, 128), (64, 128), (64, 128), (128, 128), (256, 128), (256, 128), (128, 256)
+    weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
+    norm = Norm(normal(9, (128,), dtype), 1e-5)
+
+    def layer(interface, x, cache):
+        x = interface.add_attention(kernels, x, norm, weights[:4], cache, *ATTENTION)
+        return interface.add_feed_forward(kernels, x, norm, *weights[4:])
+
+    # The reference's sublayers call the backend's parts one by one.
+    cache, expected = KVCache(), layer(Kernels, x, KVCache())
+    found = [layer(CpuKernels, x[:, chunk], cache) for chunk in chunks([1, 4, 16, 24] * 2)]
+    assert mx.array_equal(mx.concatenate(found, axis=1), expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("deferred", [False, True])
+def test_gated_delta(dtype, deferred):
+    kernels = CpuKernels()
+    state, _, _, queries, rows, _ = calls.gated_delta(dtype, TOKENS, (1, 2, 64, 8), None, True).args
+    expected, last = kernels.gated_delta(state, None, 0, queries, rows, True)
+    past, kept = None, 0
+    for chunk in chunks():
+        part = DeltaRows(*(x[:, chunk] for x in rows))
+        commit = not deferred or chunk.stop == TOKENS
+        out, state = kernels.gated_delta(state, past, kept, queries[:, chunk], part, commit)
+        assert mx.array_equal(out, expected[:, chunk])
+        past, kept = (None, 0) if commit else (part, chunk.stop - chunk.start)
+    assert mx.array_equal(state, last)
+
+
+@pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(0.8, top_p=0.9, top_k=20)])
+def test_sampling(params):
+    kernels, logits = CpuKernels(), normal(0, (40, 1003), BF16, 3)
+    whole = kernels.sample(logits, params, range(40))
+    for chunk in chunks([1, 2, 4, 33]):
+        part = kernels.sample(logits[chunk], params, range(40)[chunk])
+        assert all(mx.array_equal(a, b[chunk]) for a, b in zip(part, whole, strict=True))
+
+
+@pytest.mark.parametrize("wins_alone", [False, True])
+def test_the_first_use_check_cannot_split_the_token_counts(wins_alone):
+    kernels, x, matrix = CpuKernels(), normal(0, (9, 256), F32), weight(1, 40, 256, F32, 0, 0)
+    kernels.decide = lambda case: (1,) if (case.tokens == 1) == wins_alone else None
+    ours, stock = CpuKernels().matmul(x, matrix), Kernels().matmul(x, matrix)
+    assert not mx.array_equal(ours, stock)
+    expected = ours if wins_alone else stock
+    assert mx.array_equal(kernels.matmul(x, matrix), expected)
