@@ -7,7 +7,7 @@ from mlx_lm.models.cache import KVCache
 
 
 class Weight(NamedTuple):
-    """A linear layer's `(outputs, inputs)` matrix: plain, or in MLX's affine quantisation."""
+    """A linear layer's `(outputs, inputs)` matrix: plain, or in one of MLX's quantisations."""
 
     matrix: mx.array
     bias: mx.array | None = None
@@ -15,6 +15,7 @@ class Weight(NamedTuple):
     biases: mx.array | None = None
     bits: int = 0  # 0 when not quantised
     group_size: int = 0
+    mode: str = "affine"  # the other modes, such as mxfp4, have no `biases`
 
     def rows(self, outputs: mx.array | slice) -> "Weight":
         """The layer that computes only these outputs."""

@@ -44,10 +44,10 @@ class Kernels:
 
     def matmul(self, x: mx.array, weight: Weight) -> mx.array:
         """`linear` for one weight with nothing folded in."""
-        matrix, bias, scales, biases, bits, group_size = weight
+        matrix, bias, scales, biases, bits, group_size, mode = weight
         if scales is None:
             return x @ matrix.T if bias is None else mx.addmm(bias, x, matrix.T)
-        y = mx.quantized_matmul(x, matrix, scales, biases, group_size=group_size, bits=bits)
+        y = mx.quantized_matmul(x, matrix, scales, biases, True, group_size, bits, mode)
         return y if bias is None else y + bias
 
     def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:

@@ -34,9 +34,9 @@ class _PartialLinear:
     """Each rank holds some of the inputs' columns, so the result is a sum over the ranks."""
 
     def __call__(self: nn.Module, x: mx.array) -> mx.array:
-        weight = None if self.training else _weight(self, "scales" in self)
-        if weight is None:
+        if self.training:
             return super().__call__(x)  # type: ignore[misc]
+        weight = _weight(self, "scales" in self)
         part = self.kernels.matmul(x, weight._replace(bias=None))
         y = mx.distributed.all_sum(part, group=self.group)
         return y if weight.bias is None else y + weight.bias
@@ -99,18 +99,16 @@ def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type])
 
 
 def weight_of(layer: nn.Module) -> Weight | None:
-    """None for a layer that does more than one product, such as LoRA's, or in another format."""
+    """None for a layer that does more than one product, such as LoRA's."""
     quantised = _IS_QUANTISED.get(type(layer))
     return None if quantised is None else _weight(layer, quantised)
 
 
-def _weight(layer: nn.Module, quantised: bool) -> Weight | None:
+def _weight(layer: nn.Module, quantised: bool) -> Weight:
     if not quantised:
         return Weight(layer["weight"], layer.get("bias"))
-    if layer.mode == "affine":
-        arrays = layer["weight"], layer.get("bias"), layer["scales"], layer["biases"]
-        return Weight(*arrays, layer.bits, layer.group_size)
-    return None
+    arrays = layer["weight"], layer.get("bias"), layer["scales"], layer.get("biases")
+    return Weight(*arrays, layer.bits, layer.group_size, layer.mode)
 
 
 def norm_of(layer: nn.Module) -> Norm:

@@ -103,7 +103,7 @@ def _matches(tokens: list[int], columns: dict[int, int], steps: int) -> np.ndarr
 def _output_rows(target: Target, ids: mx.array) -> mx.array:
     weight = weight_of(target.output_layer)
     assert weight is not None
-    matrix, _, scales, biases, bits, group_size = weight.rows(ids)
+    matrix, _, scales, biases, bits, group_size, mode = weight.rows(ids)
     if scales is not None:
-        matrix = mx.dequantize(matrix, scales, biases, group_size, bits)
+        matrix = mx.dequantize(matrix, scales, biases, group_size, bits, mode)
     return matrix.astype(mx.float32)

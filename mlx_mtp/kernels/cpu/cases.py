@@ -20,7 +20,7 @@ def product_case(
     op: str, dtype: mx.Dtype, rows: int, width: int, norm: Norm | None, weights: Sequence[Weight]
 ) -> Case:
     shape: list[Any] = [dtype, width, norm is not None and (norm.gain.dtype, norm.gain.shape)]
-    for matrix, _, scales, _, bits, group_size in weights:
+    for matrix, _, scales, _, bits, group_size, _ in weights:
         shape.append(
             ((matrix if scales is None else scales).dtype, bits, group_size, *matrix.shape)
         )

@@ -17,7 +17,7 @@ GROUP_SIZES = (32, 64, 128)
 
 
 def shape(x: mx.array, weight: Weight) -> tuple[Any, ...]:
-    matrix, _, scales, biases, bits, group_size = weight
+    matrix, _, scales, biases, bits, group_size, _ = weight
     if scales is None:
         same = matrix.dtype == x.dtype
     else:
