@@ -42,9 +42,14 @@ class Attachment:
 def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
     """Put the model on the kernels."""
     family = FAMILIES.get(type(model))
-    install(model, kernels, {**EXPERTS, **(family.subclasses if family else {})})
+    put_on_kernels(model, kernels, family)
     model.mtp = Attachment(kernels, context_size, family)
     return model.mtp
+
+
+def put_on_kernels(module: nn.Module, kernels: Kernels, family: Family | None) -> None:
+    """Route the layers of a model, or of its head, through the kernels."""
+    install(module, kernels, {**EXPERTS, **(family.subclasses if family else {})})
 
 
 def can_take_head(model: nn.Module) -> bool:
@@ -72,7 +77,7 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
         if ids.ndim != 1 or not ids.size or ids.min() < 0 or ids.max() >= text.args.vocab_size:
             raise stored.misfit("it drafts tokens outside this model's vocabulary")
         output = trimmed_output(target.output_layer, ids, quantise=hasattr(head.fc, "bits"))
-    install(head, target.kernels, {**EXPERTS, **family.subclasses})
+    put_on_kernels(head, target.kernels, family)
     # One at a time and held by nothing else, each stored tensor is freed once it is converted.
     stored.tensors.clear()
     for parameter in dict(tree_flatten(head.parameters())).values():

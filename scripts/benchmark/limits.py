@@ -25,7 +25,7 @@ from mlx_mtp.bench.stand_in import random_like
 from mlx_mtp.kernels import select_kernels
 from mlx_mtp.loading.tuning import pass_timer
 from mlx_mtp.models import Head, Target
-from tests import tiny
+from tests.support import tiny
 
 from .paired import Folders, interleave, load, report
 

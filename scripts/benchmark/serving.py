@@ -27,7 +27,7 @@ import psutil
 
 from mlx_mtp import load, machine, stream_generate
 from mlx_mtp.cli.options import DEFAULT_MODEL
-from tests import tiny
+from tests.support import tiny
 
 from .paired import interleave, report
 

@@ -1,0 +1,149 @@
+"""The launches of a pass at published shapes, and the host's time to build its graph.
+
+Our passes have every kernel on. A count is not a speed: on a GPU, timing decides which stay on.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+
+from mlx_mtp.kernels import Kernels, SamplingParams, TailCache
+from mlx_mtp.kernels.backend import Case, Launch
+from mlx_mtp.kernels.metal import MetalKernels
+from mlx_mtp.models import Target, attach, weight_of
+from mlx_mtp.models.head import new_head, quantise_head
+from mlx_mtp.models.target import put_on_kernels
+
+from . import graphs, shapes
+
+CONTEXT = 16  # tokens in the caches at the start
+BUILDS = 10  # timed in each round
+BASELINE, VERIFY = "mlx-lm, 1 token", "4 tokens"
+
+Step = Callable[[], Any]
+# Each line of the table: what builds its graph, and the module that has its weights.
+Steps = dict[str, tuple[Step, nn.Module]]
+
+
+class Cost(NamedTuple):
+    launches: int
+    seconds: float
+
+
+class StockMatmuls(MetalKernels):
+    """As where stock's matmuls win, or the weights are in a format that only they take."""
+
+    def launches(self, case: Case) -> tuple[Launch, ...]:
+        return () if case.op in ("matmul", "swiglu", "experts") else tuple(super().launches(case))
+
+
+def mlx_lm_pass(model: nn.Module) -> Step:
+    cache, token = make_prompt_cache(model), mx.array([[0]])
+    model(mx.array([[0] * CONTEXT]), cache)
+    return lambda: model(token, cache)
+
+
+def our_pass(target: Target, count: int) -> Step:
+    """Each pass of several tokens has half of them rejected."""
+    caches = target.fresh_caches()
+
+    def run(tokens: mx.array, drafted: bool) -> mx.array:
+        caches.begin(len(tokens), drafted)
+        logits, _ = target(tokens, caches)
+        caches.keep(len(tokens) // 2 if drafted else len(tokens))
+        return logits
+
+    run(mx.array([0] * CONTEXT), False)
+    return partial(run, mx.array([0] * count), count > 1)
+
+
+def draft_step(target: Target, head: nn.Module, params: SamplingParams) -> Step:
+    """A step after a cycle's first, which attends to the head's cache and to earlier drafts."""
+    cache, token = KVCache(), mx.array([0])
+    state = target.embed(token)
+    head(state, state, cache)
+    tail, output = TailCache(cache), weight_of(target.output_layer)
+
+    def run() -> mx.array:
+        hidden = head(target.embed(token), state, tail)
+        return target.kernels.draft_sample(hidden[0], output, params, 0, None)
+
+    return run
+
+
+def steps_of(stock: nn.Module, kernels: Kernels, fewer: Kernels) -> Steps:
+    ours, without_matmuls = deepcopy(stock), deepcopy(stock)
+    family = attach(ours, kernels, None).family
+    attach(without_matmuls, fewer, None)
+    target = Target(ours)
+    steps = {
+        BASELINE: (mlx_lm_pass(stock), stock),
+        "1 token (depth 0)": (our_pass(target, 1), ours),
+        VERIFY: (our_pass(target, 4), ours),
+        "4 tokens, stock matmuls": (our_pass(Target(without_matmuls), 4), without_matmuls),
+    }
+    if family and family.head_layer:
+        head = new_head(family, family.text_model(ours).args)
+        head.set_dtype(target.dtype)
+        quantise_head(head)
+        put_on_kernels(head, target.kernels, family)
+        for label, params in (
+            ("draft step", SamplingParams(1.0)),
+            ("draft step, top-k 20 and top-p", SamplingParams(1.0, top_p=0.95, top_k=20)),
+        ):
+            steps[label] = draft_step(target, head, params), head
+    return steps
+
+
+def measure(name: str, rounds: int) -> dict[str, Cost]:
+    model = shapes.build(name)
+    for step, _ in steps_of(model, Kernels(), Kernels()).values():
+        step()  # which traces the compiled functions
+    return graphs.as_on_metal(
+        lambda: costs_of(steps_of(model, MetalKernels(), StockMatmuls()), rounds)
+    )
+
+
+def costs_of(steps: Steps, rounds: int) -> dict[str, Cost]:
+    """The builds take turns, and each line's quickest counts, since noise only adds time."""
+    counts = {
+        label: graphs.launches(step, module.parameters()).total()
+        for label, (step, module) in steps.items()
+    }
+    seconds: dict[str, list[float]] = {label: [] for label in steps}
+    for _ in range(rounds * BUILDS):
+        for label, (step, _) in steps.items():
+            began = time.thread_time()
+            graph = step()
+            seconds[label].append(time.thread_time() - began)
+            del graph
+    return {label: Cost(counts[label], min(seconds[label], default=0.0)) for label in steps}
+
+
+def print_table(rounds: int) -> None:
+    print("\n| model | graph | launches | against mlx-lm | build, ms | against mlx-lm |")
+    print("|---|---|---|---|---|---|")
+    for name in shapes.SHAPES:
+        costs = measure(name, rounds)
+        base = costs[BASELINE]
+        for label, (count, seconds) in costs.items():
+            print(
+                f"| {name} | {label} | {count:,} | {count / base.launches:.2f}x "
+                f"| {1000 * seconds:.1f} | {seconds / base.seconds:.2f}x |",
+                flush=True,
+            )
+
+
+def print_json() -> None:
+    counts = {}
+    for name in ("27B", "35B-A3B"):
+        costs = measure(name, 0)
+        counts[name] = {"mlx_lm": costs[BASELINE].launches, "ours": costs[VERIFY].launches}
+    print(json.dumps(counts))
