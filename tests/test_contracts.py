@@ -65,7 +65,7 @@ def test_layers_on_our_caches_equal_their_parents_on_stock_ones(loaded, stock):
         ):
             mask = None if getattr(layer, "is_linear", False) or count == 1 else "causal"
             assert_close(layer(x, mask, ours.layers[index]), parent(x, mask, theirs[index]))
-        ours.keep(count)
+        ours.commit(count)
 
 
 def test_the_trunk_returns_the_state_after_the_last_norm(stock):

@@ -47,7 +47,7 @@ def _draft_timer(target: Target) -> Callable[[], float]:
         # A pass each time, since a drafter may read the model's caches.
         caches.begin(1, provisional=False)
         logits, hidden = target(mx.zeros(1, mx.uint32), caches)
-        caches.keep(1)
+        caches.commit(1)
         pick = next(sampler.pick(logits, None))
         mx.eval(hidden, pick.token)
         began = time.perf_counter()

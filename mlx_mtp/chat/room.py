@@ -6,12 +6,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..cache import arrays_of
 from ..engine import Options
 from ..engine.reuse import snapshot_limit
 from ..errors import MTPError
 from ..files import readable_size
 from ..loading.memory import usable_bytes
-from ..models import Target, arrays_of
+from ..models import Target
 
 USABLE_SHARE = 0.9
 ACTIVATIONS = 32  # arrays of the model's width that a layer holds at once, its MLP's included
@@ -40,7 +41,7 @@ class Room:
         caches = target.fresh_caches()
         caches.begin(1, provisional=False)
         logits, _ = target(mx.zeros(1, mx.uint32), caches)  # never run: the shapes are enough
-        caches.keep(1)
+        caches.commit(1)
         rows = [sum(map(_row_bytes, arrays_of([cache]))) for cache in caches.cuttable_rows()]
         self._row, self._head_row = sum(rows), max(rows, default=0)
         self._bits = 8 * logits.itemsize

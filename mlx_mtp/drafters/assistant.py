@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..models import Assistant, Caches, DraftOutput, Target, weight_of
+from ..cache import Caches
+from ..models import Assistant, DraftOutput, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
 

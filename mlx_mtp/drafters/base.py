@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..models import Caches, DraftOutput, Target
+from ..cache import Caches
+from ..models import DraftOutput, Target
 from ..sampling import Pick, Sampler
 
 

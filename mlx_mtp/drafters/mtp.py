@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
+from ..cache import Caches, HeadCache
 from ..checkpoints import COPY_ROWS
 from ..kernels import SamplingParams, TailCache
-from ..models import Caches, DraftOutput, Head, HeadCache, Target, weight_of
+from ..models import DraftOutput, Head, Target, weight_of
 from ..sampling import Pick, Sampler
 from .base import MtpDrafter
 from .copying import Copier

@@ -5,9 +5,10 @@ import time
 
 import mlx.core as mx
 
+from ..cache import Caches
 from ..drafters import Drafter, MtpDrafter, NgramDrafter, mtp_drafter
 from ..errors import MTPError
-from ..models import Caches, Target
+from ..models import Target
 from ..sampling import Pick, Sampler
 from .controller import PLAIN, Choice, Controller, Memory
 from .options import Options

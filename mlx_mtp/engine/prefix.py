@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..models import HeadCache, arrays_of, detached, first_rows
+from ..cache import HeadCache, arrays_of, detached, first_rows
 
 
 @dataclass(frozen=True, eq=False)

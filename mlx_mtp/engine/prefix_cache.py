@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..cache import arrays_of
 from ..errors import require_number
-from ..models import arrays_of
 from .prefix import Prefix
 
 MAX_PREFIXES = 64  # each is compared with every prompt

@@ -5,7 +5,8 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from ..models import Caches, HeadCache, Target, arrays_of, detached, first_rows
+from ..cache import Caches, HeadCache, arrays_of, detached, first_rows
+from ..models import Target
 from .options import Options
 from .prefix import Prefix, Snapshot, thinned
 

@@ -9,8 +9,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from ..cache import Caches
 from ..errors import MTPError, first_line
-from ..models import Caches, Target
+from ..models import Target
 from ..sampling import Pick
 from .options import MAX_DEPTH, Options
 from .reuse import Reuse
@@ -145,7 +146,7 @@ class Sequence:
         return logits, self._hidden
 
     def _end_pass(self) -> None:
-        self.caches.keep(self._kept)
+        self.caches.commit(self._kept)
         if kept := self._kept:
             self._ended, self._kept = (self._ended[0] + kept, self._hidden, kept), 0
             self._quantise_if_due()

@@ -1,5 +1,7 @@
 """What the kernel operations take, besides plain arrays."""
 
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -71,6 +73,30 @@ class TailCache(KVCache):
     def __init__(self, prefix: Any) -> None:
         super().__init__()
         self.prefix = prefix
+
+
+class PackedCache:
+    """One layer's caches for a pass whose input holds the tokens of several requests, end to end.
+
+    Linear layers take that input whole. Whatever reads a cache runs on each request's own part.
+    """
+
+    __slots__ = ("caches", "lengths")
+
+    def __init__(self, caches: Sequence[Any], lengths: Sequence[int]) -> None:
+        self.caches, self.lengths = caches, lengths
+
+    def make_mask(self, _: int, **options: Any) -> list[Any]:
+        """A mask for each request. mlx-lm's models ask for it, and hand it to the layer unread."""
+        return [
+            cache.make_mask(length, **options) if hasattr(cache, "make_mask") else None
+            for cache, length in zip(self.caches, self.lengths, strict=True)
+        ]
+
+    def split(self, *arrays: mx.array) -> Iterator[tuple[Any, ...]]:
+        """For each request, its part of each `(1, tokens, ...)` array, and then its cache."""
+        starts = list(accumulate(self.lengths[:-1]))
+        return zip(*(mx.split(x, starts, axis=1) for x in arrays), self.caches, strict=True)
 
 
 def next_position(cache: Any) -> Any:

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.models import activations, gated_delta
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from .operands import DeltaRows, Norm, SamplingParams, TailCache, Weight, next_position
+from .operands import DeltaRows, Norm, PackedCache, SamplingParams, TailCache, Weight, next_position
 from .sampling import filtered, gumbel
 
 Rope = Callable[..., mx.array]
@@ -63,12 +63,21 @@ class Kernels:
         head_size: int,
         rope: Rope,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Any,
     ) -> mx.array:
         """Turn queries and keys, append to mlx-lm's `cache` (if any), and attend over all of it.
 
         The inputs and the result are `(batch, rows, heads * head_size)`.
+        With a `PackedCache`, `mask` is a list of each request's.
         """
+        if type(cache) is PackedCache:
+            assert isinstance(mask, list)
+            parts = zip(cache.split(queries, keys, values), mask, strict=True)
+            outputs = [
+                self.attention(q, k, v, own, head_size, rope, scale, own_mask)
+                for (q, k, v, own), own_mask in parts
+            ]
+            return mx.concatenate(outputs, axis=1)
         batch, rows = queries.shape[:2]
         queries, keys, values = (
             x.reshape(batch, rows, -1, head_size).transpose(0, 2, 1, 3)

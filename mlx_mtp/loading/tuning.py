@@ -87,14 +87,14 @@ def pass_timer(target: Target, context: int = 0) -> Callable[[int], float]:
     if context:
         caches.begin(context, provisional=False)
         target(tokens[:context], caches)
-        caches.keep(context)
+        caches.commit(context)
         caches.evaluate()
 
     def seconds(rows: int) -> float:
         began = time.perf_counter()
         caches.begin(rows, provisional=rows > 1)
         mx.eval(target(tokens[:rows], caches)[0])
-        caches.keep(0)
+        caches.commit(0)
         return time.perf_counter() - began
 
     return seconds

@@ -6,9 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
+from ..cache import Caches
 from ..checkpoints import StoredHead
 from ..errors import first_line
-from .caches import Caches
 from .fitting import Tensors, cast, fill
 
 SharedRows = dict[str, tuple[mx.array, mx.array]]  # keys and values, by layer type

@@ -19,6 +19,8 @@ class Family:
     gated_delta: bool = False
     # Whether the sliding layers can run on a `WindowCache`.
     windows: bool = False
+    # Whether the layers take a `PackedCache`, so that one pass serves several requests.
+    packs: bool = False
     # What the text model does to its output matrix's product.
     final_logits: Callable[[nn.Module, mx.array], mx.array] = lambda _, logits: logits
     # Prefixes of the `Head`'s parameters, and what the checkpoints have in their place.

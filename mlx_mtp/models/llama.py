@@ -29,4 +29,5 @@ LLAMA = Family(
     text_model=lambda model: model,
     head_layer=llama.TransformerBlock,
     subclasses={llama.TransformerBlock: TransformerBlock},
+    packs=True,
 )

@@ -7,8 +7,8 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 from mlx_lm.models.gated_delta import compute_g, normalize_qk
 
-from ..kernels import DeltaRows
-from .delta_cache import DeltaCache
+from ..cache import DeltaCache
+from ..kernels import DeltaRows, PackedCache
 from .family import Family
 from .layers import add_feed_forward, add_projection, project
 
@@ -17,7 +17,7 @@ class HybridLayer(nn.Module):
     """Goes before mlx-lm's decoder layer among a subclass's bases."""
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if isinstance(cache, DeltaCache):
+        if self.is_linear and isinstance(cache, DeltaCache | PackedCache):
             x = self._add_gated_delta(x, self["linear_attn"], cache)
         elif self.is_linear or self.training:
             return super().__call__(x, mask, cache)
@@ -37,8 +37,29 @@ class HybridLayer(nn.Module):
         )
         return add_projection(self.kernels, x, attn["o_proj"], out * mx.sigmoid(gate.flatten(-2)))
 
-    def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: DeltaCache) -> mx.array:
+    def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
         mixed, gate, beta, decay = self._delta_inputs(x, net)
+        if type(cache) is PackedCache:
+            outputs = [
+                self._gated_delta(net, *part) for part in cache.split(mixed, gate, beta, decay)
+            ]
+            out = mx.concatenate(outputs, axis=1)
+        else:
+            out = self._gated_delta(net, mixed, gate, beta, decay, cache)
+        if getattr(net, "sharding_group", None) is not None:
+            return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
+        return add_projection(self.kernels, x, net["out_proj"], out)
+
+    def _gated_delta(
+        self,
+        net: nn.Module,
+        mixed: mx.array,
+        gate: mx.array,
+        beta: mx.array,
+        decay: mx.array,
+        cache: DeltaCache,
+    ) -> mx.array:
+        """All that lies between the projections, for one request."""
         mixed = nn.silu(net["conv1d"](cache.extend_window(mixed, net.conv_kernel_size - 1)))
         queries, keys, values = mx.split(mixed, [net.key_dim, 2 * net.key_dim], axis=-1)
         queries, keys = (mx.unflatten(t, -1, (-1, net.head_k_dim)) for t in (queries, keys))
@@ -46,10 +67,7 @@ class HybridLayer(nn.Module):
         queries, keys = normalize_qk(queries, keys, inv_scale=net.head_k_dim**-0.5, eps=1e-6)
         decay = compute_g(net["A_log"], decay, net["dt_bias"])
         out = cache.run(queries, DeltaRows(keys, values, decay, mx.sigmoid(beta)))
-        out = net["norm"](out, gate).flatten(-2)
-        if getattr(net, "sharding_group", None) is not None:
-            return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
-        return add_projection(self.kernels, x, net["out_proj"], out)
+        return net["norm"](out, gate).flatten(-2)
 
     def _delta_inputs(self, x: mx.array, net: nn.Module) -> list[mx.array]:
         layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]
@@ -64,6 +82,7 @@ QWEN3_5 = Family(
     head_layer=lambda args: qwen3_5.DecoderLayer(args, args.full_attention_interval - 1),
     subclasses={qwen3_5.DecoderLayer: DecoderLayer},
     gated_delta=True,
+    packs=True,
     # One cut-off for all would be wrong both ways: the official means run from -0.7 to 1.9.
     unshifted_below={
         "pre_fc_norm_embedding.weight": 0.0,

@@ -1,7 +1,9 @@
 """The target: one view of any mlx-lm model, for the loop and the drafters."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,11 +11,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.base import gather_last_axis
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
+from ..cache import Caches, DeltaCache, WindowCache
 from ..checkpoints import StoredHead
-from ..kernels import Kernels
+from ..kernels import Kernels, PackedCache
 from .assistant import Assistant, build_assistant
-from .caches import Caches
-from .delta_cache import DeltaCache
 from .experts import EXPERTS
 from .families import FAMILIES
 from .family import Family
@@ -21,7 +22,24 @@ from .head import Head, build_head, quantise_head
 from .layers import install
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
-from .window_cache import WindowCache
+from .taps import FINAL, tapped
+
+Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
+
+
+class Segment(NamedTuple):
+    """One request's part of a pass."""
+
+    tokens: mx.array  # [tokens]
+    caches: Caches
+    needs_logits: bool = True
+
+
+class Forward(NamedTuple):
+    """What a pass gives one request."""
+
+    logits: mx.array | None  # [tokens, vocabulary]
+    hidden: Hidden
 
 
 @dataclass
@@ -129,6 +147,71 @@ class Target:
             return self.model(tokens[None], cache=caches.layers).squeeze(0), None
         hidden = self.states(tokens[None], caches.layers)
         return self.final_logits(hidden.squeeze(0)), hidden
+
+    @property
+    def packs(self) -> bool:
+        """Whether one pass can serve several requests."""
+        return self._family is not None and self._family.packs and not self.model.training
+
+    def forward(
+        self, segments: Sequence[Segment], layers: Collection[int] = (), submit_every: int = 0
+    ) -> list[Forward]:
+        """One pass over the weights for all `segments`, or one for each if the model cannot pack.
+
+        The results are lazy, and have the hidden states of `layers`. With `submit_every`, the
+        device starts on the pass while its graph is still being built, so many layers at a time.
+        """
+        if self._family is None:
+            return [Forward(self(tokens, caches)[0], {}) for tokens, caches, _ in segments]
+        if len(segments) == 1:
+            [(tokens, caches, needs_logits)] = segments
+            final, hidden = self._decode(tokens, caches.layers, layers, submit_every)
+            return [Forward(self.final_logits(final.squeeze(0)) if needs_logits else None, hidden)]
+        if not self.packs:
+            return [self.forward([segment], layers, submit_every)[0] for segment in segments]
+
+        lengths = [len(segment.tokens) for segment in segments]
+        by_layer = zip(*(segment.caches.layers for segment in segments), strict=True)
+        packed = [PackedCache(own, lengths) for own in by_layer]
+        tokens = mx.concatenate([segment.tokens for segment in segments])
+        final, hidden = self._decode(tokens, packed, layers, submit_every)
+        starts = list(accumulate(lengths[:-1]))
+        parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
+        return [
+            Forward(logits, {layer: states[index] for layer, states in parts.items()})
+            for index, logits in enumerate(self._logits_where_needed(final.squeeze(0), segments))
+        ]
+
+    def _decode(
+        self, tokens: mx.array, caches: list[Any], layers: Collection[int], submit_every: int
+    ) -> tuple[mx.array, Hidden]:
+        decoder, hidden = self._text.model, Hidden()
+        submits = (
+            range(submit_every - 1, len(decoder.layers) - 1, submit_every) if submit_every else ()
+        )
+
+        def listener(layer: int, states: mx.array) -> None:
+            if layer in layers:
+                hidden[layer] = states
+            if layer in submits:
+                mx.async_eval(states)
+
+        if taps := {*layers, *submits} - {FINAL}:
+            decoder = tapped(decoder, taps, listener)
+        listener(FINAL, final := decoder(tokens[None], cache=caches))
+        return final, hidden
+
+    def _logits_where_needed(
+        self, final: mx.array, segments: Sequence[Segment]
+    ) -> list[mx.array | None]:
+        lengths = [len(segment.tokens) for segment in segments if segment.needs_logits]
+        if not lengths:
+            return [None] * len(segments)
+        if len(lengths) < len(segments):
+            needed = [s.needs_logits for s in segments for _ in range(len(s.tokens))]
+            final = final[mx.array([index for index, wanted in enumerate(needed) if wanted])]
+        parts = iter(mx.split(self.final_logits(final), list(accumulate(lengths[:-1]))))
+        return [next(parts) if segment.needs_logits else None for segment in segments]
 
     def states(self, tokens: mx.array, caches: list[Any]) -> mx.array:
         """What the output layer is given, for a batch of rows of tokens."""

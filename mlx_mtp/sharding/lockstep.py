@@ -12,11 +12,12 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from ..cache import Caches
 from ..engine import Drafting, Options, Sequence, decode
 from ..engine.controller import PLAIN, Choice
 from ..engine.options import DRAFTERS
 from ..errors import MTPError
-from ..models import Caches, Target
+from ..models import Target
 from ..sampling import Pick, Sampler, Settings
 from .ranks import Ranks
 from .watchdog import watchdog

@@ -12,8 +12,9 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from scripted import held_bytes, run, run_mlx_lm, stream, text
 
 from mlx_mtp import MTPError, PrefixCache, load
+from mlx_mtp.cache import Caches
 from mlx_mtp.engine.reuse import MAX_SNAPSHOTS
-from mlx_mtp.models import Caches, Target
+from mlx_mtp.models import Target
 
 SYSTEM, QUESTION = text(0, 40), text(1, 20)
 

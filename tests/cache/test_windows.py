@@ -11,9 +11,9 @@ from tiny import PROMPT
 from tiny_families import WINDOW
 
 from mlx_mtp import MTPError
+from mlx_mtp.cache import WindowCache
 from mlx_mtp.drafters import AssistantDrafter
 from mlx_mtp.engine.controller import PLAIN, Controller
-from mlx_mtp.models.window_cache import WindowCache
 
 
 @pytest.fixture(autouse=True)

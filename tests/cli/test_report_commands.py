@@ -14,11 +14,10 @@ from scripted import run_mlx_lm
 
 from mlx_mtp.bench import doctor, stand_in
 from mlx_mtp.bench.same_text import differences, verdict
+from mlx_mtp.cache import DeltaCache, rollback
 from mlx_mtp.kernels import select_kernels
 from mlx_mtp.kernels.backend import Backend
 from mlx_mtp.kernels.tuning.trial import Trial
-from mlx_mtp.models import caches
-from mlx_mtp.models.delta_cache import DeltaCache
 
 
 @pytest.fixture
@@ -41,11 +40,11 @@ def test_verify_finds_the_text_identical(folder):
 
 
 def test_verify_catches_a_broken_rollback(llama_folder, qwen_folder, monkeypatch):
-    keep = DeltaCache.keep
+    keep = DeltaCache.commit
     with monkeypatch.context() as patch:
-        patch.setattr(caches._Trim, "keep", lambda self, count: None)
+        patch.setattr(rollback._Trim, "commit", lambda self, count: None)
         attention = mlx_mtp("verify", "--model", llama_folder)
-    monkeypatch.setattr(DeltaCache, "keep", lambda self, count: keep(self, count and self._rows))
+    monkeypatch.setattr(DeltaCache, "commit", lambda self, count: keep(self, count and self._rows))
     recurrent = mlx_mtp("verify", "--model", qwen_folder)
     for result in (attention, recurrent):
         assert result.status == 1

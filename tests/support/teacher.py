@@ -46,7 +46,7 @@ def draft_logits(model, text, anchor):
     if split:
         caches.begin(split, provisional=False)
         drafter.prefill(target(mx.array(text[:split]), caches)[1], text[1 : split + 1])
-        caches.keep(split)
+        caches.commit(split)
     rows = [*text[split : anchor + 1], 7, 8]
     caches.begin(len(rows), provisional=True)
     picks = [Pick(mx.array([token], mx.uint32), None) for token in text[split + 1 : anchor + 2]]

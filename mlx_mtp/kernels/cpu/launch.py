@@ -12,14 +12,15 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
 from ..backend import Backend, Case, Launch, token_bucket
-from ..operands import DeltaRows, Norm, SamplingParams, TailCache, Weight
+from ..operands import DeltaRows, Norm, PackedCache, SamplingParams, TailCache, Weight
 from ..reference import Rope
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
 from .cases import TAKES, attention_case, product_case
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
-MAX_JOINED_ROWS = 16
+MAX_JOINED_ROWS = 32
+MAX_JOINED_REQUESTS = 11  # an operation has 64 inputs, and each request takes four
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
 
 
@@ -142,28 +143,42 @@ class CpuKernels(Backend):
         head_size: int,
         rope: Rope,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Any,
     ) -> mx.array:
-        (batch, rows, width), dtype, chosen = x.shape, x.dtype, self.plan.get
+        (batch, tokens, width), dtype, chosen = x.shape, x.dtype, self.plan.get
         *sizes, last = (len(weight.matrix) for weight in weights)
-        case = attention_case(dtype, rows, (head_size, *sizes), cache, rope, mask)
-        launch = chosen(product_case("linear", dtype, batch * rows, width, norm, weights[:3]))
-        second = product_case("linear", dtype, batch * rows, sizes[0], None, weights[3:])
-        fits = rows <= MAX_JOINED_ROWS and last == width
-        if not (fits and launch and case and chosen(case) and chosen(second)):
+        requests = [(cache, tokens, mask)]
+        if type(cache) is PackedCache:
+            requests = [*zip(cache.caches, cache.lengths, mask, strict=True)]
+        launch = chosen(product_case("linear", dtype, batch * tokens, width, norm, weights[:3]))
+        joined = (
+            launch
+            and tokens <= MAX_JOINED_ROWS
+            and len(requests) <= MAX_JOINED_REQUESTS
+            and last == width
+            and chosen(product_case("linear", dtype, batch * tokens, sizes[0], None, weights[3:]))
+            and all(
+                (case := attention_case(dtype, length, (head_size, *sizes), own, rope, own_mask))
+                and chosen(case)
+                for own, length, own_mask in requests
+            )
+        )
+        if not (launch and joined):
             return super().add_attention(x, norm, weights, cache, head_size, rope, scale, mask)
 
-        shape = (batch, sizes[1] // head_size, rows, head_size)
-        extra, args = _advance(cache, shape, dtype, rope, scale)
-        inputs = [cache.keys, cache.values, *extra, x, norm.gain, None, *_slots(weights)]
-        cache.keys, cache.values, y = self._call(
-            self._kernel["add_attention"],
-            *launch,
-            inputs,
-            ((x.shape, dtype),),
-            (norm.eps, *args),
-            2,
-        )
+        buffers: list[mx.array] = []
+        prefixes, args = [], [norm.eps]
+        for own, length, _ in requests:
+            shape = (batch, sizes[1] // head_size, length, head_size)
+            (periods, *prefix), own_args = _advance(own, shape, dtype, rope, scale)
+            buffers += own.keys, own.values
+            prefixes += prefix
+            args += length, *own_args
+        inputs = [*buffers, *prefixes, periods, x, norm.gain, None, *_slots(weights)]
+        kernel, outputs = self._kernel["add_attention"], ((x.shape, dtype),)
+        *buffers, y = self._call(kernel, *launch, inputs, outputs, args, len(buffers))
+        for index, (own, _, _) in enumerate(requests):
+            own.keys, own.values = buffers[2 * index : 2 * index + 2]
         return y
 
     def add_feed_forward(

@@ -29,23 +29,32 @@ KERNEL add_feed_forward(const Call& call) {
   add_projection(call, x, call.in + 10, hidden, call.out[0]);
 }
 
-// In: the key and value buffers to update, periods?, a prefix's keys? and values?, those of `linear`
-// for the query, key and value weights, and the output weight. Arguments: eps, then `attention`'s.
+// The requests' tokens lie end to end in x. The projections take them all, and each request attends alone.
+// In: each request's key and value buffers to update, each one's prefix keys? and values?, periods?,
+// those of `linear` for the query, key and value weights, and the output weight.
+// Arguments: eps, then for each request its query length and `attention`'s nine.
 KERNEL add_attention(const Call& call) {
   thread_local Scratch scratch[4];
-  const Tensor *buffers = call.out, &periods = call.in[2], *projecting = call.in + 5, &x = projecting[0];
+  const int requests = call.outputs / 2;
+  const Tensor &periods = call.in[4 * requests], *projecting = &periods + 1, &x = projecting[0];
   Tensor qkv[3];
   for (int i = 0; i < 3; i++) qkv[i] = like(x, projecting[3 + 4 * i].rows, scratch[i]);
   linear({projecting, qkv, 3, call.args, call.threads});
 
-  const double *args = call.args + 1, batch = args[4], held = args[6] - x.rows / batch;
-  const double turned[] = {args[0], args[1], args[2], args[3], batch, held}, plain[] = {0, 0, 1, 1, batch, held};
-  const Tensor keys[] = {{}, qkv[1], periods}, values[] = {{}, qkv[2], {}};
-  append({keys, buffers, 1, turned, 1});
-  append({values, buffers + 1, 1, plain, 1});
-
   const Tensor attended = like(x, qkv[0].cols, scratch[3]);
-  const Tensor in[] = {qkv[0], periods, call.in[3], call.in[4], buffers[0], buffers[1]};
-  attention({in, &attended, 1, args, call.threads});
-  add_projection(call, x, projecting + 15, attended, call.out[2]);
+  for (int64_t request = 0, first = 0; request < requests; request++) {
+    const double *args = call.args + 2 + 10 * request, length = args[-1], batch = args[4], held = args[6] - length;
+    const int64_t rows = batch * length;
+    const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
+    const Tensor *buffers = call.out + 2 * request, *prefix = call.in + 2 * (requests + request);
+    const double turned[] = {args[0], args[1], args[2], args[3], batch, held}, plain[] = {0, 0, 1, 1, batch, held};
+    const Tensor keys[] = {{}, own(qkv[1]), periods}, values[] = {{}, own(qkv[2]), {}};
+    append({keys, buffers, 1, turned, 1});
+    append({values, buffers + 1, 1, plain, 1});
+
+    const Tensor in[] = {own(qkv[0]), periods, prefix[0], prefix[1], buffers[0], buffers[1]}, out = own(attended);
+    attention({in, &out, 1, args, call.threads});
+    first += rows;
+  }
+  add_projection(call, x, projecting + 15, attended, call.out[2 * requests]);
 }

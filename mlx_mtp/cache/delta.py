@@ -55,7 +55,7 @@ class DeltaCache:
         del self._inputs
         return out
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         """End the pass with its first `count` rows."""
         window, state, past, _ = self._now
         if count == 0:

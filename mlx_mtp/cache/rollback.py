@@ -15,8 +15,8 @@ from mlx_lm.models.cache import (
 )
 
 from .copies import HeadCache, detached, is_cuttable
-from .delta_cache import DeltaCache
-from .window_cache import WindowCache
+from .delta import DeltaCache
+from .window import WindowCache
 
 _STAND_INS = DeltaCache, WindowCache
 
@@ -24,7 +24,7 @@ _STAND_INS = DeltaCache, WindowCache
 class _Rollback(Protocol):
     def begin(self, rows: int, provisional: bool) -> None: ...
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         """End the pass, if one is open. A count of 0 also undoes one that an error cut short."""
 
 
@@ -37,7 +37,7 @@ class _Trim:
     def begin(self, rows: int, provisional: bool) -> None:
         self.start = self.cache.offset
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         self.cache.trim(max(0, self.cache.offset - self.start - count))
         self.start = self.cache.offset
 
@@ -56,7 +56,7 @@ class _Window:
         self.start = self.cache.offset
         self.before = self.cache.state if rows > 1 else None
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         cache, extra = self.cache, self.cache.offset - self.start - count
         if self.before and count == 0:
             cache.state = self.before
@@ -78,7 +78,7 @@ class _Snapshot:
         fields = vars(self.cache).items()
         self.before = {name: list(v) if isinstance(v, list) else v for name, v in fields}
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         if count == 0:
             vars(self.cache).update(self.before)
         self.begin(0, False)
@@ -150,9 +150,9 @@ class Caches:
         for rollback in self._rollbacks:
             rollback.begin(rows, provisional)
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         for rollback in self._rollbacks:
-            rollback.keep(count)
+            rollback.commit(count)
 
     def rows(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
         """A layer's keys and values at these positions, whatever a pass has put after them."""
