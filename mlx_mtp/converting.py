@@ -2,20 +2,23 @@
 
 import logging
 import os
+import shlex
+import shutil
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import mlx.core as mx
 import mlx.nn as nn
-from huggingface_hub import metadata_load, metadata_save
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import utils
 from mlx_lm.convert import MODEL_CONVERSION_DTYPES, mixed_quant_predicate_builder
 
-from .checkpoints import StoredHead, read_layout, repo_of, write_head
+from .checkpoints import StoredHead, locate, read_layout, repo_of, write_head
+from .checkpoints.lineage import CARD
 from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
@@ -26,11 +29,13 @@ from .models import FAMILIES, attach
 log = logging.getLogger("mlx_mtp")
 
 _QUANTISATION_KEYS = ("quantization", "quantization_config")
+_INHERITED_KEYS = ("license", "extra_gated", "base_model")
+_LICENCES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to do to the trunk, in the words of mlx-lm's flags."""
+    """What to do to the model, in the words of mlx-lm's flags."""
 
     quantize: bool = False
     q_group_size: int | None = None
@@ -79,6 +84,8 @@ def convert(
     if os.path.lexists(destination):
         raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
     folder = model_folder(name, revision, trust_remote_code)
+    locate(name, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
+    card = _inherited_card(folder)
     stored = _fitting_head(folder, head, trust_remote_code)
     model, config = load_trunk(folder, trust_remote_code=trust_remote_code)
     tokenizer = load_tokenizer(folder, config, None, trust_remote_code)
@@ -92,9 +99,10 @@ def convert(
             utils.save(partial, folder, model, tokenizer, config)
             if stored:
                 write_head(partial / "mtp.safetensors", stored, config)
-            if repo := repo_of(folder):
-                card = partial / "README.md"
-                metadata_save(card, (metadata_load(card) or {}) | {"base_model": repo})
+            if card:
+                hub.metadata_save(partial / CARD, (hub.metadata_load(partial / CARD) or {}) | card)
+            for file in _licence_files(folder):
+                shutil.copyfile(file, partial / file.name)
     except (OSError, RuntimeError) as error:  # MLX raises the latter when it cannot write
         raise MTPError(
             f"cannot write {destination} ({first_line(error)}); "
@@ -102,14 +110,43 @@ def convert(
         ) from None
 
 
-def upload(folder: Path, repo: str) -> None:
+def upload(folder: Path, repo: str, public: bool = False) -> None:
+    """Upload a converted model. Unless `public` is given, only to a private repo."""
+    if "license" not in (hub.metadata_load(folder / CARD) or {}) and not _licence_files(folder):
+        log.warning("warning: the source names no licence, so %s will have none", repo)
     try:
-        utils.upload_to_hub(str(folder), repo)
+        repo = hub.create_repo(repo, private=not public, exist_ok=True).repo_id
+        is_open = not public and not hub.model_info(repo).private
+        if not is_open:
+            hub.upload_folder(repo_id=repo, folder_path=folder)
     except Exception as error:  # the Hub's HTTP client raises kinds of its own
+        command = shlex.join(["hf", "upload", repo, str(folder), *["--private"] * (not public)])
         raise MTPError(
             f"{folder} is written, but its upload failed ({first_line(error)}); "
-            f"run 'hf auth login', then 'hf upload {repo} {folder}'"
+            f"run 'hf auth login', then: {command}"
         ) from None
+    if is_open:
+        raise MTPError(
+            f"{folder} is written but not uploaded, since {repo} is public; "
+            f"to publish it there, run: {shlex.join(['hf', 'upload', repo, str(folder)])}"
+        )
+
+
+def _inherited_card(source: Path) -> dict[str, Any]:
+    """The source's licence and terms of access, which bind a conversion too, and its lineage."""
+    try:
+        card = (hub.metadata_load(source / CARD) if (source / CARD).is_file() else None) or {}
+    except Exception as error:  # YAML has errors of its own
+        raise MTPError(
+            f"the licence in {source / CARD} cannot be read ({first_line(error)}); "
+            "mend the file's front matter, and save it as UTF-8"
+        ) from None
+    inherited = {key: card[key] for key in card if str(key).startswith(_INHERITED_KEYS)}
+    return inherited | ({"base_model": repo} if (repo := repo_of(source)) else {})
+
+
+def _licence_files(folder: Path) -> list[Path]:
+    return [file for pattern in _LICENCES for file in folder.glob(pattern) if file.is_file()]
 
 
 def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> StoredHead | None:

@@ -3,7 +3,7 @@
 from .config import context_size, is_head_only
 from .folder import Folder, check_model_folder, head_tensors_in_shards
 from .head_file import COPY_ROWS
-from .heads import StoredHead, check_made_for, read_layout, write_head
+from .heads import StoredHead, check_made_for, local_files, read_layout, write_head
 from .hub import downloaded, local_path, locate, model_files, repo_of
 from .layouts import Checkpoint, Layout
 from .named import named_head, read_head
@@ -25,6 +25,7 @@ __all__ = [
     "downloaded",
     "head_tensors_in_shards",
     "is_head_only",
+    "local_files",
     "local_path",
     "locate",
     "model_files",

@@ -48,6 +48,13 @@ def read_layout(layout: Layout) -> StoredHead:
     return StoredHead(layout.source, tensors, draft_vocab, local.facts.shifted, local.facts.config)
 
 
+def local_files(layout: Layout) -> list[Path]:
+    """The files that hold a head. One on the Hub is fetched into our cache first."""
+    local = layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
+    assert isinstance(local.checkpoint, Folder)
+    return [local.checkpoint.path / file for file in sorted(local.headers)]
+
+
 def write_head(path: Path, head: StoredHead, model_config: Config, **metadata: str) -> None:
     tensors = head.tensors | ({} if head.draft_vocab is None else {"draft_vocab": head.draft_vocab})
     version = COPYING_VERSION if COPY_ROWS in tensors else BASIC_VERSION

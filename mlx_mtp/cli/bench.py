@@ -7,7 +7,7 @@ import click
 
 from ..bench import require_sweep
 from .options import DEFAULT_MODEL
-from .sweeping import given, output_options, require_no_failures, show, sweep_options
+from .sweeping import given, output_options, require_complete, show, sweep_options
 
 
 @click.command()
@@ -26,5 +26,5 @@ def bench(matrix: Path | None, out: Path, plot: Path | None, **flags: Any) -> No
     from ..bench.sweep.matrix_file import EXAMPLE, read_matrix
 
     results = bench(read_matrix(matrix or EXAMPLE, DEFAULT_MODEL, given(flags)), out)
-    show(str(results), results, out, plot)
-    require_no_failures(results)
+    show(str(results), results, plot)
+    require_complete(results)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from . import options
-from .sweeping import given, output_options, require_no_failures, show, sweep_options
+from .sweeping import given, output_options, require_complete, show, sweep_options
 
 
 @click.command()
@@ -29,5 +29,5 @@ def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
         own = {f"{at}. {shorten(text, 40)}": text for at, text in enumerate(prompt, 1)}
         flags["prompts"] = [*flags.get("prompts", "").replace(",", " ").split(), own]
     results = compare(**flags)
-    show(str(results), results, flags["out"], plot)
-    require_no_failures(results)
+    show(str(results), results, plot)
+    require_complete(results)

@@ -16,4 +16,4 @@ def report(files: tuple[Path, ...], out: Path, plot: Path | None) -> None:
 
     results = read_results(*files)
     results.save(out)
-    show(results.by_chip(), results, out, plot)
+    show(results.by_chip(), results, plot)

@@ -21,7 +21,7 @@ sweep_options = together(
         "--prompts", metavar="LIST", help="Tasks or single prompts, such as code,prose-1."
     ),
     click.option("--runs", type=int, help="Repeats of each prompt."),
-    click.option("--tokens", type=int, help="Tokens that each run writes."),
+    click.option("--tokens", type=int, help="The most tokens in a reply."),
     click.option("--threads", type=int, help="CPU threads, for every engine."),
 )
 
@@ -57,13 +57,15 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def show(text: str, results: "Results", out: Path, plot: Path | None) -> None:
+def show(text: str, results: "Results", plot: Path | None) -> None:
     click.echo(text)
     if plot:
         results.plot("speed", plot)
-    click.echo(f"\nThe report is in {out / 'report.md'} and {out / 'report.html'}", err=True)
+    click.echo(f"\nThe report is in {' and '.join(map(str, results.saved_as))}", err=True)
 
 
-def require_no_failures(results: "Results") -> None:
+def require_complete(results: "Results") -> None:
+    if results.interrupted:
+        raise KeyboardInterrupt
     if failed := sum(bool(row.error) for row in results):
         raise MTPError(f"{failed} of {len(results)} runs failed; mend the causes above, and rerun")

@@ -1,12 +1,15 @@
 """The answers on disk: a file per batch, read a row at a time, so that memory does not grow."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from ..errors import MTPError, first_line
 from ..files import atomic_path
 from .answering import Step
 
@@ -40,7 +43,8 @@ class Answers:
         return sorted(self._folder.glob("answers-*.safetensors"))
 
     def next_file(self) -> Path:
-        return self._folder / f"answers-{len(self.files):06}.safetensors"
+        names = (self._folder / f"answers-{number:06}.safetensors" for number in count())
+        return next(file for file in names if not file.exists())
 
     def places(self) -> Iterator[Place]:
         for file in self.files:
@@ -64,8 +68,23 @@ def write_batch(file: Path, steps: Sequence[Step]) -> None:
     tensors = {f"states.{index}": row for index, row in enumerate(states)}
     tensors["tokens"] = mx.array([step.tokens for step in steps], mx.uint32).T
     tensors["likeliest"] = mx.array([step.likeliest for step in steps]).T
-    with atomic_path(file) as partial:
-        mx.save_safetensors(str(partial), tensors)
+    save_arrays(file, tensors)
+
+
+def save_arrays(file: Path, arrays: dict[str, mx.array]) -> None:
+    mx.eval(arrays)
+    with writing(file), atomic_path(file) as partial:
+        mx.save_safetensors(str(partial), arrays)
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # MLX raises the latter when it cannot write
+        raise MTPError(
+            f"cannot write {file} ({first_line(error)}); make room, and run this again to resume"
+        ) from None
 
 
 def _lazily(file: Path) -> dict[str, mx.array]:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import StoredHead, write_head
+from ..checkpoints import Folder, StoredHead, write_head
 from ..errors import MTPError
-from ..files import atomic_folder, atomic_path
+from ..files import atomic_folder, atomic_path, remove_abandoned
+from .answers import writing
 
 FORMAT_VERSION = 1
 HEAD, RECORD, CARD = "mtp.safetensors", "training.json", "README.md"
@@ -26,12 +28,20 @@ IDENTITY = (
 
 
 def check_free(out: Path, overwrite: bool) -> None:
+    remove_abandoned(out)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not (out / RECORD).is_file():
+    if not _holds_record(out):
         raise MTPError(f"{out} exists, and holds no trained head; give --out another name")
     if not overwrite:
         raise MTPError(f"{out} holds a head; give --out another name, or add --overwrite")
+
+
+def _holds_record(out: Path) -> bool:
+    """Other programs write a training.json too."""
+    with suppress(MTPError):
+        return "mlx_mtp" in Folder(out).json(RECORD)
+    return False
 
 
 def write_folder(
@@ -43,16 +53,14 @@ def write_folder(
     def write(folder: Path) -> None:
         identity = json.dumps({key: config[key] for key in IDENTITY if key in config})
         facts = {"base_model": model, "base_config": identity, "training": json.dumps(record)}
-        write_head(folder / HEAD, head, config, **facts)
         for name, text in ((RECORD, json.dumps(record, indent=2)), (CARD, _card(model, record))):
             with atomic_path(folder / name) as partial:
                 partial.write_text(text + "\n", encoding="utf-8")
+        # Last, so that a folder in which a run was killed is known by its record as ours.
+        write_head(folder / HEAD, head, config, **facts)
 
-    if out.exists():
-        write(out)
-    else:
-        with atomic_folder(out) as folder:
-            write(folder)
+    with writing(out), nullcontext(out) if out.exists() else atomic_folder(out) as folder:
+        write(folder)
 
 
 def _card(model: str, record: dict[str, Any]) -> str:

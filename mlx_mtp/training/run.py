@@ -11,9 +11,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..checkpoints import StoredHead, check_made_for, named_head, read_layout
+from ..checkpoints import Layout, check_made_for, local_files, named_head, read_layout
 from ..errors import MTPError, require_number
+from ..files import fingerprint, weights_fingerprint
 from ..loading.load import load, why_unsupported
+from ..loading.target import model_folder
 from ..machine import chip
 from ..models import Target, attach_head, can_take_head
 from . import prompts
@@ -49,8 +51,9 @@ def train(
     deque(prompts.read_prompts(recipe.data), maxlen=0)  # a bad line is found before the long work
 
     with workspace(out, recipe) as work:
+        folder = model_folder(recipe.model, None, trust_remote_code)
         model, tokenizer, config = load(
-            recipe.model,
+            folder,
             adapter_path=recipe.adapter_path,
             return_config=True,
             trust_remote_code=trust_remote_code,
@@ -62,7 +65,15 @@ def train(
         model.mtp.head = model.mtp.draft_output = None
         target = Target(model)
         mx.random.seed(recipe.seed % 2**64)
-        head = student(target, _start(recipe, config))
+        start = _start(recipe, config)
+        work.require_same(
+            model=weights_fingerprint(folder),
+            adapter_path=weights_fingerprint(Path(recipe.adapter_path))
+            if recipe.adapter_path
+            else "",
+            head=fingerprint(local_files(start)) if start else "",
+        )
+        head = student(target, read_layout(start) if start else None)
         mx.eval(head.parameters())
 
         if (saved := work.saved_arrays()) is None:
@@ -87,14 +98,14 @@ def train(
     log.info("Speed-up over plain decoding, measured on %s: %s", chip(), gain)
 
 
-def _start(recipe: Recipe, config: dict[str, Any]) -> StoredHead | None:
+def _start(recipe: Recipe, config: dict[str, Any]) -> Layout | None:
     if recipe.head is None:
         return None
     layout = named_head(recipe.head)
     check_made_for(layout, config)
     if layout.facts.config:
         raise MTPError(f"{recipe.head} is a Gemma assistant, which cannot train; leave out --head")
-    return read_layout(layout)
+    return layout
 
 
 def _draft_vocab(answers: Answers, vocab_size: int, size: int | None) -> mx.array:

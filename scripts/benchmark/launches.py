@@ -10,6 +10,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
+import click
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
@@ -147,3 +148,14 @@ def print_json() -> None:
         costs = measure(name, 0)
         counts[name] = {"mlx_lm": costs[BASELINE].launches, "ours": costs[VERIFY].launches}
     print(json.dumps(counts))
+
+
+@click.command()
+@click.option("--rounds", default=3, type=click.IntRange(1), help="Repeats of each timing.")
+@click.option("--json", "as_json", is_flag=True, help="Print only the counts.")
+def launches(rounds: int, as_json: bool) -> None:
+    """Count large models' graphs, as Metal would get them."""
+    if as_json:
+        print_json()
+    else:
+        print_table(rounds)

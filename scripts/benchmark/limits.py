@@ -22,12 +22,16 @@ import mlx_mtp
 from mlx_mtp.bench.engines.gguf_writer import gguf_for
 from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.stand_in import random_like
+from mlx_mtp.cli.options import DEFAULT_MODEL
 from mlx_mtp.kernels import select_kernels
 from mlx_mtp.loading.tuning import pass_timer
 from mlx_mtp.models import Head, Target
 from tests.support import tiny
 
-from .paired import Folders, interleave, load, report
+from .paired import begin_report, interleave, report
+from .weights import Weights, store_option
+
+Folders = dict[str, Path]
 
 # Llama 3.2 1B's
 BILLION = {
@@ -43,9 +47,18 @@ BILLION = {
 }
 
 
+def passes(folders: Folders, rounds: int) -> None:
+    for name, folder in folders.items():
+        seconds = pass_timer(Target(mlx_mtp.load(folder)[0]), context=128)
+        arms = {count: lambda _, count=count, f=seconds: 1000 * f(count) for count in (1, 4, 8)}
+        runs = interleave(arms, [None], 40 * rounds)
+        for count in (4, 8):
+            report(f"{name}, a pass over {count} tokens against 1", runs[count], runs[1], "ms")
+
+
 def bandwidth(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
-        model, tokenizer = load(mlx_mtp, folder)
+        model, tokenizer = mlx_mtp.load(folder)
         size = sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
         shares = np.array_split(np.ones(size // 4, np.int32), model.mtp.kernels.threads)
         ids = encode(tokenizer, PROMPTS["code"][0])
@@ -88,7 +101,7 @@ def host(folders: Folders, rounds: int) -> None:
         return call
 
     with tempfile.TemporaryDirectory() as work, patch.object(tiny, "VOCAB", 248_320):
-        loaded = load(mlx_mtp, tiny.write_llama(Path(work), vocab_size=248_320))
+        loaded = mlx_mtp.load(tiny.write_llama(Path(work), vocab_size=248_320))
     options = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "seed": 0}
     with (
         patch.object(Target, "__call__", timed(Target.__call__)),
@@ -124,13 +137,13 @@ def product(folders: Folders, rounds: int) -> None:
 
 
 def billion(folders: Folders, rounds: int) -> None:
-    """llama-bench scores only the last of its rows, which favours llama.cpp a little."""
+    """llama-bench scores only the last of its tokens, which favours llama.cpp a little."""
     if not (tool := shutil.which("llama-bench")):
         raise click.ClickException("put a native build's llama-bench on PATH")
     for name, extra in (("16-bit", {}), ("4-bit", {"quantization": {"group_size": 64, "bits": 4}})):
         with tempfile.TemporaryDirectory() as work, patch.dict("os.environ", MLX_MTP_CACHE=work):
             folder = _random_llama(Path(work), BILLION | extra)
-            gguf, model = gguf_for(folder, BILLION | extra, Path(tool)), mlx_mtp.load(folder)[0]
+            gguf, model = gguf_for(folder, [], Path(tool)), mlx_mtp.load(folder)[0]
             seconds, threads = pass_timer(Target(model)), model.mtp.kernels.threads
             command = [
                 tool,
@@ -150,7 +163,7 @@ def billion(folders: Folders, rounds: int) -> None:
                 "theirs": theirs,
             }
             runs = interleave(arms, [None], 3 * rounds)
-        measure = f"{name}, 4-row passes of a 1B model against llama.cpp"
+        measure = f"{name}, 4-token passes of a 1B model against llama.cpp"
         report(measure, runs["ours"], runs["theirs"], "a second")
 
 
@@ -163,3 +176,18 @@ def _random_llama(folder: Path, config: dict) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     tiny.write_tokenizer(folder)
     return folder
+
+
+PARTS = {"passes": passes, "bandwidth": bandwidth, "host": host, "product": product, "1b": billion}
+
+
+@click.command(help=__doc__, short_help="Time single passes, and the machine's limits.")
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--model", default=DEFAULT_MODEL, help="A 16-bit model, also run in 4 bits.")
+@click.option("--rounds", default=3, type=click.IntRange(1), help="Repeats of each part.")
+@store_option
+def limits(parts: tuple[str, ...], model: str, rounds: int, store: Path) -> None:
+    folders = {f"{bits}-bit": Weights(model, bits, store).mlx() for bits in (16, 4)}
+    begin_report()
+    for part in parts or PARTS:
+        PARTS[part](folders, rounds)

@@ -25,11 +25,11 @@ import click
 import openai
 import psutil
 
-from mlx_mtp import load, machine, stream_generate
+from mlx_mtp import load, stream_generate
 from mlx_mtp.cli.options import DEFAULT_MODEL
 from tests.support import tiny
 
-from .paired import interleave, report
+from .paired import begin_report, interleave, report
 
 WORDS = ["the", "red", "old", "ship", "stone", "river", "falls", "under", "seven", "quiet", "lamp"]
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
@@ -108,18 +108,19 @@ def first_token(bench: Bench) -> None:
 def streaming(bench: Bench) -> None:
     count, (model, tokenizer) = bench.size(128), bench.loaded
     prompt = tokenizer.apply_chat_template(STORY, add_generation_prompt=True)
-    endless = dict.fromkeys(tokenizer.eos_token_ids, -100.0)
-
-    def speed(times: list[float]) -> float:
-        return (count - 1) / (times[-1] - times[0])
 
     def http(_: None) -> float:
-        chunks = arrivals(bench.client, STORY, max_tokens=count, logit_bias=endless)
-        return speed([at for at, _ in chunks])
+        fields = {"max_tokens": count, "temperature": 0, "stream_options": {"include_usage": True}}
+        chunks = bench.client.chat.completions.create(
+            model="", messages=STORY, stream=True, **fields
+        )
+        (began, _), *_, (ended, last) = ((time.perf_counter(), chunk) for chunk in chunks)
+        return (last.usage.completion_tokens - 1) / (ended - began)
 
     def api(_: None) -> float:
-        responses = stream_generate(model, tokenizer, prompt, count, depth=2, logit_bias=endless)
-        return speed([time.perf_counter() for _ in responses])
+        responses = stream_generate(model, tokenizer, prompt, count, depth=2)
+        times = [time.perf_counter() for _ in responses]
+        return (len(times) - 1) / (times[-1] - times[0])
 
     speeds = interleave({"http": http, "api": api}, [None], 1 + 2 * bench.rounds)
     report("streaming, HTTP against Python", speeds["http"][1:], speeds["api"][1:], "tokens/s")
@@ -213,8 +214,7 @@ def main(parts: tuple[str, ...], rounds: int, scale: float) -> None:
     ):
         hybrid = tiny.write_qwen(Path(work), max_position_embeddings=32768)
         bench = Bench(client, hybrid, scale, rounds)
-        print(f"\n{machine.chip()}, {machine.system()}\n")
-        print("| measure | ratio (95% interval) | sides | pairs |\n|---|---|---|---|")
+        begin_report()
         for part in parts or PARTS:
             PARTS[part](bench)
 

@@ -92,6 +92,16 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch
 
 
 @needs_llama_cpp
+def test_every_engine_stops_at_the_models_end_token(llama_folder, tmp_path):
+    tokens = greedy(llama_folder, PROMPTS["short"][0])
+    length = next(at for at in range(2, 8) if tokens[at] not in tokens[:at]) + 1
+    model = tiny.write_llama(tmp_path / "model", eos_token_id=[tokens[length - 1], tiny.OTHER_END])
+    rows = compare(model, prompts="short", depths=2, runs=1, threads=1, progress=False)
+    assert {row.engine for row in rows} == {"mlx-lm", "mlx_mtp", "llama.cpp"}
+    assert all((row.tokens, row.first_tokens) == (length, tokens[:length]) for row in rows)
+
+
+@needs_llama_cpp
 def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -122,7 +132,8 @@ def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypat
         return measure(pool, cell)
 
     monkeypatch.setattr(runner, "_measured", watched)
-    assert mlx_mtp(*command, 2).status == 130
+    stopped = mlx_mtp(*command, 2)
+    assert stopped.status == 130 and "these are 6 of 12 runs" in stopped.err
     first = read_results(tmp_path / "results.csv")
     errors = {(row.preset, row.task): row.error for row in first if row.error}
     assert len(first) == 6 and len(errors) == 3 and "ctx-size" in errors["tight", "short"]
@@ -145,9 +156,88 @@ def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
     engine = LlamaEngine(find_build(None), model, ["--alias", "draft-mtp", "--threads", "1"])
     try:
         with pytest.raises(MTPError, match="no MTP drafts"):
-            engine.run(Job(tiny.PROMPT, 8, {"seed": 0}))
+            engine.run(Job(tiny.PROMPT, 8, [], {"seed": 0}))
     finally:
         engine.child.close()
+
+
+@pytest.fixture
+def scripted_runs(monkeypatch):
+    """No process is started. The list gets each job, and `replies` may say what is written."""
+
+    class Scripted:
+        def __init__(self, *_):
+            self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
+
+        def run(self, job):
+            script.jobs.append(job)
+            return Outcome(script.reply(job), 1, 1)
+
+    script = SimpleNamespace(jobs=[], reply=lambda job: [1] * job.max_tokens)
+    monkeypatch.setattr(arms, "MlxEngine", Scripted)
+    return script
+
+
+OURS_ONLY = {"engines": "mlx_mtp", "depths": 0, "prompts": "short", "progress": False}
+
+
+@pytest.mark.parametrize(
+    "reply, error, speed",
+    [([1, 1, tiny.END], "", 2), ([tiny.END], "ended at once", 0), ([tiny.END, 1], "wrote on", 0)],
+)
+def test_only_tokens_up_to_the_end_count(llama_folder, scripted_runs, reply, error, speed):
+    scripted_runs.reply = lambda job: reply if len(scripted_runs.jobs) == 2 else [1, 1]
+    first, _ = compare(llama_folder, runs=2, **OURS_ONLY)
+    assert error in first.error and first.decode_tps == speed
+
+
+def test_ctrl_c_keeps_the_finished_runs(llama_folder, scripted_runs):
+    def reply(job):
+        if len(scripted_runs.jobs) > 3:  # the first is the warm-up
+            raise KeyboardInterrupt
+        return [1, 1]
+
+    scripted_runs.reply = reply
+    rows = compare(llama_folder, runs=5, **OURS_ONLY)
+    assert rows.interrupted and [row.run for row in rows] == [1, 2]
+    with pytest.raises(KeyboardInterrupt):  # with nothing to keep
+        compare(llama_folder, **OURS_ONLY)
+
+
+@pytest.mark.parametrize("changed", ["head", "side file", "config", "environment"])
+def test_a_rerun_measures_what_has_changed(
+    llama_folder, tmp_path, scripted_runs, monkeypatch, changed
+):
+    model = shutil.copytree(llama_folder, tmp_path / "model")
+    head = shutil.copy(model / "mtp.safetensors", tmp_path / "head.safetensors")
+    (matrix := tmp_path / "matrix.yml").write_text("engines: mlx_mtp\ndepths: 2\nprompts: short")
+    named = ["--head", head] * (changed == "head")
+
+    def runs_made():
+        scripted_runs.jobs.clear()
+        assert mlx_mtp("bench", matrix, "--model", model, "--out", tmp_path, *named).status == 0
+        return len(scripted_runs.jobs[1:])
+
+    assert (runs_made(), runs_made()) == (3, 0)
+    if changed == "config":
+        tiny.write_llama(model, rope_theta=500.0)
+    elif changed == "environment":
+        monkeypatch.setenv("MLX_MAX_OPS_PER_BUFFER", "7")
+    else:
+        retrained = tiny.write_llama(tmp_path / "other", seed=1) / "mtp.safetensors"
+        shutil.copy(retrained, head if named else model)
+    assert runs_made() == 3
+
+
+def test_runs_past_the_end_token_are_kept_apart(llama_folder, tmp_path, scripted_runs):
+    stored = (ROOT / "tests/stored/fa1b3ce/results.csv").read_bytes()
+    (path := tmp_path / "results.csv").write_bytes(stored)
+    before = read_results(path)
+    new = compare(llama_folder, out=tmp_path, **OURS_ONLY)
+    both = read_results(path)
+    assert both[: len(before)] == before and len(both) == len(before) + len(new)
+    assert str(both).count("Verdict") == 2 and str(both).count("past the model's end token") == 1
+    assert both.by_chip().count("past the end token") == 1
 
 
 @pytest.mark.parametrize("runs, repeats", [(None, 1), (3, 3)])
@@ -193,7 +283,7 @@ input()"""
 
 
 def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", usage=""):
-    return Build(Path("llama-server"), usage, number, "abc", features, devices)
+    return Build(Path("/bin/sh"), usage, number, "abc", features, devices)
 
 
 @pytest.mark.parametrize(
@@ -213,34 +303,41 @@ def test_a_handicapped_build_is_named(device, changes, warning):
     assert [warning in note for note in notes] == [True] * bool(warning)
 
 
-def test_a_head_gets_mtp_under_the_builds_own_names():
-    new = build(usage="--spec-type none,draft-mtp --spec-draft-n-max N --spec-draft-p-min P")
-    found = settings(new, True, Preset(), [0, 6, "auto"])
+def test_a_head_gets_mtp_at_each_depth():
+    found = settings(build(), True, Preset(), [0, 6, "auto"])
     depths = (1, 2, 3, 4, 6, "3, n-grams")
     assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in depths)]
     assert found["MTP depth 3, n-grams"][1] == "ngram-simple,draft-mtp"
     assert found["MTP depth 6"][1::2] == ["draft-mtp", "6", "0"]
-    old = settings(build(usage="--spec-type [none|mtp] --draft-max N"), True, Preset(), [2])
-    assert " ".join(old["MTP depth 2"]) == "--spec-type mtp --draft-max 2 --draft-p-min 0"
+
+
+@pytest.mark.parametrize("number, usage", [(9000, "--port draft-mtp"), (1, "--port --draft-max")])
+def test_an_old_build_is_refused(tmp_path, number, usage):
+    (server := tmp_path / "llama-server").write_text(
+        f"#!/bin/sh\necho 'version: {number} (abc) {usage}'"
+    )
+    server.chmod(0o755)
+    with pytest.raises(MTPError, match=r"older than llama\.cpp b9222; update"):
+        find_build(tmp_path)
 
 
 def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
-    new = build(usage="draft-mtp --spec-draft-sampling --ctx-checkpoints")
+    new = build(usage="--spec-draft-sampling")
     assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
     found = settings(new, True, Preset(options={"temp": 1.0}), [2])
     assert ["probabilistic" in flags for flags in found.values()] == [False, True]
-    assert "--ctx-checkpoints 0" in " ".join(common_flags(new, Preset(), 64, None))
+    assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None))
 
 
 @pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod mtp", True)])
 def test_a_draft_model_is_a_head_only_under_mtp(kinds, is_head):
     preset = Preset(values={"spec-draft-model": "a.gguf", "spec-type": kinds.split()})
-    found = settings(build(usage="draft-mtp"), not is_head, preset, [2])
+    found = settings(build(), not is_head, preset, [2])
     assert ("a.gguf" in found["MTP depth 2"]) == is_head
 
 
 def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(arms, "find_build", lambda _: build(usage="ngram-simple"))
+    monkeypatch.setattr(arms, "find_build", lambda _: build())
     monkeypatch.delenv("MLX_MTP_THREADS", raising=False)
     monkeypatch.setattr(plan.device, "current", lambda: "cpu")
     monkeypatch.setattr(plan.machine, "cores", lambda: 8)
@@ -254,18 +351,18 @@ def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
     row = planned("token_embd.weight")
     assert "GGUF has no MTP head" in str(row.notes) and "the preset's mlock." in str(row.notes)
     assert row.threads == 4
-    assert "build has no MTP" in str(planned("blk.2.nextn.eh_proj.weight").notes)
+    assert "no MTP head" not in str(planned("blk.2.nextn.eh_proj.weight").notes)
     with pytest.raises(MTPError, match=r"widths are 128 and 64.*--model"):
         planned("token_embd.weight", 128)
 
 
-def test_a_first_token_counts_when_it_arrives_and_an_end_is_noticed(llama_folder, monkeypatch):
+def test_a_first_token_counts_when_it_arrives(llama_folder, monkeypatch):
     now = [0]
 
     def responses(ids, tokens, options):
         now[0] = 5
         options["prompt_progress_callback"](1, 1)
-        for token in (tiny.END, 1):
+        for token in (1, tiny.END):
             now[0] += 2
             yield SimpleNamespace(token=token)
 
@@ -273,7 +370,7 @@ def test_a_first_token_counts_when_it_arrives_and_an_end_is_noticed(llama_folder
     monkeypatch.setattr(engine, "_responses", responses)
     monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     outcome = Outcome(**engine.run([1], 2, {}))
-    assert (outcome.first_seconds, outcome.rest_seconds, outcome.ran_on) == (7, 4, True)
+    assert (outcome.first_seconds, outcome.rest_seconds) == (7, 4)
 
 
 def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
@@ -289,12 +386,11 @@ def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
         def run(self, job):
             if self.ended:
                 raise MTPError("it has ended")
-            return Outcome([1] * job.tokens, 1, 1, ran_on=True)
+            return Outcome([1] * job.max_tokens, 1, 1)
 
     monkeypatch.setattr(arms, "MlxEngine", Fragile)
     rows = compare(llama_folder, engines="mlx_mtp", depths=0, prompts="short", progress=False)
     assert [row.error for row in rows] == [""] * 3
-    assert "short-1 went on past its end token" in str(rows)
 
 
 def test_the_call_takes_a_device_as_the_command_does(llama_folder):
@@ -309,7 +405,7 @@ def test_a_key_left_blank_is_not_set(tmp_path):
 
 
 def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
-    body = request(Job([1], 9, {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}))
+    body = request(Job([1], 9, [], {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}))
     assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
 
 
@@ -353,6 +449,7 @@ def test_the_example_has_four_presets_and_every_task():
         ("depths: [0, 99]", "depth is 99", "0 to 15"),
         ("depht: 1", "unknown key 'depht'", "depths"),
         ("runs: 0", "runs is 0", "from 1"),
+        ("runs: 1\nRuns: 2", "key 'runs' twice", "keep one"),
         ("runs: [1]", "several values", "one"),
         ("engines: [vllm]", "no engine 'vllm'", "llama.cpp"),
         ("prompts: code-9", "no prompt 'code-9'", "code"),

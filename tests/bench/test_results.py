@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import resource
 from base64 import b64decode
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -118,7 +119,9 @@ def test_names_stay_text(tmp_path):
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     plots = [b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources]
     assert len(plots) == 5 and HOSTILE in "".join(ElementTree.fromstring(plots[1]).itertext())
-    prose = re.sub(r"(?m)^    .*|\\.", "", (tmp_path / "report.md").read_text())
+    prose = re.sub(
+        r"(?m)^    .*|\\.|^<!-- mlx_mtp \w+ -->", "", (tmp_path / "report.md").read_text()
+    )
     assert not re.search(r"[<$\[]", prose)
 
 
@@ -151,19 +154,47 @@ def test_a_spreadsheets_copy_reads_the_same_and_can_be_added_to(
     assert path.read_text().count("my\nnote") == len(rows)
 
 
-def test_a_kill_at_any_byte_loses_only_that_row(tmp_path):
-    first, torn, later = rows_of({"mlx_mtp auto": 50}, 3, prompt='é "quoted", text')
+def test_a_full_disk_leaves_no_row_cut_short(tmp_path):
+    first, lost, later = rows_of({"mlx_mtp auto": 50}, 3, prompt='é "quoted", text')
     size = written(path := tmp_path / "a.csv", [first]).stat().st_size
-    whole = written(path, [torn]).read_bytes()
-    for cut in range(size, len(whole) - 1):
-        path.write_bytes(whole[:cut])
-        assert read_rows(written(path, [later])) == [first, later]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with appending(path) as append:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + 40, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                append(lost)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        append(later)
+    assert read_rows(path) == [first, later]
+
+
+def test_a_file_that_is_not_utf8_is_left_as_it_is(tmp_path):
+    path = written(tmp_path / "a.csv", rows_of(SPEEDS, 1))
+    path.write_bytes(saved := (path.read_text("utf-8-sig") + "café\n").encode("cp1252"))
+    with pytest.raises(MTPError, match="line 6 is not UTF-8"):
+        written(path, [])
+    assert path.read_bytes() == saved
+
+
+def test_only_a_report_as_we_wrote_it_is_replaced(tmp_path):
+    path, out = written(tmp_path / "a.csv", rows_of({"mlx_mtp auto": 50}, 1)), tmp_path / "out"
+    out.mkdir()
+    (out / "report.md").write_text("My own report")
+    for _ in range(2):
+        assert "report-2.md" in mlx_mtp("report", path, "--out", out).err
+    edited = (out / "report-2.md").read_text().replace("Verdict", "My verdict")
+    (out / "report-2.md").write_text(edited)
+    assert "report-3.md" in mlx_mtp("report", path, "--out", out).err
+    assert (out / "report.md").read_text() == "My own report"
+    assert (out / "report-2.md").read_text() == edited
 
 
 @pytest.mark.parametrize(
     "old, new, cause, cure",
     [
-        (",v1", ",v2", "format v2", "update"),
+        (",v2", ",v3", "format v3", "update"),
+        ('"[[3, 4]]"', '"[[3, 4]]', "line 2 is not CSV", "quotes"),
         ("1234.50", '"1,234"', "line 2: prefill_tps is '1,234'", "thousands"),
         ("1234.50", "nan", "prefill_tps is 'nan'", "plain number"),
         ("1234.50", "", "neither speeds nor an error", "delete"),

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import families
+import huggingface_hub
 import mlx.core as mx
 import mlx_lm
 import pytest
@@ -72,14 +74,46 @@ def test_norms_are_never_guessed_at_afterwards(qwen_folder, tmp_path):
     assert load(tmp_path / "twice")[0].mtp.head.norm.weight.tolist() == [1.25] * tiny.WIDTH
 
 
-def test_a_hub_source_is_named_in_the_card_and_the_result_can_be_uploaded(
-    hub, tmp_path, monkeypatch
-):
-    uploads = []
-    monkeypatch.setattr(mlx_lm.utils, "upload_to_hub", lambda *given: uploads.append(given))
-    convert("some/llama", tmp_path / "out", "--upload-repo", "my/llama")
-    assert "base_model: some/llama" in (tmp_path / "out/README.md").read_text()
-    assert uploads == [(str(tmp_path / "out"), "my/llama")]
+@pytest.fixture
+def uploads(monkeypatch):
+    """Stands in for the Hub's writing calls: whether each repo is private, and what it was sent."""
+    state = SimpleNamespace(private={}, sent={})
+
+    def create_repo(repo, private, exist_ok):
+        state.private.setdefault(repo, private)
+        return SimpleNamespace(repo_id=repo)
+
+    client = SimpleNamespace(
+        create_repo=create_repo,
+        model_info=lambda repo: SimpleNamespace(private=state.private[repo]),
+        upload_folder=lambda repo_id, folder_path: state.sent.update({repo_id: folder_path}),
+        metadata_load=huggingface_hub.metadata_load,
+        metadata_save=huggingface_hub.metadata_save,
+    )
+    monkeypatch.setattr(converting, "hub", client)
+    return state
+
+
+def test_an_upload_is_private_and_keeps_the_licence(hub, uploads, llama_folder, tmp_path):
+    hub.repos["some/licensed"] = source = shutil.copytree(llama_folder, tmp_path / "source")
+    terms = {"license": "other", "license_name": "own", "extra_gated_prompt": "Agree first"}
+    huggingface_hub.metadata_save(source / "README.md", terms)
+    (source / "LICENSE.txt").write_text("The terms")
+    result = convert("some/licensed", out := tmp_path / "out", "--upload-repo", "my/llama")
+    assert result.status == 0 and "no licence" not in result.err
+    assert (uploads.private, uploads.sent) == ({"my/llama": True}, {"my/llama": out})
+    card = huggingface_hub.metadata_load(out / "README.md")
+    assert card.items() >= (terms | {"base_model": "some/licensed", "library_name": "mlx"}).items()
+    assert (out / "LICENSE.txt").read_text() == "The terms"
+
+
+def test_a_public_repo_gets_the_model_only_when_asked(uploads, llama_folder, tmp_path):
+    uploads.private["my/open"] = False
+    result = convert(llama_folder, tmp_path / "a", "--upload-repo", "my/open")
+    assert result.status == 1 and "my/open is public" in result.err and not uploads.sent
+    result = convert(llama_folder, tmp_path / "b", "--upload-repo", "my/new", "--public")
+    assert "names no licence" in result.err
+    assert not uploads.private["my/new"] and list(uploads.sent) == ["my/new"]
 
 
 def test_a_source_without_a_head(stripped, qwen_folder, tmp_path):

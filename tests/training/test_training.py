@@ -137,6 +137,41 @@ def test_an_interrupted_run_resumes_to_the_same_head(llama_folder, tmp_path, mon
     assert all(mx.allclose(whole[name], cut[name], atol=1e-6) for name in whole)
 
 
+@pytest.fixture
+def unfinished(llama_folder, tmp_path, monkeypatch):
+    """The arguments of a run that was stopped just before it wrote its head."""
+    model = shutil.copytree(llama_folder, tmp_path / "model")
+    (tmp_path / "asks.txt").write_text("".join(f"Question {n}?\n" for n in range(500)))
+    arguments = "train", "--model", model, "--out", tmp_path / "head", *SMALL
+    arguments += "--data", tmp_path / "asks.txt"
+    with monkeypatch.context() as stopping:
+        stopping.setattr(training_run, "write_folder", Mock(side_effect=KeyboardInterrupt))
+        assert command(*arguments).status == 130
+    return arguments
+
+
+def test_a_run_resumes_only_on_the_files_that_it_began_with(unfinished, tmp_path):
+    asks = (data := tmp_path / "asks.txt").read_text()
+    data.write_text(asks.replace("Question 1?", "Another?"))
+    command(*unfinished).assert_refused("--data names has changed", "afresh")
+    data.write_text(asks.replace("Question 499?", "Another?"))  # which was not reached
+    tiny.write_llama(tmp_path / "model", seed=1)
+    assert "--model names has changed" in command(*unfinished).err
+    tiny.write_llama(tmp_path / "model")
+    assert command(*unfinished).status == 0
+
+
+def test_a_cut_file_and_a_full_disk_are_named(unfinished, tmp_path, monkeypatch):
+    checkpoint = tmp_path / "head.partial/checkpoint.safetensors"
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
+    command(*unfinished).assert_refused("checkpoint.safetensors is cut off", "delete it")
+    checkpoint.unlink()
+    with monkeypatch.context() as full:
+        full.setattr(mx, "save_safetensors", Mock(side_effect=RuntimeError("Unable to write")))
+        assert "checkpoint.safetensors (Unable to write); make room" in command(*unfinished).err
+    assert command(*unfinished).status == 0 and record(tmp_path / "head")["updates"] == 3
+
+
 def test_a_killed_run_keeps_its_answers(llama_folder, tmp_path):
     code = (
         "from mlx_mtp.training import workspace; workspace.SAVE_EVERY = 0.05;"

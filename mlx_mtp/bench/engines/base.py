@@ -9,7 +9,8 @@ from .child import Child
 @dataclass(frozen=True)
 class Job:
     ids: list[int]
-    tokens: int  # exactly so many: end tokens do not end it
+    max_tokens: int
+    ends: list[int]  # the model's end tokens
     options: dict[str, Any]  # sampling and cache keywords of `stream_generate`
 
 
@@ -20,9 +21,10 @@ class Outcome:
     rest_seconds: float  # from when that token is known, which may be sooner, until the last
     drafted: int = 0
     accepted: int = 0
-    acceptance: list[tuple[int, int]] = field(default_factory=list)  # by position: kept, drafted
+    acceptance: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # by position: accepted, drafted
     mlx_peak_bytes: int = 0
-    ran_on: bool = False  # past an end token
 
 
 class Engine(Protocol):

@@ -26,7 +26,7 @@ class Child:
         self, command: Sequence[str | Path], env: Mapping[str, str], talks: bool = False
     ) -> None:
         self.command = shlex.join(map(str, command))
-        self._log = TemporaryFile("a+", errors="replace")  # noqa: SIM115 (closed by `close`)
+        self._log = TemporaryFile("a+", errors="backslashreplace")  # noqa: SIM115 (see `close`)
         try:
             # In a session of its own, so that Ctrl-C reaches only us.
             self.process = subprocess.Popen(

@@ -19,11 +19,15 @@ _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 @dataclass(frozen=True)
 class Gguf:
-    path: Path  # the first part, if it is split
+    parts: list[Path]  # one, unless it is split
     size: int  # of its tensors
     kind: str  # the type that holds most of them, such as Q4_K
     has_head: bool
     width: int | None  # of its embeddings
+
+    @property
+    def path(self) -> Path:
+        return self.parts[0]
 
 
 def read_gguf(path: Path) -> Gguf:
@@ -40,7 +44,7 @@ def read_gguf(path: Path) -> Gguf:
             "download it again, or update the gguf package if its types are new"
         ) from None
     width = next((int(t.shape[0]) for t in tensors if t.name == "token_embd.weight"), None)
-    return Gguf(parts[0], sizes.total(), kind, any(".nextn." in t.name for t in tensors), width)
+    return Gguf(parts, sizes.total(), kind, any(".nextn." in t.name for t in tensors), width)
 
 
 def find_gguf(name: str) -> Path:

@@ -1,26 +1,25 @@
 """Writes a Llama checkpoint as a GGUF of like size, for users who have none."""
 
-import hashlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.utils import load_model
 
+from ...checkpoints import Folder
 from ...errors import MTPError
-from ...files import atomic_path, cache_folder
+from ...files import atomic_path, cache_folder, weights_fingerprint
+from ...loading.target import load_trunk
 from .child import output_of
 
 log = logging.getLogger("mlx_mtp")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Q4_0 has the 4.5 bits a weight of MLX's default. The others are the nearest there are.
 QUANTS = {2: "Q2_K", 3: "Q3_K_S", 4: "Q4_0", 5: "Q5_0", 6: "Q6_K", 8: "Q8_0"}
 
@@ -30,21 +29,27 @@ def can_write(config: dict[str, Any]) -> bool:
     return config["model_type"] == "llama" and not any(map(config.get, unusual))
 
 
-def gguf_for(folder: Path, config: dict[str, Any], server: Path) -> Path:
-    """The checkpoint's GGUF in our cache, written if it is not there."""
-    files = sorted([folder / "config.json", *folder.glob("*.safetensors")])
-    state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    name = hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+def gguf_for(folder: Path, ends: Sequence[int], server: Path) -> Path:
+    """The checkpoint's GGUF in our cache, with as many bits a weight. It is written if need be."""
+    name = "-".join([weights_fingerprint(folder), *map(str, ends)])
     path = cache_folder() / "gguf" / f"v{FORMAT_VERSION}" / f"{name}.gguf"
     if not path.exists():
         log.info("Writing a GGUF of the model to %s (once)...", path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as partial, TemporaryDirectory(dir=path.parent) as work:
-            bits = config.get("quantization", {}).get("bits")
-            _write(folder, Path(work, "whole") if bits else partial)
-            if bits:
-                _quantize(server, Path(work, "whole"), partial, QUANTS[bits])
+        bits = Folder(folder).json("config.json").get("quantization", {}).get("bits")
+        write_gguf(folder, ends, path, QUANTS[bits] if bits else None, server)
     return path
+
+
+def write_gguf(
+    folder: Path, ends: Sequence[int], path: Path, quant: str | None, server: Path
+) -> None:
+    """`ends` are the model's end tokens. Without `quant`, the weights keep their width."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(path) as partial:
+        unquantised = partial.with_suffix(".whole") if quant else partial
+        _write(folder, ends, unquantised)
+        if quant:
+            _quantize(server, unquantised, partial, quant)
 
 
 def _quantize(server: Path, source: Path, path: Path, kind: str) -> None:
@@ -58,8 +63,8 @@ def _quantize(server: Path, source: Path, path: Path, kind: str) -> None:
         raise MTPError(f"llama-quantize failed ({last}); name a GGUF with --gguf")
 
 
-def _write(folder: Path, path: Path) -> None:
-    model = load_model(folder, lazy=True)[0]
+def _write(folder: Path, ends: Sequence[int], path: Path) -> None:
+    model = load_trunk(folder)[0]
     args, head_size = model.args, model.layers[0].self_attn.head_dim
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_context_length(args.max_position_embeddings or 2048)
@@ -73,10 +78,12 @@ def _write(folder: Path, path: Path) -> None:
     writer.add_rope_dimension_count(head_size)
     writer.add_layer_norm_rms_eps(args.rms_norm_eps)
     writer.add_rope_freq_base(args.rope_theta)
-    # It is only given ids, but the server needs a vocabulary. This kind needs no merges and has
-    # no end token, so llama.cpp writes on past one exactly as the MLX engines do.
+    # It is only given ids, but the server needs a vocabulary. This kind needs no merges.
     writer.add_tokenizer_model("rwkv")
     writer.add_token_list([f"<{token}>" for token in range(args.vocab_size)])
+    stops_at = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(stops_at, ends, strict=False):
+        add(token)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, args.num_hidden_layers)
     for name, array in _tensors(model):
         if name.split(".")[-2] in ("q_proj", "k_proj"):

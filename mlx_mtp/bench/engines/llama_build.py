@@ -2,20 +2,20 @@
 
 import re
 import shutil
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ...errors import MTPError
 from .child import output_of
+from .server import listening
 
 INSTALL = (
     "install it with 'brew install llama.cpp', or build github.com/ggml-org/llama.cpp "
     "and name its llama-server with --llama-server"
 )
-LOOPBACK = "127.0.0.1"
-FEW_ROW_METAL = 11476  # the build from which Metal has kernels for 2-16 rows
+OLDEST_BUILD = 9222  # older ones spell the flags for speculation otherwise
+SMALL_BATCH_METAL = 11476  # the build from which Metal has kernels for 2-16 tokens
 # A build from a source archive or a shallow clone counts only the commits that it has.
 FIRST_REAL_NUMBER = 1000
 _VECTORS = re.compile(r"\b(AVX\w*|NEON|SVE|VSX|VXE|RISCV_V|LSX) = 1")
@@ -35,6 +35,12 @@ class Build:
         features = " ".join(re.findall(r"(\w+) = 1\b", self.features.partition("|")[2]))
         return f"llama.cpp {name} ({self.commit})" + f", with {features}" * bool(features)
 
+    @property
+    def files(self) -> list[Path]:
+        """The server and the libraries beside it, which a rebuild changes."""
+        server = self.server.resolve()
+        return [server, *sorted(filter(Path.is_file, server.parent.glob("lib*")))]
+
     def knows(self, word: str) -> bool:
         """Whether its help has this flag or value."""
         return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.help))
@@ -51,11 +57,11 @@ class Build:
             notes.append(f"This llama.cpp does not use the GPU, {unfair}")
         elif device == "metal" and not re.search(r"\b(MTL\d|Metal)", self.devices):
             notes.append(f"This llama.cpp does not use Metal, {unfair}")
-        if device == "metal" and (self.number or 0) < FEW_ROW_METAL:
+        if device == "metal" and (self.number or 0) < SMALL_BATCH_METAL:
             age = "is" if self.number else "has no build number, and may be"
             notes.append(
-                f"This llama.cpp {age} older than b{FEW_ROW_METAL}, whose Metal kernels for "
-                "2-16 rows make its MTP faster; update it for a fair result."
+                f"This llama.cpp {age} older than b{SMALL_BATCH_METAL}, whose Metal kernels for "
+                "2-16 tokens make its MTP faster; update it for a fair result."
             )
         return notes
 
@@ -76,8 +82,13 @@ def find_build(named: str | Path | None) -> Build | None:
     if "--port" not in usage:
         raise MTPError(f"{found} does not answer as llama-server does; {INSTALL}")
     number, commit = (int(version[1]), version[2]) if version else (0, "unknown")
-    devices = output_of([found, "--list-devices"])
     real = number if number >= FIRST_REAL_NUMBER else None
+    if (real or OLDEST_BUILD) < OLDEST_BUILD or "draft-mtp" not in usage:
+        raise MTPError(
+            f"{found} is older than llama.cpp b{OLDEST_BUILD}; "
+            "update it, or leave llama.cpp out of --engines"
+        )
+    devices = output_of([found, "--list-devices"])
     return Build(Path(found), usage, real, commit, _features(found), devices)
 
 
@@ -87,9 +98,3 @@ def _features(server: str) -> str:
         text = output_of([server, "--verbose", "--model", Path(empty, "none"), *listening()])
     found = re.search(r"system_info: (.*)", text)
     return found[1] if found else ""
-
-
-def listening() -> list[str]:
-    """Flags for a free port on loopback. The port comes last."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        return ["--host", LOOPBACK, "--port", str(probe.getsockname()[1])]

@@ -9,6 +9,7 @@ from ...presets.keys import MTP_NAMES, READERS
 from .base import Job
 from .llama_build import Build
 
+MTP = "draft-mtp"
 MTP_DEPTHS, USUAL_DEPTH = (1, 2, 3, 4), 3
 # Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
 # left out because it remembers earlier requests, and would copy a repeated run from the last.
@@ -28,71 +29,57 @@ def settings(
     found = {"plain": list[str]()} if 0 in depths else {}
     if not (drafting := [depth for depth in depths if depth != 0]):
         return found
-    if preset.options.get("drafter") != "ngram" and not why_no_mtp(build, has_head, preset):
+    if preset.options.get("drafter") != "ngram" and (has_head or head_apart(preset)):
         return found | _mtp(build, preset, drafting)
-    for kind, matched, drafted in (entry for entry in NGRAMS if build.knows(entry[0])):
-        size = _either(build, f"--spec-{kind}-size-n", "--spec-ngram-size-n").removesuffix("n")
-        sizes = [f"{size}n", str(matched), f"{size}m", str(drafted)]
-        found[f"{kind} {matched}/{drafted}"] = _drafting(build, preset, kind, drafted) + sizes
+    for kind, matched, drafted in NGRAMS:
+        sizes = [f"--spec-{kind}-size-n", str(matched), f"--spec-{kind}-size-m", str(drafted)]
+        found[f"{kind} {matched}/{drafted}"] = _drafting(preset, kind, drafted) + sizes
     return found
-
-
-def why_no_mtp(build: Build, has_head: bool, preset: Preset) -> str | None:
-    if not (has_head or _head_apart(preset)):
-        return "the GGUF has no MTP head; use one that has, or name it as a preset's model-draft"
-    return None if any(map(build.knows, MTP_NAMES)) else "this build has no MTP; update it"
 
 
 def withheld(preset: Preset) -> list[str]:
     """The preset's keys that neither a flag nor a request takes to llama.cpp."""
     used = {*READERS, *PASSED_ON, "spec-draft-p-min"}
-    used |= {"spec-draft-model"} if _head_apart(preset) else set()
+    used |= {"spec-draft-model"} if head_apart(preset) else set()
     return [key for key in preset.values if key not in used]
 
 
 def _mtp(build: Build, preset: Preset, depths: list[int | str]) -> dict[str, list[str]]:
-    kind = _either(build, *MTP_NAMES)
     fixed = {each for depth in depths for each in (MTP_DEPTHS if depth == "auto" else [depth])}
-    found = {f"MTP depth {d}": _drafting(build, preset, kind, d) for d in sorted(fixed)}
+    found = {f"MTP depth {d}": _drafting(preset, MTP, d) for d in sorted(fixed)}
     if preset.options.get("temp") and build.knows("--spec-draft-sampling"):
         # Rejection sampling keeps more drafts than its default, and costs more: either may win.
         sampling = ["--spec-draft-sampling", "probabilistic"]
         found |= {f"{name}, sampled": flags + sampling for name, flags in found.items()}
-    if "auto" in depths and preset.options.get("drafter") != "mtp" and kind == "draft-mtp":
+    if "auto" in depths and preset.options.get("drafter") != "mtp":
         # Our `auto` copies long matches too, which is most of its gain on an edit.
-        both = _drafting(build, preset, f"ngram-simple,{kind}", USUAL_DEPTH)
+        both = _drafting(preset, f"ngram-simple,{MTP}", USUAL_DEPTH)
         found[f"MTP depth {USUAL_DEPTH}, n-grams"] = both
-    return {name: flags + _head_apart(preset) for name, flags in found.items()}
+    return {name: flags + head_apart(preset) for name, flags in found.items()}
 
 
-def _head_apart(preset: Preset) -> list[str]:
+def head_apart(preset: Preset) -> list[str]:
     """Gemma's head is a file of its own. Under another spec-type, that file is a whole model."""
     path = preset.values.get("spec-draft-model")
     is_head = any(kind in MTP_NAMES for kind in preset.values.get("spec-type", ()))
     return ["--model-draft", path] if path and is_head else []
 
 
-def _drafting(build: Build, preset: Preset, kind: str, depth: int | str) -> list[str]:
+def _drafting(preset: Preset, kind: str, depth: int | str) -> list[str]:
     """The depth and the threshold are always given, since their defaults differ between builds."""
-    return [
-        *("--spec-type", kind),
-        *(_either(build, "--spec-draft-n-max", "--draft-max"), str(depth)),
-        _either(build, "--spec-draft-p-min", "--draft-p-min"),
-        preset.values.get("spec-draft-p-min", "0"),
-    ]
+    threshold = preset.values.get("spec-draft-p-min", "0")
+    return ["--spec-type", kind, "--spec-draft-n-max", str(depth), "--spec-draft-p-min", threshold]
 
 
-def _either(build: Build, flag: str, older: str) -> str:
-    return flag if build.knows(flag) else older
-
-
-def common_flags(build: Build, preset: Preset, context: int, threads: int | None) -> list[str]:
-    flags = ["--ctx-size", str(context), "--parallel", "1"]
-    flags += ["--threads", str(threads)] if threads else []
+def common_flags(preset: Preset, context: int, threads: int | None, clients: int = 1) -> list[str]:
+    """`context` is one request's. llama-server divides its own among the slots."""
+    flags = ["--ctx-size", str(context * clients), "--parallel", str(clients)]
+    flags += ["--offline", "--no-webui"]
     # Checkpoints serve only its prompt cache, and would split and slow a hybrid model's prefill.
-    optional = [["--cache-ram", "0"], ["--ctx-checkpoints", "0"], ["--offline"], ["--no-webui"]]
-    optional += [["--device", "none"]] if device.current() == "cpu" else []
-    flags += [word for words in optional if build.knows(words[0]) for word in words]
+    flags += ["--cache-ram", "0", "--ctx-checkpoints", "0"]
+    flags += ["--fit", "off"]  # or it might leave layers on the CPU to keep a margin of memory
+    flags += ["--threads", str(threads)] if threads else []
+    flags += ["--device", "none"] if device.current() == "cpu" else []
     for key in PASSED_ON:
         flags += [f"--{key}", str(preset.values[key]).lower()] if key in preset.values else []
     return flags
@@ -103,8 +90,7 @@ def request(job: Job) -> dict[str, Any]:
     options = job.options
     body = {name: options.get(name, neutral) for name, neutral in _NEUTRAL.items()} | {
         "prompt": job.ids,
-        "n_predict": job.tokens,
-        "ignore_eos": True,
+        "n_predict": job.max_tokens,
         "cache_prompt": False,
         "return_tokens": True,
         # In its own order: ours, with top-p first, would make it sort the whole vocabulary.
@@ -125,5 +111,5 @@ def _window(job: Job) -> int:
     """llama.cpp has one window for all three penalties."""
     for kind, neutral in (("repetition", 1), ("presence", 0), ("frequency", 0)):
         if job.options.get(f"{kind}_penalty") not in (None, 0, neutral):
-            return job.options.get(f"{kind}_context_size", 20) or len(job.ids) + job.tokens
+            return job.options.get(f"{kind}_context_size", 20) or len(job.ids) + job.max_tokens
     return 0

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,9 @@ class MlxEngine:
         self.notes: list[str] = loaded["notes"]
 
     def run(self, job: Job) -> Outcome:
-        outcome = Outcome(**self._ask("run", asdict(job)))
+        outcome = Outcome(
+            **self._ask("run", {"ids": job.ids, "tokens": job.max_tokens, "options": job.options})
+        )
         return replace(outcome, acceptance=[(kept, made) for kept, made in outcome.acceptance])
 
     def verify_ms(self) -> list[tuple[int, float]]:

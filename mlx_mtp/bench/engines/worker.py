@@ -36,7 +36,6 @@ class Worker:
         config = {"trust_remote_code": loading["trust_remote_code"]}
         loader = mlx_lm.load if depth is None else load
         self.model, self.tokenizer = loader(folder, config, **loading)
-        self.ends, self.tokenizer.eos_token_ids = set(self.tokenizer.eos_token_ids), []
 
     def facts(self) -> dict[str, Any]:
         size, notes = weight_bytes(self.model), []
@@ -63,7 +62,6 @@ class Worker:
         mx.synchronize(generation_stream)  # or a queued pass would run in the next engine's time
         # We hold the first token back while the next pass is queued: both clocks count that time.
         outcome = Outcome(picked, arrivals[0] - began, arrivals[-1] - marks[-1])
-        outcome.ran_on = not self.ends.isdisjoint(picked[:-1])
         outcome.mlx_peak_bytes = mx.get_peak_memory()
         stats: Stats = getattr(response, "stats", Stats("stock"))
         outcome.drafted, outcome.accepted = stats.drafted, stats.accepted

@@ -13,7 +13,7 @@ _SCIENTIFIC = re.compile(r"\d([.,]\d+)?[eE][+-]?\d\d?")
 
 def to_cell(value: Any) -> str:
     if isinstance(value, str):
-        line = " ".join(value.split())  # a row is one line, so that a torn one spoils no other
+        line = " ".join(value.split())  # a row is one line, for tools such as grep
         return "'" * bool(_REINTERPRETED.match(line)) + line
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)

@@ -1,107 +1,118 @@
-"""The results file. A row is appended as soon as it is measured, and ends with the format."""
+"""The results file. A row is appended as soon as it is measured."""
 
 import csv
+import io
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple
 
 from ...errors import MTPError
 from ...files import atomic_path, locked_folder, read_small_text
 from .cells import from_cell, to_cell
-from .row import Row
+from .row import FORMAT, PAST_END_FORMAT, Row
 
 log = logging.getLogger("mlx_mtp")
 
-FORMAT = "v1"  # in the last column, so a row that was cut short lacks it
 MAX_BYTES = 200_000_000
 TYPES = {field.name: field.type for field in fields(Row)}
-COLUMNS = [*TYPES, "format"]
 
 
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    columns: list[str]
+class _Sheet:
+    """A results file, in whichever layout a spreadsheet last saved it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines = io.StringIO(read_small_text(path, MAX_BYTES), newline="").readlines()
+        self.header_line, self.delimiter, self.columns = self._header()
+
+    def _header(self) -> tuple[int, str, list[str]]:
+        for number, line in enumerate(self.lines[:50], 1):
+            for delimiter in ",;\t|":
+                with suppress(csv.Error):
+                    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                    columns = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in names]
+                    if "engine" in columns and "decode_tps" in columns:
+                        self._require(columns)
+                        return number, delimiter, columns
+        raise MTPError(
+            f"{self.path} is not a results file; name a CSV from 'mlx_mtp compare' or 'bench', "
+            "or give --out another folder"
+        )
+
+    def _require(self, columns: list[str]) -> None:
+        if missing := [name for name in TYPES if name not in columns]:
+            raise MTPError(
+                f"{self.path} lacks the columns {', '.join(missing)}; use the file as it was"
+            )
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        """Each record under the header, after the number of its first line."""
+        lines = self.lines[self.header_line :]
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        number = self.header_line + 1
+        try:
+            for cells in reader:
+                yield number, [cell.strip() for cell in cells]
+                number = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise MTPError(
+                f"{self.path}, line {number} is not CSV ({error}); mend its quotes, or delete it"
+            ) from None
 
 
 def read_rows(path: Path) -> list[Row]:
     """Where a run was made again, after a failure or a change, its last row counts."""
-    lines = _lines(path)
-    header = _header(path, lines)
-    rows = {}
-    for number, cells in _records(lines, header):
+    sheet, rows = _Sheet(path), {}
+    for number, record in sheet.records():
+        cells = dict(zip(sheet.columns, record, strict=False))
         version = cells.get("format", "").lower()
-        if version == FORMAT:
-            row = _row(f"{path}, line {number}", cells)
+        if version in (FORMAT, PAST_END_FORMAT):
+            row = _row(f"{path}, line {number}", cells | {"format": version})
             rows[row.batch, row.preset, row.options, row.label, row.prompt, row.run] = row
         elif re.fullmatch(r"v\d+", version):
             raise MTPError(f"{path} has format {version}, not {FORMAT}; update mlx_mtp")
-        elif any(cells.values()) and version != "format":
+        elif any(record) and version != "format":
             log.warning("%s, line %d is not a whole row, and is left out", path, number)
     return list(rows.values())
 
 
-def _records(lines: list[str], header: _Header) -> Iterator[tuple[int, dict[str, str]]]:
-    """An open quote is a line break that someone typed into a cell, or else a torn row."""
-
-    def cells(line: str) -> dict[str, str]:
-        return dict(zip(header.columns, _split(line, header.delimiter), strict=False))
-
-    start, held = 0, ""
-    for number, line in enumerate(lines[header.line :], header.line + 1):
-        if held.count('"') % 2 and (line.count('"') % 2 or cells(line).get("format") != FORMAT):
-            held = f"{held} {line}"[: csv.field_size_limit()]
-        else:
-            yield start, cells(held)
-            start, held = number, line
-    yield start, cells(held)
-
-
 @contextmanager
 def appending(path: Path) -> Iterator[Callable[[Row], None]]:
-    """Yields a function that adds a row, in the layout that the file was last saved in."""
+    """Yields a function that adds a row. The bytes that the file already has stay as they are."""
     with locked_folder(path.parent):
-        lines = _lines(path) if path.exists() and path.stat().st_size else [",".join(COLUMNS)]
-        header = _header(path, lines)
-        # This ends a torn last line. Excel takes a file without the mark for a legacy encoding.
-        with atomic_path(path) as partial:
-            partial.write_text("".join(f"{line}\n" for line in lines), "utf-8-sig")
+        if not path.exists() or not path.stat().st_size:
+            with atomic_path(path.resolve()) as partial:
+                # Excel takes a file without the byte order mark for a legacy encoding.
+                partial.write_text(",".join(TYPES) + "\n", "utf-8-sig")
+        read_rows(path)  # a file that cannot be read back is refused before any run is made
+        sheet = _Sheet(path)
+        if not sheet.lines[-1].endswith(("\n", "\r")):
+            _append(path, "\n")
 
         def append(row: Row) -> None:
-            cells = {name: to_cell(value) for name, value in vars(row).items()} | {"format": FORMAT}
-            with path.open("a", encoding="utf-8", errors="replace") as file:
-                writer = csv.writer(file, delimiter=header.delimiter, lineterminator="\n")
-                writer.writerow(cells.get(column, "") for column in header.columns)
+            cells = {name: to_cell(value) for name, value in vars(row).items()}
+            writer = csv.writer(
+                line := io.StringIO(), delimiter=sheet.delimiter, lineterminator="\n"
+            )
+            writer.writerow(cells.get(column, "") for column in sheet.columns)
+            _append(path, line.getvalue())
 
         yield append
 
 
-def _lines(path: Path) -> list[str]:
-    return read_small_text(path, MAX_BYTES).splitlines()
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    with suppress(csv.Error):
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        return [cell.strip() for cell in cells]
-    return []
-
-
-def _header(path: Path, lines: list[str]) -> _Header:
-    for number, line in enumerate(lines[:50], 1):
-        for delimiter in ",;\t|":
-            columns = [re.sub(r"[\s-]+", "_", name.lower()) for name in _split(line, delimiter)]
-            if "engine" in columns and "decode_tps" in columns:
-                if missing := [name for name in COLUMNS if name not in columns]:
-                    raise MTPError(
-                        f"{path} lacks the columns {', '.join(missing)}; use the file as it was"
-                    )
-                return _Header(number, delimiter, columns)
-    raise MTPError(f"{path} is not a results file; name a CSV from 'mlx_mtp compare' or 'bench'")
+def _append(path: Path, text: str) -> None:
+    """All of the text or none, so that a full disk leaves no row cut short."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(text.encode(errors="backslashreplace"))  # a path need not be Unicode
+    except OSError:
+        os.truncate(path, size)
+        raise
 
 
 def _row(place: str, cells: dict[str, str]) -> Row:

@@ -69,7 +69,8 @@ class Group:
 
 
 def groups_of(rows: Iterable[Row]) -> list[Group]:
-    return list(map(Group, grouped(rows, lambda r: (r.batch, r.preset, r.options)).values()))
+    alike = grouped(rows, lambda row: (row.format, row.batch, row.preset, row.options))
+    return list(map(Group, alike.values()))
 
 
 def _place(row: Row) -> tuple[int, bool, bool, str]:

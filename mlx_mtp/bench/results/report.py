@@ -1,7 +1,10 @@
 """A list of rows that shows itself: in a terminal, in Jupyter, as Markdown and as a web page."""
 
+import hashlib
+import os
 from base64 import b64encode
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from string import Template
 
@@ -31,6 +34,9 @@ class Plot:
 class Results(list[Row]):
     """The rows of a comparison. `str` gives its tables and verdicts as Markdown."""
 
+    interrupted = False  # whether Ctrl-C ended the comparison before all its runs were made
+    saved_as: tuple[Path, ...] = ()  # the files of the last `save`
+
     def __str__(self) -> str:
         return as_markdown(_brief(groups_of(self)))
 
@@ -52,7 +58,7 @@ class Results(list[Row]):
         return Plot(svg.decode())
 
     def save(self, folder: str | Path) -> None:
-        """Write report.md and report.html."""
+        """Write report.md and report.html, or report-2.* if either is the user's own work."""
         require_extra("bench", "matplotlib")
         groups = groups_of(self)
         blocks, legend = _overview(groups), Paragraph(LEGEND, "small")
@@ -61,10 +67,12 @@ class Results(list[Row]):
             summary, details = _summary(group), _details(group)
             blocks += summary + details
             parts += [as_html(summary), _figures(group), as_html(details)]
-        page = Template(Path(__file__).with_name("page.html").read_text())
+        page = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
         body = "\n".join([*parts, legend.html()])
-        _write(Path(folder, "report.md"), f"{as_markdown([*blocks, legend])}\n".encode())
-        _write(Path(folder, "report.html"), page.substitute(body=body).encode())
+        texts = f"{as_markdown([*blocks, legend])}\n\n", page.substitute(body=body)
+        self.saved_as = _report_paths(Path(folder))
+        for path, text in zip(self.saved_as, texts, strict=True):
+            _write(path, _signed(text.encode()))
 
     def by_chip(self) -> str:
         """A Markdown table: on each machine, whether drafting pays, at what depth and how much."""
@@ -105,8 +113,9 @@ def _summary(group: Group) -> list[Block]:
     threads = f"; threads: {first.threads}" * bool(first.threads)
     prompts, runs = {row.prompt for row in group.rows}, {row.run for row in group.rows}
     versions = dict.fromkeys(row.version for row in sorted(group.rows, key=lambda row: row.engine))
+    longest = max(row.tokens for row in group.rows)
     about = (
-        f"{first.options or 'Greedy'}; tokens: {max(row.tokens for row in group.rows)}; "
+        f"{first.options or 'Greedy'}; longest reply: {longest} tokens; "
         f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
         f"{first.system}; {'; '.join(versions)}."
     )
@@ -134,6 +143,24 @@ def _figures(group: Group) -> str:
         for name, svg in drawn.items()
     )
     return f'<div class="plots">{"".join(images)}</div>'
+
+
+def _report_paths(folder: Path) -> tuple[Path, ...]:
+    stems = ("report" if number == 1 else f"report-{number}" for number in count(1))
+    pairs = ((folder / f"{stem}.md", folder / f"{stem}.html") for stem in stems)
+    return next(pair for pair in pairs if all(map(_replaceable, pair)))
+
+
+def _signed(content: bytes) -> bytes:
+    """With a last line that tells a report as we wrote it from one that was edited since."""
+    return content + f"<!-- mlx_mtp {hashlib.sha256(content).hexdigest()[:12]} -->\n".encode()
+
+
+def _replaceable(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not os.path.lexists(path)
+    content = path.read_bytes()
+    return content == _signed(content[: -len(_signed(b""))])
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 OURS, MLX_LM, LLAMA_CPP = "mlx_mtp", "mlx-lm", "llama.cpp"
 ENGINES = (MLX_LM, OURS, LLAMA_CPP)
 PLAIN, AUTO, DEPTH_0 = "plain", "auto", "depth 0"  # settings
+# Runs of the first format wrote on past the model's end token, so theirs are other figures.
+FORMAT, PAST_END_FORMAT = "v2", "v1"
 
 
 @dataclass
@@ -20,7 +22,7 @@ class Row:
     prompt: str
     run: int
     prompt_tokens: int = 0
-    tokens: int = 0
+    tokens: int = 0  # those written, up to and including the end token
     decode_tps: float = 0.0
     prefill_tps: float = 0.0
     first_token_ms: float = 0.0
@@ -31,8 +33,10 @@ class Row:
     weights_mb: float = 0.0
     weights: str = ""
     error: str = ""
-    acceptance: list[tuple[int, int]] = field(default_factory=list)  # by position: kept, drafted
-    verify_ms: list[tuple[int, float]] = field(default_factory=list)  # by the rows of a pass
+    acceptance: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # by position: accepted, drafted
+    verify_ms: list[tuple[int, float]] = field(default_factory=list)  # by the tokens in a pass
     first_tokens: list[int] = field(default_factory=list)
     options: str = ""
     threads: int = 0  # 0 leaves it to each engine
@@ -43,6 +47,7 @@ class Row:
     time: str = ""
     batch: str = ""  # rows that share it were measured together, and may be paired
     cell: str = ""  # changes with anything that would change the measurement
+    format: str = FORMAT
 
     @property
     def label(self) -> str:

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from ...files import readable_size
 from .blocks import Table
 from .groups import Group, paired, speed
-from .row import AUTO, DEPTH_0, LLAMA_CPP, MLX_LM, OURS, Row
+from .row import AUTO, DEPTH_0, LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, Row
 
 NONE = "-"
 
@@ -76,10 +76,12 @@ def by_chip(groups: list[Group]) -> Table:
                 _against(group.arm(OURS, AUTO), plain) if fixed else NONE,
                 _against(group.lead, group.best(LLAMA_CPP)),
                 _build(group.best(LLAMA_CPP)),
+                "past the end token" if first.format == PAST_END_FORMAT else NONE,
             ]
         )
     header = ["chip", "model", "preset", "plain tok/s", "drafting", "best depth", "gain"]
-    return _filled([*header, "gain at auto", "against llama.cpp's best", "its build"], rows)
+    header += ["gain at auto", "against llama.cpp's best", "its build", "counted"]
+    return _filled(header, rows)
 
 
 def _build(arm: list[Row]) -> str:

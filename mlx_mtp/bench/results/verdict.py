@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .groups import Group, grouped, paired
-from .row import LLAMA_CPP, MLX_LM, Row
+from .row import LLAMA_CPP, MLX_LM, PAST_END_FORMAT, Row
 
 UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 
@@ -30,6 +30,11 @@ def _clause(name: str, ours: list[Row], theirs: list[Row]) -> str | None:
 
 def warnings(group: Group) -> list[str]:
     notes = list(dict.fromkeys(note for row in group.rows for note in row.notes))
+    if group.first.format == PAST_END_FORMAT:
+        notes.append(
+            "These runs wrote on past the model's end token, which flatters drafts; "
+            "measure again for figures that users will see."
+        )
     failures = Counter((row.label, row.error) for row in group.rows if row.error)
     notes += [f"{label} failed in {n} of its runs: {why}" for (label, why), n in failures.items()]
     runs = grouped(group.rows, lambda row: row.engine)

@@ -9,13 +9,14 @@ from typing import Any
 
 from ... import device, machine
 from ...errors import MTPError
+from ...files import fingerprint
 from ...presets import Preset
 from ..engines.base import Engine
 from ..engines.gguf_files import Gguf, find_gguf, read_gguf
 from ..engines.gguf_writer import can_write, gguf_for
 from ..engines.llama_build import INSTALL, find_build
 from ..engines.llama_engine import LlamaEngine
-from ..engines.llama_settings import common_flags, settings, why_no_mtp, withheld
+from ..engines.llama_settings import common_flags, head_apart, settings, withheld
 from ..engines.mlx_engine import MlxEngine
 from ..results.row import AUTO, LLAMA_CPP, MLX_LM, OURS, PLAIN
 from .matrix import Matrix
@@ -35,7 +36,7 @@ class Arm:
     weights: str
     memory: int  # an estimate, in bytes
     start: Callable[[], Engine]
-    source: Gguf | None = None
+    fingerprint: str = ""  # of the files that only this arm reads
 
 
 class Arms:
@@ -79,19 +80,24 @@ class Arms:
         if name := matrix.gguf or preset.gguf:
             gguf = self._named(name)
         elif can_write(subject.config):
-            gguf = self._read(gguf_for(subject.folder, subject.config, build.server))
+            gguf = self._read(gguf_for(subject.folder, subject.ends, build.server))
         else:
             self._note("llama.cpp was not run, for want of this model's GGUF; name it with --gguf.")
             return
-        if name and any(matrix.depths) and (why := why_no_mtp(build, gguf.has_head, preset)):
-            self._note(f"llama.cpp drafted by n-grams only: {why}.")
+        if name and any(matrix.depths) and not (gguf.has_head or head_apart(preset)):
+            self._note(
+                "llama.cpp drafted by n-grams only: the GGUF has no MTP head; "
+                "use one that has, or name it as a preset's model-draft."
+            )
         if keys := withheld(preset):
             self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
-        common = common_flags(build, preset, context, matrix.threads)
+        common = common_flags(preset, context, matrix.threads)
         memory = self._memory(gguf.size, context)
+        head = [Path(path) for path in head_apart(preset)[1:] if Path(path).is_file()]
+        files = fingerprint([*build.files, *gguf.parts, *head])
         for setting, flags in settings(build, gguf.has_head, preset, matrix.depths).items():
             start = partial(LlamaEngine, build, gguf, common + flags)
-            yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, gguf)
+            yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, files)
 
     def _named(self, name: str) -> Gguf:
         """A larger model would take the ids without complaint, and lose by far."""

@@ -1,9 +1,10 @@
 """`compare` and `bench`, which the commands of those names call."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -52,7 +53,8 @@ def compare(
     """Time mlx-lm, mlx_mtp and llama.cpp on the same token ids, and return a row for each run.
 
     The arguments are the flags of `mlx_mtp compare`. `options` are `drafter` and the sampling
-    keywords of `stream_generate`. Files are written only if `out` names a folder.
+    keywords of `stream_generate`. Files are written only if `out` names a folder. After Ctrl-C it
+    returns the runs that were finished, with `interrupted` set.
     """
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -81,8 +83,11 @@ def compare(
             append(row)
             rows.append(row)
 
-        run_cells(cells, record, progress, lambda cell: runs is None and _far_behind(cell, rows))
-    return _finished(cells, rows, out)
+        def needless(cell: Cell) -> bool:
+            return runs is None and _far_behind(cell, rows)
+
+        interrupted = _interrupted(partial(run_cells, cells, record, progress, needless))
+    return _finished(cells, rows, out, interrupted)
 
 
 def bench(matrix: Matrix, out: Path) -> Results:
@@ -93,9 +98,16 @@ def bench(matrix: Matrix, out: Path) -> Results:
         due = [cell for cell in cells if cell.row.cell not in done]
         if len(due) < len(cells):
             log.info("Resuming: %d of %d runs are in %s", len(cells) - len(due), len(cells), path)
-        if due:
-            run_cells(due, append, progress=True)
-    return _finished(cells, read_rows(path), out)
+        interrupted = bool(due) and _interrupted(partial(run_cells, due, append, progress=True))
+    return _finished(cells, read_rows(path), out, interrupted)
+
+
+def _interrupted(run: Callable[[], None]) -> bool:
+    try:
+        run()
+    except KeyboardInterrupt:
+        return True
+    return False
 
 
 def _greedy(preset: Preset) -> Preset:
@@ -117,12 +129,19 @@ def _far_behind(cell: Cell, rows: list[Row]) -> bool:
     return gain is not None and gain.mean > FAR_BEHIND
 
 
-def _finished(cells: list[Cell], rows: list[Row], out: str | Path | None) -> Results:
+def _finished(
+    cells: list[Cell], rows: list[Row], out: str | Path | None, interrupted: bool
+) -> Results:
     """The plan's rows in the plan's order. The file may hold those of other plans too."""
     found = {row.cell: row for row in rows}
     results = Results(found[cell.row.cell] for cell in cells if cell.row.cell in found)
     if all(row.error for row in results):
-        raise MTPError(f"every run failed: {results[0].error}")
+        raise (
+            KeyboardInterrupt if interrupted else MTPError(f"every run failed: {results[0].error}")
+        )
+    if interrupted:
+        log.warning("Interrupted: these are %d of %d runs.", len(results), len(cells))
+        results.interrupted = True
     if out:
         results.save(out)
     return results

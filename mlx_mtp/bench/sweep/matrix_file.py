@@ -1,5 +1,6 @@
 """Reads a matrix from YAML. Paths in it are relative to the file."""
 
+from collections import Counter
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,10 @@ def read_matrix(path: Path, default_model: str, overrides: dict[str, Any]) -> Ma
 
 
 def _values(path: Path) -> dict[str, Any]:
+    text = read_small_text(path)
     try:
         # Every value as text: YAML's own typing would turn the names "no" and "1.10" into others.
-        loaded = yaml.load(read_small_text(path), yaml.BaseLoader)
+        loaded = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
@@ -39,11 +41,19 @@ def _values(path: Path) -> dict[str, Any]:
         raise MTPError(f"{place} is not YAML ({problem}); see docs/comparing.md") from None
     if not isinstance(loaded, dict):
         raise MTPError(f"{path} is not a matrix; write lines such as 'depths: [0, 2, auto]'")
-    values = {key.lower().replace("-", "_"): value for key, value in loaded.items()}
+    mapping: Any = yaml.compose(text, yaml.BaseLoader)  # which, unlike a dict, keeps every key
+    keys = Counter(_key(key.value) for key, _ in mapping.value)
+    if twice := [key for key, times in keys.items() if times > 1]:
+        raise MTPError(f"{path} has the key {twice[0]!r} twice; keep one of them")
+    values = {_key(key): value for key, value in loaded.items()}
     if unknown := values.keys() - KEYS:
         known = ", ".join(sorted(key.replace("_", "-") for key in KEYS))
         raise MTPError(f"{path} has the unknown key {min(unknown)!r}; use {known}")
     return {key: value for key, value in values.items() if value not in ("", "~", "null")}
+
+
+def _key(name: str) -> str:
+    return name.lower().replace("-", "_")
 
 
 def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> Matrix:

@@ -4,17 +4,19 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ... import device, machine
 from ...errors import MTPError
+from ...files import fingerprint
 from ...presets import Preset
 from ...sampling import make_settings
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..engines.base import Job
-from ..results.row import Row
+from ..results.row import FORMAT, Row
 from .arms import Arm, Arms
 from .matrix import Matrix, Prompt
 from .subject import Subject
@@ -24,8 +26,9 @@ log = logging.getLogger("mlx_mtp")
 WARM_UP, WARM_UP_TOKENS = "Count from one to ten in Python.", 24
 SPARE_CONTEXT = 64  # for drafts beyond the last token
 MOST_THREADS = 16
-# A sweep sets these itself, so that every engine writes as many tokens at each depth.
+# A sweep sets these itself, so that every engine has the same limit at each depth.
 _SWEPT = ("depth", "max_tokens", "stop")
+_SOURCES = (".py", ".cpp", ".h", ".metal", ".cu", ".cuh")
 
 
 @dataclass(eq=False)
@@ -39,11 +42,12 @@ class Cell:
 def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
     """Plans of one `occasion` name their cells alike, which lets a sweep resume."""
     subject = Subject(matrix)
-    matrix = replace(matrix, threads=matrix.threads or _default_threads())
+    matrix = replace(matrix, threads=matrix.threads or default_threads())
     options = [_options(preset, subject.vocab_size) for preset in matrix.presets]
     arms = Arms(matrix, subject)
     place = {"chip": machine.chip(), "system": machine.system(), "model": subject.name}
-    batch = _name("b", place, subject.files, matrix.head, matrix.tokens, matrix.threads, occasion)
+    setup = device.current(), matrix.tokens, matrix.threads, _environment(), _own_code()
+    batch = _name("b", FORMAT, place, subject.fingerprint, setup, occasion)
     shared: dict[str, Any] = place | {"threads": matrix.threads or 0, "batch": batch}
     cells = []
     for preset, given in zip(matrix.presets, options, strict=True):
@@ -51,8 +55,10 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
             prompt: _job(subject, preset, prompt, matrix.tokens, given) for prompt in matrix.prompts
         }
         tokens = min(matrix.tokens, WARM_UP_TOKENS)
-        warm_up = Job(subject.ids(WARM_UP, preset), tokens, {"seed": 0} | given)
-        needed = max(len(job.ids) + job.tokens for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
+        warm_up = Job(subject.ids(WARM_UP, preset), tokens, subject.ends, {"seed": 0} | given)
+        needed = (
+            max(len(job.ids) + job.max_tokens for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
+        )
         for arm in arms.of(preset, preset.context_size or needed):
             for run in range(1, matrix.runs + 1):
                 for prompt, job in jobs.items():
@@ -68,7 +74,8 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
 def _job(
     subject: Subject, preset: Preset, prompt: Prompt, tokens: int, options: dict[str, Any]
 ) -> Job:
-    return Job(subject.ids(prompt.text, preset), min(tokens, prompt.most_tokens), options)
+    ids = subject.ids(prompt.text, preset)
+    return Job(ids, min(tokens, prompt.most_tokens), subject.ends, options)
 
 
 def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any]) -> Row:
@@ -80,12 +87,11 @@ def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any])
         prompt=prompt.name,
         run=run,
         prompt_tokens=len(job.ids),
-        tokens=job.tokens,
         weights=arm.weights,
         version=arm.version,
         **shared,
     )
-    row.cell = _name("c", row, job, arm.preset, arm.source)
+    row.cell = _name("c", row, job, arm.preset, arm.fingerprint)
     return row
 
 
@@ -108,7 +114,7 @@ def _matters(name: str, options: dict[str, Any]) -> bool:
     return kind == name or bool(options.get(f"{kind}_penalty"))
 
 
-def _default_threads() -> int | None:
+def default_threads() -> int | None:
     """On a GPU they only feed the device, and each engine knows best how many it needs."""
     if device.current() != "cpu":
         return None
@@ -116,6 +122,19 @@ def _default_threads() -> int | None:
     # Whole cores, as llama.cpp takes by default: two of its threads on one core slow each other.
     cores = min(machine.cores(), psutil.cpu_count(logical=False) or MOST_THREADS, MOST_THREADS)
     return int(given) if given.isdecimal() else cores
+
+
+def _environment() -> list[tuple[str, str]]:
+    tuning = (name for name in os.environ if name.startswith("MLX_") and "KEY" not in name)
+    return [(name, os.environ[name]) for name in sorted(tuning)]
+
+
+def _own_code() -> str:
+    """A checkout changes without a new version number."""
+    package = Path(__file__).parents[2]
+    gpu = [package.parent / "metal", package.parent / "cuda"] if device.current() != "cpu" else []
+    files = (file for folder in (package, *gpu) for file in sorted(folder.rglob("*.*")))
+    return fingerprint(file for file in files if file.suffix in _SOURCES)
 
 
 def _name(letter: str, *facts: Any) -> str:

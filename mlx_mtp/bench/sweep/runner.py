@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ...errors import MTPError
-from ..engines.base import Engine, Outcome
+from ..engines.base import Engine, Job, Outcome
 from ..engines.mlx_engine import MlxEngine
 from ..results.row import MLX_LM, OURS, Row
 from .arms import Arm
@@ -84,7 +84,7 @@ def _measured(pool: Pool, cell: Cell) -> Row:
     row = replace(cell.row, time=datetime.now(UTC).strftime("UTC %Y-%m-%d %H:%M:%S.%f"))
     job = cell.job
     try:
-        if cell.arm.preset.tokens_left(len(job.ids), job.tokens) < job.tokens:
+        if cell.arm.preset.tokens_left(len(job.ids), job.max_tokens) < job.max_tokens:
             raise MTPError("the prompt and the reply do not fit the preset's ctx-size; raise it")
     except MTPError as error:
         return replace(row, error=str(error))
@@ -93,25 +93,31 @@ def _measured(pool: Pool, cell: Cell) -> Row:
         with engine.child.watching_memory() as peak:
             outcome = engine.run(job)
             resident = peak()
-        if len(outcome.tokens) != job.tokens:
-            raise MTPError(f"it wrote {len(outcome.tokens)} of {job.tokens} tokens; ask for fewer")
     except MTPError as error:
         pool.stop(cell.arm)  # its next cell gets a fresh process
         return replace(row, error=_impersonal(str(error)))
+    if fault := _length_fault(job, outcome.tokens):
+        return replace(row, error=fault)
     return _filled(row, engine, outcome, resident)
+
+
+def _length_fault(job: Job, tokens: list[int]) -> str | None:
+    """A model that writes on past its end token repeats itself, which flatters drafts."""
+    if any(token in job.ends for token in tokens[:-1]):
+        return "it wrote on past an end token; use a GGUF that has the model's end tokens"
+    if len(tokens) < 2:
+        return "the reply ended at once, which leaves no decoding to time; use another prompt"
+    return None
 
 
 def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
     def rate(tokens: int, seconds: float) -> float:
         return max(round(tokens / max(seconds, 1e-6), 2), 0.01)
 
-    early = (
-        f"A reply to {row.prompt} went on past its end token, which can distort drafting; "
-        "ask for fewer tokens."
-    )
     return replace(
         row,
-        decode_tps=rate(row.tokens - 1, outcome.rest_seconds),
+        tokens=len(outcome.tokens),
+        decode_tps=rate(len(outcome.tokens) - 1, outcome.rest_seconds),
         prefill_tps=rate(row.prompt_tokens, outcome.first_seconds),
         first_token_ms=round(1000 * outcome.first_seconds, 2),
         drafted=outcome.drafted,
@@ -123,7 +129,7 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
         weights_mb=round(engine.weight_bytes / 1e6, 2),
         first_tokens=outcome.tokens[:FIRST_TOKENS],
         command=_impersonal(engine.child.command),
-        notes=[*row.notes, *map(_impersonal, engine.notes), *[early] * outcome.ran_on],
+        notes=[*row.notes, *map(_impersonal, engine.notes)],
     )
 
 

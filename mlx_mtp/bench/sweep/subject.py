@@ -1,13 +1,17 @@
 """The model that a sweep measures, as far as it can be known without loading its weights."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from ...checkpoints import Folder, repo_of
+from ...checkpoints import Folder, Search, local_files, named_head, repo_of
 from ...errors import MTPError, first_line
-from ...loading.target import load_tokenizer, model_folder
+from ...files import fingerprint, weights_fingerprint
+from ...loading.target import load_tokenizer, model_class, model_folder
+from ...models import FAMILIES
 from ...presets import Preset
 from ..prompts import encode
+from ..results.row import OURS
 from .matrix import Matrix
 
 SMALL_BYTES = 1_000_000_000
@@ -15,21 +19,37 @@ SMALL_BYTES = 1_000_000_000
 
 class Subject:
     def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
         self.folder = model_folder(matrix.model, None, matrix.trust_remote_code).absolute()
         self.name = repo_of(self.folder) or self.folder.resolve().name
         self.config = Folder(self.folder).json("config.json")
         self._text = self.config.get("text_config", self.config)
         self._tokenizer = load_tokenizer(self.folder, self.config, None, matrix.trust_remote_code)
 
+    @property
+    def fingerprint(self) -> list[str]:
+        """It changes with any of the weights, a retrained head's included."""
+        head = self._head_files() if OURS in self._matrix.engines else []
+        return [weights_fingerprint(self.folder), fingerprint(head)]
+
+    def _head_files(self) -> list[Path]:
+        """A head on the Hub is fetched now, so that it is the same files on every rerun."""
+        if self._matrix.head:
+            return local_files(named_head(self._matrix.head))
+        if model_class(self.name, self.config) in FAMILIES:
+            search = Search(Folder(self.folder), self.config)
+            for found in search:
+                with search.noting():
+                    return local_files(found.layout)
+        return []
+
     @cached_property
-    def files(self) -> list[tuple[str, int, int]]:
-        """The name, size and time of each file of weights."""
-        stats = {file.name: file.stat() for file in sorted(self.folder.glob("*.safetensors"))}
-        return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
 
     @property
-    def size(self) -> int:
-        return sum(size for _, size, _ in self.files)
+    def ends(self) -> list[int]:
+        return sorted(self._tokenizer.eos_token_ids)
 
     @property
     def kind(self) -> str:
