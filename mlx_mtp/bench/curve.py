@@ -14,19 +14,19 @@ from ..models import Target
 from ..sampling import Sampler, make_settings
 from .forecast import DRAFT_STEP, Curve
 
-ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+TOKEN_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 CONTEXT = 128
 DRAFTS = 4
 
 
 @wired()
 def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
-    """Medians over rounds that take the row counts in turn, so that load hits them all alike."""
+    """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
     time_pass = pass_timer(target, CONTEXT)
-    rows = (1, 2) if target.fresh_caches().obstacle else ROWS
+    tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
     time_drafts = _draft_timer(target) if target.attachment.head is not None else None
-    passes: dict[int, list[float]] = {count: [] for count in rows}
+    passes: dict[int, list[float]] = {count: [] for count in tokens}
     drafts = []
     for _ in range(rounds + 1):
         for count, seen in passes.items():
@@ -59,9 +59,9 @@ def _draft_timer(target: Target) -> Callable[[], float]:
 
 
 def curve_table(curves: dict[str, Curve]) -> str:
-    """A line of milliseconds for each curve, and under it their ratios to one row's."""
-    rows = next(iter(curves.values())).ms
-    lines = [f"{'rows':<10}" + "".join(f"{count:>8}" for count in rows)]
+    """A line of milliseconds for each curve, and under it their ratios to one token's."""
+    tokens = next(iter(curves.values())).ms
+    lines = [f"{'tokens':<10}" + "".join(f"{count:>8}" for count in tokens)]
     for name, curve in curves.items():
         lines.append(f"{name + ', ms':<10}" + "".join(f"{ms:>8.1f}" for ms in curve.ms.values()))
         lines.append(" " * 10 + "".join(f"{ms / curve.ms[1]:>7.2f}x" for ms in curve.ms.values()))

@@ -75,7 +75,7 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def _bandwidth(kernels: Kernels) -> float:
-    """Bytes per second of a one-row product, which is what limits plain decoding."""
+    """Bytes per second of a one-token product, which is what limits plain decoding."""
     weight = Weight(mx.ones(BANDWIDTH_MATRIX, mx.bfloat16))
     x = mx.ones((1, BANDWIDTH_MATRIX[1]), mx.bfloat16)
     mx.eval(weight.matrix, x)
@@ -118,7 +118,7 @@ def _kernel(op: str, cases: list[Case], profile: Profile) -> dict[str, Any]:
 
 def _forecast(curve: Curve, target: Target) -> dict[str, Any]:
     forecast = {
-        "ms": {rows: round(ms, 3) for rows, ms in curve.ms.items()},
+        "ms": {tokens: round(ms, 3) for tokens, ms in curve.ms.items()},
         "draft_step": round(curve.draft_step, 4),
         "has_head": target.attachment.head is not None,
         "break_even": curve.break_even(),

@@ -9,19 +9,21 @@ from ..engine.options import MAX_DEPTH
 
 # The middles of the ranges that users report for heads trained with their models.
 CODE, PROSE = 0.84, 0.44
-DRAFT_STEP = 0.06  # of a one-row pass, where none was measured
+DRAFT_STEP = 0.06  # of a one-token pass, where none was measured
 
 
 @dataclass(frozen=True)
 class Curve:
-    ms: Mapping[int, float]  # a verify pass, by rows, from 1 on
+    ms: Mapping[int, float]  # a verify pass, by tokens, from 1 on
     draft_step: float = DRAFT_STEP
 
     def cost(self, depth: int) -> float:
-        """A cycle in plain passes. Between and beyond the measured rows the curve is straight."""
-        rows, ms = zip(*sorted(self.ms.items()), strict=True)
-        beyond = max(0, depth + 1 - rows[-1]) * max(0, ms[-1] - ms[-2]) / (rows[-1] - rows[-2])
-        return float(np.interp(depth + 1, rows, ms) + beyond) / ms[0] + depth * self.draft_step
+        """A cycle in plain passes. The curve is straight between and beyond its points."""
+        tokens, ms = zip(*sorted(self.ms.items()), strict=True)
+        beyond = (
+            max(0, depth + 1 - tokens[-1]) * max(0, ms[-1] - ms[-2]) / (tokens[-1] - tokens[-2])
+        )
+        return float(np.interp(depth + 1, tokens, ms) + beyond) / ms[0] + depth * self.draft_step
 
     def speedup(self, depth: int, acceptance: float) -> float:
         """Over plain decoding, if each draft is right with that chance when those before it are."""

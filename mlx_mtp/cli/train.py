@@ -23,10 +23,10 @@ DEFAULT_MINUTES = 30.0
     help="Prompts, as JSON lines or one on each line. May be repeated. [default: built in]",
 )
 @click.option("--minutes", type=float, help="Time budget. [default: 30, or none with --tokens]")
-@click.option("--tokens", type=int, help="Most tokens of answers. [default: 2000000]")
+@click.option("--tokens", type=int, help="Most tokens of data. [default: 2000000]")
 @click.option("--epochs", type=float, help="Most passes over them. [default: 4]")
 @click.option("--context", type=int, help="Tokens in each text. [default: 512]")
-@click.option("--batch-size", type=int, help="Texts answered at once. [default: 16]")
+@click.option("--batch-size", type=int, help="Texts generated at once. [default: 16]")
 @click.option("--draft-vocab", type=int, help="Tokens that the head can draft. [default: by model]")
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--quantize", "-q", is_flag=True, help="Store the head in 8 bits.")

@@ -1,4 +1,4 @@
-"""The two phases of a run: the model answers, then the head learns. Each can be resumed."""
+"""The two phases of a run: data generation, then training. Each can be resumed."""
 
 import math
 import random
@@ -13,27 +13,27 @@ from tqdm import tqdm
 
 from ..models import Target
 from . import prompts
-from .answering import Step, answer
-from .answers import MIN_LENGTH, Answers, Place, Row, write_batch
-from .learner import Learner
+from .dataset import MIN_LENGTH, Dataset, Sample, SampleRef, write_batch
+from .generation import Step, generate_batch
 from .recipe import Recipe
+from .trainer import Trainer
 from .workspace import Workspace
 
 UPDATE_TOKENS = 3072
 REPORTS = 10
-# A share of the rows is given others as context, so that the head meets keys that lie far back.
+# A share of the samples is given others as context, so that the head meets keys that lie far back.
 FAR_SHARE, FAR_TOKENS = 0.08, 3072
 
 
-def answer_prompts(
+def generate_data(
     target: Target, tokenizer: Any, recipe: Recipe, work: Workspace, seconds: float
 ) -> None:
-    answers, progress, rows = Answers(work.folder), work.progress, recipe.batch_size
-    tokens = sum(place.length for place in answers.places())
+    dataset, progress, batch_size = Dataset(work.folder), work.progress, recipe.batch_size
+    tokens = sum(ref.length for ref in dataset.refs())
 
     def done() -> float:
         share = max(tokens / recipe.tokens, progress.answering_seconds / seconds)
-        return share if tokens >= rows * MIN_LENGTH else 0.0
+        return share if tokens >= batch_size * MIN_LENGTH else 0.0
 
     def counted(source: Iterator[list[int]]) -> Iterator[list[int]]:
         for prompt in source:
@@ -45,16 +45,18 @@ def answer_prompts(
             write_batch(file, steps)
         work.save()
 
-    with closing(_Bar("Answering", done())) as bar:
+    with closing(_Bar("Generating data", done())) as bar:
         while done() < 1:
-            file, steps = answers.next_file(), list[Step]()
+            file, steps = dataset.next_file(), list[Step]()
             rng = random.Random(f"{recipe.seed} {file.name}")
             source = prompts.stream(tokenizer, recipe.data, progress.prompts, rng)
             ends = tokenizer.eos_token_ids
             try:
-                for step in answer(target, counted(source), ends, rows, recipe.context, rng):
+                for step in generate_batch(
+                    target, counted(source), ends, batch_size, recipe.context, rng
+                ):
                     steps.append(step)
-                    tokens += rows
+                    tokens += batch_size
                     progress.answering_seconds += bar.lap()
                     bar.show(done(), f"{tokens:,} tokens")
                     if done() >= 1:
@@ -65,45 +67,45 @@ def answer_prompts(
                 save()
 
 
-def learn(learner: Learner, recipe: Recipe, work: Workspace, seconds: float) -> None:
-    (places, held_out), progress = Answers(work.folder).split(), work.progress
-    rows = min(len(places), math.ceil(UPDATE_TOKENS / recipe.context))
-    updates = math.ceil(recipe.epochs * len(places) / rows)
+def train_head(trainer: Trainer, recipe: Recipe, work: Workspace, seconds: float) -> None:
+    (refs, held_out), progress = Dataset(work.folder).split(), work.progress
+    batch_size = min(len(refs), math.ceil(UPDATE_TOKENS / recipe.context))
+    updates = math.ceil(recipe.epochs * len(refs) / batch_size)
 
     def done() -> float:
         return max(progress.updates / updates, progress.learning_seconds / seconds)
 
-    order = islice(_shuffled(places, recipe.seed), progress.updates * rows, None)
-    with closing(_Bar("Learning", done())) as bar:
+    order = islice(_shuffled(refs, recipe.seed), progress.updates * batch_size, None)
+    with closing(_Bar("Training", done())) as bar:
         reported, note = -1, ""
         while done() < 1:
             if reported < (reported := int(done() * REPORTS)):
-                note = describe(learner.acceptance(place.read() for place in held_out))
+                note = describe(trainer.acceptance(ref.read() for ref in held_out))
             rng = random.Random(f"{recipe.seed} update {progress.updates}")
-            learner.optimiser.schedule(done())
-            learner.learn((_with_context(p, places, rng) for p in islice(order, rows)), rng)
+            trainer.optimiser.schedule(done())
+            trainer.step((_with_context(p, refs, rng) for p in islice(order, batch_size)), rng)
             progress.updates += 1
             progress.learning_seconds += bar.lap()
             bar.show(done(), note)
             if work.save_is_due or done() >= 1:
-                work.save(learner.state)
+                work.save(trainer.state)
 
 
 def describe(acceptance: Sequence[float]) -> str:
     return "held-out acceptance by position: " + " ".join(f"{share:.1%}" for share in acceptance)
 
 
-def _shuffled(places: Sequence[Place], seed: int) -> Iterator[Place]:
+def _shuffled(refs: Sequence[SampleRef], seed: int) -> Iterator[SampleRef]:
     rng = random.Random(seed)
     while True:
-        yield from rng.sample(places, len(places))
+        yield from rng.sample(refs, len(refs))
 
 
 def _with_context(
-    place: Place, places: Sequence[Place], rng: random.Random
-) -> tuple[Row, list[Row]]:
-    count = round(rng.random() * FAR_TOKENS / place.length) if rng.random() < FAR_SHARE else 0
-    return place.read(), [other.read() for other in rng.choices(places, k=count)]
+    ref: SampleRef, refs: Sequence[SampleRef], rng: random.Random
+) -> tuple[Sample, list[Sample]]:
+    count = round(rng.random() * FAR_TOKENS / ref.length) if rng.random() < FAR_SHARE else 0
+    return ref.read(), [other.read() for other in rng.choices(refs, k=count)]
 
 
 class _Bar(tqdm):

@@ -19,18 +19,18 @@ from ..loading.target import model_folder
 from ..machine import chip
 from ..models import Target, attach_head, can_take_head
 from . import prompts
-from .answers import Answers
-from .gain import measure_gain
-from .learner import Learner
-from .phases import answer_prompts, describe, learn
-from .product import check_free, write_folder
+from .dataset import Dataset
+from .head_folder import check_free, write_folder
+from .phases import describe, generate_data, train_head
 from .recipe import Recipe
+from .speedup import measure_speedup
 from .student import stored, student
+from .trainer import Trainer
 from .workspace import Workspace, workspace
 
 log = logging.getLogger("mlx_mtp")
 
-ANSWERING_SHARE = 0.6  # of a time budget
+GENERATION_SHARE = 0.6  # of a time budget
 MIN_DRAFT_VOCAB, MAX_DRAFT_VOCAB = 4096, 32_768
 
 
@@ -77,25 +77,25 @@ def train(
         mx.eval(head.parameters())
 
         if (saved := work.saved_arrays()) is None:
-            answer_prompts(target, tokenizer, recipe, work, seconds * ANSWERING_SHARE)
-        vocab = _draft_vocab(Answers(work.folder), target.vocab_size, recipe.draft_vocab)
-        learner = Learner(target, head, vocab, saved)
+            generate_data(target, tokenizer, recipe, work, seconds * GENERATION_SHARE)
+        vocab = _draft_vocab(Dataset(work.folder), target.vocab_size, recipe.draft_vocab)
+        trainer = Trainer(target, head, vocab, saved)
         del saved  # or it would hold the checkpoint's arrays for the whole run
-        left = max(seconds - work.progress.answering_seconds, seconds * (1 - ANSWERING_SHARE))
-        learn(learner, recipe, work, left)
+        left = max(seconds - work.progress.answering_seconds, seconds * (1 - GENERATION_SHARE))
+        train_head(trainer, recipe, work, left)
 
-        record = _record(recipe, work, learner)
+        record = _record(recipe, work, trainer)
         result = stored(head, target, vocab, record["recipe"]["model"], quantize)
         check_free(out, overwrite)
         write_folder(out, result, config, record)
     log.info("Wrote %s; %s", out, describe(record["held_out_acceptance"]))
 
-    del learner, head
+    del trainer, head
     attach_head(model, result)
     rng = random.Random(f"{recipe.seed} gain")
     unseen = prompts.stream(tokenizer, recipe.data, work.progress.prompts, rng)
-    gain = measure_gain(model, tokenizer, unseen, recipe.context)
-    log.info("Speed-up over plain decoding, measured on %s: %s", chip(), gain)
+    speedup = measure_speedup(model, tokenizer, unseen, recipe.context)
+    log.info("Speed-up over plain decoding, measured on %s: %s", chip(), speedup)
 
 
 def _start(recipe: Recipe, config: dict[str, Any]) -> Layout | None:
@@ -108,19 +108,19 @@ def _start(recipe: Recipe, config: dict[str, Any]) -> Layout | None:
     return layout
 
 
-def _draft_vocab(answers: Answers, vocab_size: int, size: int | None) -> mx.array:
+def _draft_vocab(dataset: Dataset, vocab_size: int, size: int | None) -> mx.array:
     """The commonest tokens. Ties go to the lowest ids, which tokenizers give to common pieces."""
     size = size or min(max(vocab_size // 8, MIN_DRAFT_VOCAB), MAX_DRAFT_VOCAB)
-    commonest = np.argsort(-answers.counts(vocab_size), kind="stable")[:size]
+    commonest = np.argsort(-dataset.counts(vocab_size), kind="stable")[:size]
     return mx.array(np.sort(commonest).astype(np.uint32))
 
 
-def _record(recipe: Recipe, work: Workspace, learner: Learner) -> dict[str, Any]:
-    answers = Answers(work.folder)
-    acceptance = learner.acceptance(place.read() for place in answers.split()[1])
+def _record(recipe: Recipe, work: Workspace, trainer: Trainer) -> dict[str, Any]:
+    dataset = Dataset(work.folder)
+    acceptance = trainer.acceptance(ref.read() for ref in dataset.split()[1])
     return {
         "recipe": recipe.record(),
-        "tokens": sum(place.length for place in answers.places()),
+        "tokens": sum(ref.length for ref in dataset.refs()),
         **{key: round(value) for key, value in asdict(work.progress).items()},
         "chip": chip(),
         "held_out_acceptance": [round(share, 4) for share in acceptance],

@@ -29,11 +29,11 @@ SLOTS = {
     "prose": _split(
         """Tell a story about {someone} who {event}.|Write a short story about {someone} who
         {event} {when}.|Write a story that uses the words {word}, {word} and {word}.|Describe
-        {place} {when}.|Describe a day in the life of {someone} in {place}.|Write a scene in which
-        {someone} meets {someone} in {place}.|Continue this tale: Once, in {place}, there lived
+        {ref} {when}.|Describe a day in the life of {someone} in {ref}.|Write a scene in which
+        {someone} meets {someone} in {ref}.|Continue this tale: Once, in {ref}, there lived
         {someone} who {event}.|Write a letter from {someone} who {event}.|Write a poem about
-        {word} and {place}.|Write a travel diary entry about a visit to {place} {when}.|Describe
-        the sights and sounds of {place}.|Write a blog post about {subject}.|Write an email to a
+        {word} and {ref}.|Write a travel diary entry about a visit to {ref} {when}.|Describe
+        the sights and sounds of {ref}.|Write a blog post about {subject}.|Write an email to a
         colleague about {word}.|Tell me a story about {someone} and the {word}."""
     ),
     "answer": _split(
@@ -109,11 +109,11 @@ SLOTS = {
     ),
     "event": _split(
         """finds a hidden {word}|loses her {word}|receives a strange letter|returns home after many
-        years|learns to {word}|makes an unlikely friend|must keep a secret|gets lost in {place}
-        |inherits a {word}|hears a voice in {place}|wins a contest|builds a {word}|faces his
-        greatest fear|discovers a door to {place}|has one day left at work|dreams of {word}"""
+        years|learns to {word}|makes an unlikely friend|must keep a secret|gets lost in {ref}
+        |inherits a {word}|hears a voice in {ref}|wins a contest|builds a {word}|faces his
+        greatest fear|discovers a door to {ref}|has one day left at work|dreams of {word}"""
     ),
-    "place": _split(
+    "ref": _split(
         """a mountain village|a crowded market|an old forest|a desert camp|a railway station|a
         small island|a ruined castle|a quiet library|a farm|a big city|a frozen lake|a cave|a
         garden|a lighthouse|a space station|a river valley|a museum|a kitchen|a beach|an empty

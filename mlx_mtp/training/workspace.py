@@ -18,7 +18,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ..checkpoints import Folder
 from ..errors import MTPError
 from ..files import atomic_path, locked_folder
-from .answers import save_arrays
+from .dataset import save_arrays
 from .prompts import read_prompts
 from .recipe import Recipe
 

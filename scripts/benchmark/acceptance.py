@@ -71,16 +71,18 @@ def cases(tokenizer: Any) -> Iterator[tuple[str, str, list[list[int]]]]:
 
 
 def interval(runs: list[list[int]]) -> str:
-    """Of the share of first drafts kept: 95%, by a bootstrap over the prompts."""
+    """Of the share of first drafts accepted: 95%, by a bootstrap over the prompts."""
     counts = np.array([(np.count_nonzero(run), len(run)) for run in runs])
-    kept, cycles = np.random.default_rng(0).choice(counts, (2000, len(runs))).sum(axis=1).T
-    return "{:.0f}-{:.0f}".format(*np.percentile(100 * kept / cycles, [2.5, 97.5]))
+    accepted, cycles = np.random.default_rng(0).choice(counts, (2000, len(runs))).sum(axis=1).T
+    return "{:.0f}-{:.0f}".format(*np.percentile(100 * accepted / cycles, [2.5, 97.5]))
 
 
 @click.command(help=__doc__)
 @click.argument("heads", nargs=-1)
 def main(heads: tuple[str, ...]) -> None:
-    print("| head | text | context | cycles | first draft kept | two | three | tokens a cycle |")
+    print(
+        "| head | text | context | cycles | first draft accepted | two | three | tokens a cycle |"
+    )
     print("|---" * 8 + "|")
     for head in heads or [None]:
         model, tokenizer = mlx_mtp.load(DEFAULT_MODEL, head=head)
@@ -90,10 +92,10 @@ def main(heads: tuple[str, ...]) -> None:
             for ids in prompts:
                 *_, last = mlx_mtp.stream_generate(model, tokenizer, ids, TOKENS, **options)
                 runs.append([c.accepted for c in last.stats.trace if len(c.drafts) == DEPTH])
-            kept = [count for run in runs for count in run]
-            shares = [sum(count > n for count in kept) / len(kept) for n in range(DEPTH)]
+            accepted = [count for run in runs for count in run]
+            shares = [sum(count > n for count in accepted) / len(accepted) for n in range(DEPTH)]
             first, later = f"{shares[0]:.1%} ({interval(runs)})", shares[1:]
-            cells = head or "bundled", kind, context, len(kept), first
+            cells = head or "bundled", kind, context, len(accepted), first
             cells += *(f"{share:.0%}" for share in later), f"{1 + sum(shares):.2f}"
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

@@ -20,10 +20,10 @@ from mlx_mtp.drafters.matching import Matcher
 from mlx_mtp.kernels import Kernels
 from mlx_mtp.loading import tuning
 from mlx_mtp.models import Target
-from mlx_mtp.training.answers import Row
-from mlx_mtp.training.chain import chained
-from mlx_mtp.training.learner import Learner
+from mlx_mtp.training.dataset import Sample
 from mlx_mtp.training.student import student
+from mlx_mtp.training.trainer import Trainer
+from mlx_mtp.training.unroll import unroll
 
 # The draft vocabulary ends at "c", so the later letters are rare.
 TEXT = list(b"ABC-xyB!ABC-xyA?zBC-xaaaaaaaz")
@@ -40,9 +40,9 @@ def copies(folder):
     return mlx_mtp.load(folder)
 
 
-def row_of(target):
+def sample_of(target):
     tokens = mx.array(TEXT, mx.uint32)
-    return Row(tokens, tokens, target(tokens, target.fresh_caches())[1][0])
+    return Sample(tokens, tokens, target(tokens, target.fresh_caches())[1][0])
 
 
 def offer(anchor, step):
@@ -74,7 +74,7 @@ def expected_logits(target, rows, state, anchor, step):
 
 
 def test_a_match_is_real_and_as_long_as_any_up_to_three_tokens():
-    text, matcher = random.Random(0).choices(b"abcdef", k=400), Matcher([])
+    text, matcher = random.Random(0).candidates(b"abcdef", k=400), Matcher([])
     for end, token in enumerate(text, 1):
         matcher.append(token)
         before, size = bytes(text[: end - 1]), matcher.length
@@ -85,9 +85,9 @@ def test_a_match_is_real_and_as_long_as_any_up_to_three_tokens():
 
 def test_decoding_and_training_score_the_same_offers(copies, folder):
     target = Target(copies[0])
-    row, head = row_of(target), student(target, read_head(folder))
-    choices = Learner(target, head, mx.array(COMMON, mx.uint32)).choices(row)
-    steps = list(chained(head, target.embed, row, [range(len(TEXT) - STEPS)] * STEPS))
+    row, head = sample_of(target), student(target, read_head(folder))
+    candidates = Trainer(target, head, mx.array(COMMON, mx.uint32)).candidates(row)
+    steps = list(unroll(head, target.embed, row, [range(len(TEXT) - STEPS)] * STEPS))
     matches = 0
     for anchor in range(1, len(TEXT) - STEPS):
         drafted = np.nan_to_num(draft_logits(copies[0], TEXT, anchor - 1), nan=-np.inf)
@@ -95,8 +95,10 @@ def test_decoding_and_training_score_the_same_offers(copies, folder):
             state = states[anchor - 1]
             expected = np.array(expected_logits(target, head.copy_rows, state, anchor, step))
             taught = np.full(tiny.VOCAB, -np.inf)
-            logits = np.array(choices.head_logits(states, step, at)[anchor - 1])
-            np.maximum.at(taught, np.array(choices.ids), np.where(logits < -1e3, -np.inf, logits))
+            logits = np.array(candidates.head_logits(states, step, at)[anchor - 1])
+            np.maximum.at(
+                taught, np.array(candidates.ids), np.where(logits < -1e3, -np.inf, logits)
+            )
             np.testing.assert_allclose(taught, expected, atol=1e-3)
             if not set(TEXT[anchor + 1 : anchor + step + 1]) <= {*COMMON, *TEXT[: anchor + 1]}:
                 continue  # no draft could have come this way
@@ -111,13 +113,13 @@ def test_decoding_and_training_score_the_same_offers(copies, folder):
 
 def test_the_gradient_is_that_of_the_loss_over_the_offers(copies, folder):
     target, starts = Target(copies[0]), [range(25), range(8, 20), range(9, 13)]
-    row, ours, theirs = row_of(target), *(student(target, read_head(folder)) for _ in "ab")
+    row, ours, theirs = sample_of(target), *(student(target, read_head(folder)) for _ in "ab")
     for module in theirs.modules():
         module.kernels = Kernels()
 
     def loss():
         total = 0
-        for step, (_, states) in enumerate(chained(theirs, target.embed, row, starts)):
+        for step, (_, states) in enumerate(unroll(theirs, target.embed, row, starts)):
             for start, state in zip(starts[step], states, strict=True):
                 logits = expected_logits(target, theirs.copy_rows, state, start + 1, step)
                 model = target.output_layer.weight @ row.states[start + step + 1]
@@ -125,7 +127,7 @@ def test_the_gradient_is_that_of_the_loss_over_the_offers(copies, folder):
                 total += nn.losses.cross_entropy(mx.maximum(logits, -1e3), shares)
         return total / len(TEXT)
 
-    objective = Learner(target, ours, mx.array(COMMON, mx.uint32)).objective
+    objective = Trainer(target, ours, mx.array(COMMON, mx.uint32)).objective
     found = dict(tree_flatten(nn.value_and_grad(ours, objective)(row, starts, ())[1]))
     assert found["copy_rows"][:5].any(axis=1).all()
     for name, expected in tree_flatten(nn.value_and_grad(theirs, loss)()[1]):

@@ -21,9 +21,9 @@ from scripted import run, run_mlx_lm
 
 import mlx_mtp
 from mlx_mtp.models import Head, can_take_head
-from mlx_mtp.training import gain, phases, workspace
+from mlx_mtp.training import phases, speedup, workspace
 from mlx_mtp.training import run as training_run
-from mlx_mtp.training.learner import Learner
+from mlx_mtp.training.trainer import Trainer
 
 SMALL = ("--context", 48, "--batch-size", 8, "--tokens", 384, "--epochs", 2)
 
@@ -33,7 +33,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(phases, "UPDATE_TOKENS", 200)
     monkeypatch.setattr(phases, "FAR_TOKENS", 200)
     monkeypatch.setattr(phases, "REPORTS", 1)
-    monkeypatch.setattr(gain, "PAIRS", 1)
+    monkeypatch.setattr(speedup, "PAIRS", 1)
 
 
 def train(model, out, *flags):
@@ -118,7 +118,7 @@ def test_the_folder_works_from_the_hub_and_tells_no_local_path(hub, tmp_path):
 def test_an_interrupted_run_resumes_to_the_same_head(llama_folder, tmp_path, monkeypatch):
     flags = "--tokens", 768, "--epochs", 3
     train(llama_folder, tmp_path / "whole", *flags)
-    learn, calls = Learner.learn, []
+    learn, calls = Trainer.step, []
 
     def interrupted(*arguments):
         calls.append(None)
@@ -127,7 +127,7 @@ def test_an_interrupted_run_resumes_to_the_same_head(llama_folder, tmp_path, mon
         learn(*arguments)
 
     monkeypatch.setattr(workspace, "SAVE_EVERY", 0)
-    monkeypatch.setattr(Learner, "learn", interrupted)
+    monkeypatch.setattr(Trainer, "step", interrupted)
     arguments = "train", "--model", llama_folder, "--out", tmp_path / "cut", *SMALL, *flags
     assert command(*arguments).status == 130 and not (tmp_path / "cut").exists()
     command(*arguments, "--seed", 1).assert_refused("began with --seed 0, not 1", "use the same")

@@ -18,32 +18,34 @@ from mlx_mtp.bench.prompts import PROMPTS
 from mlx_mtp.checkpoints import read_head
 from mlx_mtp.kernels import Kernels, TailCache
 from mlx_mtp.models import Target
-from mlx_mtp.training import learner, prompts
-from mlx_mtp.training.answering import IN_PROMPT, answer
-from mlx_mtp.training.answers import Answers, Row, write_batch
-from mlx_mtp.training.chain import chained
+from mlx_mtp.training import prompts, trainer
+from mlx_mtp.training.dataset import Dataset, Sample, write_batch
+from mlx_mtp.training.generation import IN_PROMPT, generate_batch
 from mlx_mtp.training.optimiser import MATRIX_RATE, Muon
 from mlx_mtp.training.student import student
+from mlx_mtp.training.unroll import unroll
 
 STARTS = [range(20), range(5, 15), range(8, 11)]
 
 
-def row_of(target, tokens):
+def sample_of(target, tokens):
     tokens = mx.array(tokens, mx.uint32)
-    return Row(tokens, tokens, target(tokens, target.fresh_caches())[1][0])
+    return Sample(tokens, tokens, target(tokens, target.fresh_caches())[1][0])
 
 
-def test_batched_answers_hold_the_states_and_picks_of_mlx_lm(loaded, stock, tmp_path):
+def test_batched_answers_hold_the_states_and_tokens_of_mlx_lm(loaded, stock, tmp_path):
     asks = iter([tiny.PROMPT[: 3 + n % 7] for n in range(99)])
-    steps = list(answer(Target(loaded[0]), asks, set(range(65, 75)), 3, 40, random.Random(0)))
-    write_batch(Answers(tmp_path).next_file(), steps)
+    steps = list(
+        generate_batch(Target(loaded[0]), asks, set(range(65, 75)), 3, 40, random.Random(0))
+    )
+    write_batch(Dataset(tmp_path).next_file(), steps)
     restarts = 0
-    for index, place in enumerate(Answers(tmp_path).places()):
-        row = place.read()
-        assert row.tokens[: 3 + index].tolist() == tiny.PROMPT[: 3 + index]
-        logits, answered = stock[0](row.tokens[None])[0], row.likeliest != IN_PROMPT
-        assert mx.allclose(Target(loaded[0]).logits(row.states), logits, atol=1e-3)
-        assert ((logits.argmax(-1) == row.likeliest) == answered).all()
+    for index, ref in enumerate(Dataset(tmp_path).refs()):
+        sample = ref.read()
+        assert sample.tokens[: 3 + index].tolist() == tiny.PROMPT[: 3 + index]
+        logits, answered = stock[0](sample.tokens[None])[0], sample.labels != IN_PROMPT
+        assert mx.allclose(Target(loaded[0]).logits(sample.states), logits, atol=1e-3)
+        assert ((logits.argmax(-1) == sample.labels) == answered).all()
         restarts += int((answered[:-1] & ~answered[1:]).sum())
     assert restarts, "no answer ended"
 
@@ -52,24 +54,24 @@ def test_batched_answers_hold_the_states_and_picks_of_mlx_lm(loaded, stock, tmp_
 def test_chained_steps_are_those_of_decoding(name):
     target = Target(families.loaded(name)[0])
     head, decoding = student(target, read_head(families.folders(name)[1])), target.attachment.head
-    earlier, row = row_of(target, tiny.PROMPT[24:]), row_of(target, tiny.PROMPT[:24])
-    steps = list(chained(head, target.embed, row, STARTS, [earlier]))
+    earlier, sample = sample_of(target, tiny.PROMPT[24:]), sample_of(target, tiny.PROMPT[:24])
+    steps = list(unroll(head, target.embed, sample, STARTS, [earlier]))
 
     cache, start = KVCache(), 9
     decoding(target.embed(earlier.tokens[1:]), earlier.states[None, :-1], cache)
-    embeddings = target.embed(row.tokens[1 : start + 2])
-    state, tail = decoding(embeddings, row.states[None, : start + 1], cache)[:, -1:], None
+    embeddings = target.embed(sample.tokens[1 : start + 2])
+    state, tail = decoding(embeddings, sample.states[None, : start + 1], cache)[:, -1:], None
     for step, (positions, states) in enumerate(steps):
         if step:
             tail = tail or TailCache(cache)
-            state = decoding(target.embed(row.tokens[start + step + 1][None]), state, tail)
+            state = decoding(target.embed(sample.tokens[start + step + 1][None]), state, tail)
         assert mx.allclose(states[start + step + 1 - positions.start], state[0, 0], atol=1e-3)
 
 
 def test_the_gradient_is_that_of_the_loss_on_stock_operations(loaded, folder):
     target, vocab = Target(loaded[0]), mx.arange(30, 130)
-    row, (ours, theirs) = (
-        row_of(target, tiny.PROMPT),
+    sample, (ours, theirs) = (
+        sample_of(target, tiny.PROMPT),
         (student(target, read_head(folder)) for _ in "ab"),
     )
     del ours["copy_rows"], theirs["copy_rows"]  # test_copying.py has the gradient with them
@@ -79,13 +81,13 @@ def test_the_gradient_is_that_of_the_loss_on_stock_operations(loaded, folder):
 
     def loss():
         total = 0
-        for positions, states in chained(theirs, target.embed, row, STARTS):
-            shares = mx.softmax(row.states[positions] @ matrix.T, axis=-1)
+        for positions, states in unroll(theirs, target.embed, sample, STARTS):
+            shares = mx.softmax(sample.states[positions] @ matrix.T, axis=-1)
             total += nn.losses.cross_entropy(states @ matrix.T, shares).sum()
-        return total / len(row.tokens)
+        return total / len(sample.tokens)
 
-    objective = learner.Learner(target, ours, vocab).objective
-    found = dict(tree_flatten(nn.value_and_grad(ours, objective)(row, STARTS, ())[1]))
+    objective = trainer.Trainer(target, ours, vocab).objective
+    found = dict(tree_flatten(nn.value_and_grad(ours, objective)(sample, STARTS, ())[1]))
     for name, expected in tree_flatten(nn.value_and_grad(theirs, loss)()[1]):
         assert mx.abs(found[name] - expected).max() <= 1e-3 * mx.abs(expected).max(), name
 

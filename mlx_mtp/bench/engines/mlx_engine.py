@@ -41,11 +41,13 @@ class MlxEngine:
         outcome = Outcome(
             **self._ask("run", {"ids": job.ids, "tokens": job.max_tokens, "options": job.options})
         )
-        return replace(outcome, acceptance=[(kept, made) for kept, made in outcome.acceptance])
+        return replace(
+            outcome, acceptance=[(accepted, drafted) for accepted, drafted in outcome.acceptance]
+        )
 
     def verify_ms(self) -> list[tuple[int, float]]:
-        """The time of a pass, by its rows."""
-        return [(rows, ms) for rows, ms in self._ask("curve", {})]
+        """The time of a pass, by its tokens."""
+        return [(tokens, ms) for tokens, ms in self._ask("curve", {})]
 
     def _ask(self, verb: str, arguments: dict[str, Any]) -> Any:
         with suppress(BrokenPipeError):  # the missing answer will say why

@@ -50,18 +50,18 @@ class Worker:
     def run(self, ids: list[int], tokens: int, options: dict[str, Any]) -> dict[str, Any]:
         if "logit_bias" in options:
             options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
-        marks, arrivals, picked = list[float](), list[float](), []
+        marks, arrivals, written = list[float](), list[float](), []
         # Both libraries make the last of these calls when the first token is known.
         options["prompt_progress_callback"] = lambda *_: marks.append(time.perf_counter())
         responses = self._responses(ids, tokens, options)
         mx.reset_peak_memory()
         began = time.perf_counter()
         for response in responses:
-            picked.append(response.token)
+            written.append(response.token)
             arrivals.append(time.perf_counter())
         mx.synchronize(generation_stream)  # or a queued pass would run in the next engine's time
         # We hold the first token back while the next pass is queued: both clocks count that time.
-        outcome = Outcome(picked, arrivals[0] - began, arrivals[-1] - marks[-1])
+        outcome = Outcome(written, arrivals[0] - began, arrivals[-1] - marks[-1])
         outcome.mlx_peak_bytes = mx.get_peak_memory()
         stats: Stats = getattr(response, "stats", Stats("stock"))
         outcome.drafted, outcome.accepted = stats.drafted, stats.accepted
@@ -71,7 +71,7 @@ class Worker:
     def curve(self) -> list[tuple[int, float]]:
         curve = measure_curve(self.model, rounds=5)
         mx.clear_cache()
-        return [(rows, round(ms, 2)) for rows, ms in curve.ms.items()]
+        return [(tokens, round(ms, 2)) for tokens, ms in curve.ms.items()]
 
     def _responses(self, ids: list[int], tokens: int, options: dict[str, Any]) -> Iterator[Any]:
         if not self.depth:

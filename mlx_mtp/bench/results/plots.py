@@ -85,9 +85,9 @@ def _acceptance(axes: Axes, group: Group) -> bool:
 def _curve(axes: Axes, group: Group) -> bool:
     if not (curve := next((row.verify_ms for row in group.rows if row.verify_ms), None)):
         return False
-    rows, ms = zip(*curve, strict=True)
-    axes.plot(rows, ms, "o-", color=COLOURS[OURS])
-    axes.set(title="Cost of a verify pass", xlabel="rows (depth + 1)", ylabel="ms", xticks=rows)
+    tokens, ms = zip(*curve, strict=True)
+    axes.plot(tokens, ms, "o-", color=COLOURS[OURS])
+    axes.set(title="Cost of a verify pass", xlabel="tokens (depth + 1)", ylabel="ms", xticks=tokens)
     axes.set_ylim(0, max(ms) * 1.1 or 1)
     return True
 

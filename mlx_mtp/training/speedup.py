@@ -1,4 +1,4 @@
-"""Measures what a head gains on this machine."""
+"""Measures a head's speed-up on this machine."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -12,7 +12,7 @@ from ..bench.paired import Ratio, ratio
 PAIRS, TOKENS = 6, 96
 
 
-def measure_gain(
+def measure_speedup(
     model: nn.Module, tokenizer: Any, prompts: Iterator[list[int]], context: int
 ) -> Ratio:
     """Greedy decoding with the head alone against plain decoding, in pairs of alternating order."""

@@ -1,4 +1,4 @@
-"""The tokens that a head chooses among at each place of a text, as its drafter offers them."""
+"""The tokens that a head chooses among at each position of a text, as its drafter offers them."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ..drafters.copying import MASKED, match_offers
 from ..drafters.matching import Matcher
 from ..kernels import Kernels
 from ..models import Target, weight_of
-from .answers import Row
+from .dataset import Sample
 
 
 class DraftVocab(NamedTuple):
@@ -27,33 +27,35 @@ def draft_vocab(target: Target, like: mx.array, ids: mx.array) -> DraftVocab:
     return DraftVocab(ids, mx.contiguous(mx.concatenate(columns).T))
 
 
-class Choices:
+class Candidates:
     """The draft vocabulary, for a head that does not copy."""
 
     def __init__(self, kernels: Kernels, vocab: DraftVocab) -> None:
         self._kernels, (self.ids, self._matrix) = kernels, vocab
 
-    def model_logits(self, row: Row) -> mx.array:
-        return self._logits(row.states.astype(mx.float32), slice(None))
+    def model_logits(self, sample: Sample) -> mx.array:
+        return self._logits(sample.states.astype(mx.float32), slice(None))
 
     def head_logits(self, states: mx.array, step: int, positions: slice) -> mx.array:
         return self._logits(states, positions)
 
-    def along(self, slope: mx.array, states: mx.array, step: int, positions: slice) -> mx.array:
-        """A number with the gradient of `(head_logits * slope).sum()`, for a constant `slope`."""
-        return (states * mx.stop_gradient(self._kernels.product(slope, self._matrix))).sum()
+    def surrogate_loss(
+        self, grad: mx.array, states: mx.array, step: int, positions: slice
+    ) -> mx.array:
+        """A number with the gradient of `(head_logits * grad).sum()`, for a constant `grad`."""
+        return (states * mx.stop_gradient(self._kernels.product(grad, self._matrix))).sum()
 
     def _logits(self, states: mx.array, positions: slice) -> mx.array:
         return self._kernels.product(states, self._matrix, turn_b=True)
 
 
-class CopyingChoices(Choices):
-    """The draft vocabulary, and then the row's rare tokens, each masked until it has occurred."""
+class CopyingCandidates(Candidates):
+    """The draft vocabulary, then the sample's rare tokens, each masked until it has occurred."""
 
     def __init__(
-        self, target: Target, vocab: DraftVocab, copy_rows: mx.array, row: Row, steps: int
+        self, target: Target, vocab: DraftVocab, copy_rows: mx.array, sample: Sample, steps: int
     ) -> None:
-        tokens, common = np.array(row.tokens), np.array(vocab.ids)
+        tokens, common = np.array(sample.tokens), np.array(vocab.ids)
         # With a spare column that stays masked, so that no array is empty.
         rare = np.append(np.setdiff1d(tokens, common), common[0])
         ids = np.concatenate([common, rare])
@@ -71,12 +73,14 @@ class CopyingChoices(Choices):
         logits = self._logits(states, positions, rare)
         return logits.at[mx.arange(len(states)), self._columns[step, positions]].add(match[:, 0])
 
-    def along(self, slope: mx.array, states: mx.array, step: int, positions: slice) -> mx.array:
-        slope = mx.stop_gradient(slope)
+    def surrogate_loss(
+        self, grad: mx.array, states: mx.array, step: int, positions: slice
+    ) -> mx.array:
+        grad = mx.stop_gradient(grad)
         rare, match = self._bonuses(states, step, positions)
-        at_match = mx.take_along_axis(slope, self._columns[step, positions, None], axis=1)
-        copied = (rare * slope[:, self._first_rare :]).sum() + (match * at_match).sum()
-        return super().along(slope, states, step, positions) + copied
+        at_match = mx.take_along_axis(grad, self._columns[step, positions, None], axis=1)
+        copied = (rare * grad[:, self._first_rare :]).sum() + (match * at_match).sum()
+        return super().surrogate_loss(grad, states, step, positions) + copied
 
     def _bonuses(self, states: mx.array, step: int, positions: slice) -> tuple[mx.array, mx.array]:
         """For every rare token, and for the one that a match offers."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoints import Folder, StoredHead, write_head
 from ..errors import MTPError
 from ..files import atomic_folder, atomic_path, remove_abandoned
-from .answers import writing
+from .dataset import writing
 
 FORMAT_VERSION = 1
 HEAD, RECORD, CARD = "mtp.safetensors", "training.json", "README.md"
@@ -76,6 +76,6 @@ tags: [mlx, mtp, speculative-decoding]
 # An MTP head for {name}
 
 `mlx_mtp train` distilled it from the model's own answers, as `{RECORD}` records. On answers that
-were held out, its first drafts matched the model's greedy picks this often: {shares}.
+were held out, its first drafts matched the model's greedy tokens this often: {shares}.
 
     mlx_mtp generate --model "{name}" --head <this repo or folder>"""

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 import mlx.core as mx
 
 from ..models import Head
-from .answers import Row
+from .dataset import Sample
 
 
 class _Cache:
     """Holds the keys and values of all steps, one after another."""
 
     def __init__(self) -> None:
-        self.offset = 0  # the position of the next call's first row
+        self.offset = 0  # the position of the next call's first token
         self._held: list[tuple[mx.array, mx.array]] = []
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> list[mx.array]:
@@ -20,12 +20,12 @@ class _Cache:
         return [mx.concatenate([*parts], axis=2) for parts in zip(*self._held, strict=True)]
 
 
-def chained(
+def unroll(
     head: Head,
     embed: Callable[[mx.array], mx.array],
-    row: Row,
+    sample: Sample,
     starts: Sequence[range],
-    earlier: Sequence[Row] = (),
+    earlier: Sequence[Sample] = (),
 ) -> Iterator[tuple[slice, mx.array]]:
     """For each step, the positions whose states the head predicts, and its predictions.
 
@@ -43,7 +43,7 @@ def chained(
         run(other.tokens[1:], other.states[:-1], "causal")  # only its keys and values get made
         cache.offset = context = context + len(other.tokens) - 1
 
-    states, before = row.states, starts[0]
+    states, before = sample.states, starts[0]
     for step, span in enumerate(starts):
         own = mx.arange(span.start, span.stop)[:, None]
         sees = [own >= mx.arange(-context, starts[0].stop)]
@@ -51,5 +51,5 @@ def chained(
         cache.offset = context + span.start + step
         predicted = slice(span.start + step + 1, span.stop + step + 1)
         states = states[span.start - before.start : span.stop - before.start]
-        states, before = run(row.tokens[predicted], states, mx.concatenate(sees, axis=1)), span
+        states, before = run(sample.tokens[predicted], states, mx.concatenate(sees, axis=1)), span
         yield predicted, states

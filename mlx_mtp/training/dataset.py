@@ -1,4 +1,4 @@
-"""The answers on disk: a file per batch, read a row at a time, so that memory does not grow."""
+"""The generated data: a file per batch, read a sample at a time, so that memory does not grow."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,30 +11,30 @@ import numpy as np
 
 from ..errors import MTPError, first_line
 from ..files import atomic_path
-from .answering import Step
+from .generation import Step
 
-MIN_LENGTH = 16  # tokens in a row
-HOLD_OUT_EVERY, MAX_HELD_OUT = 8, 32  # rows
+MIN_LENGTH = 16  # tokens in a sample
+HOLD_OUT_EVERY, MAX_HELD_OUT = 8, 32  # samples
 
 
-class Row(NamedTuple):
+class Sample(NamedTuple):
     tokens: mx.array
-    likeliest: mx.array
-    states: mx.array  # (tokens, width)
+    labels: mx.array  # the model's greedy next tokens, or IN_PROMPT
+    states: mx.array  # [tokens, hidden size]
 
 
-class Place(NamedTuple):
+class SampleRef(NamedTuple):
     file: Path
-    row: int
+    row: int  # in the file's batch
     length: int
 
-    def read(self) -> Row:
+    def read(self) -> Sample:
         tensors = _lazily(self.file)
         states = tensors[f"states.{self.row}"]
-        return Row(tensors["tokens"][self.row], tensors["likeliest"][self.row], states)
+        return Sample(tensors["tokens"][self.row], tensors["likeliest"][self.row], states)
 
 
-class Answers:
+class Dataset:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -46,16 +46,16 @@ class Answers:
         names = (self._folder / f"answers-{number:06}.safetensors" for number in count())
         return next(file for file in names if not file.exists())
 
-    def places(self) -> Iterator[Place]:
+    def refs(self) -> Iterator[SampleRef]:
         for file in self.files:
             rows, length = _lazily(file)["tokens"].shape
-            yield from (Place(file, index, length) for index in range(rows))
+            yield from (SampleRef(file, index, length) for index in range(rows))
 
-    def split(self) -> tuple[list[Place], list[Place]]:
-        """The rows to learn from, and those held out."""
-        places = list(self.places())
-        every = max(HOLD_OUT_EVERY, -(-len(places) // MAX_HELD_OUT))
-        return [place for i, place in enumerate(places) if i % every], places[::every]
+    def split(self) -> tuple[list[SampleRef], list[SampleRef]]:
+        """The samples to train on, and those held out."""
+        refs = list(self.refs())
+        every = max(HOLD_OUT_EVERY, -(-len(refs) // MAX_HELD_OUT))
+        return [ref for i, ref in enumerate(refs) if i % every], refs[::every]
 
     def counts(self, vocab_size: int) -> np.ndarray:
         """How often each token occurs."""
@@ -67,7 +67,7 @@ def write_batch(file: Path, steps: Sequence[Step]) -> None:
     states = mx.stack([step.states for step in steps], axis=1)
     tensors = {f"states.{index}": row for index, row in enumerate(states)}
     tensors["tokens"] = mx.array([step.tokens for step in steps], mx.uint32).T
-    tensors["likeliest"] = mx.array([step.likeliest for step in steps]).T
+    tensors["likeliest"] = mx.array([step.labels for step in steps]).T
     save_arrays(file, tensors)
 
 
