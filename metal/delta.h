@@ -1,21 +1,13 @@
 // One step of the gated delta rule, on a lane's part of one row of a head's state.
 #include "runs.h"
 
-// Element (0, row, head) of an array that need not be contiguous.
-template <typename P>
-METAL_FUNC float strided_at(P from, const constant int64_t* strides, uint row, uint head) {
-  return float(from[int(row) * int(strides[1]) + int(head) * int(strides[2])]);
-}
-
 // state = decay * state + beta * (value - dot(decay * state, key)) * key. The lane holds every
-// LANES-th octet, and `at` is the first of those in `keys`.
-template <int LANES, int OCTETS, typename K>
-METAL_FUNC void delta_step(
-    thread Octet* state, const device K* keys, uint at, float value, float decay, float beta) {
-  Octet key[OCTETS];
+// LANES-th octet of both.
+template <int LANES, int OCTETS>
+METAL_FUNC void apply_token(
+    thread Octet* state, const thread Octet* key, float value, float decay, float beta) {
   float recalled = 0.0f;
   UNROLL for (int i = 0; i < OCTETS; i++) {
-    key[i] = load_octet(keys, at + i * LANES);
     UNROLL for (int j = 0; j < 8; j++) state[i].at[j] *= decay;
     recalled = add_products(recalled, state[i], key[i]);
   }
@@ -25,7 +17,32 @@ METAL_FUNC void delta_step(
   }
 }
 
+// The same with a key in device memory, where `at` is the lane's first octet.
+template <int LANES, int OCTETS, typename K>
+METAL_FUNC void delta_step(
+    thread Octet* state, const device K* keys, uint at, float value, float decay, float beta) {
+  Octet key[OCTETS];
+  UNROLL for (int i = 0; i < OCTETS; i++) key[i] = load_octet(keys, at + i * LANES);
+  apply_token<LANES, OCTETS>(state, key, value, decay, beta);
+}
+
+// A lane's octets of a query or a key.
+template <int LANES, int OCTETS>
+METAL_FUNC void load_part(thread Octet* to, const threadgroup float* from, uint part) {
+  UNROLL for (int i = 0; i < OCTETS; i++) {
+    UNROLL for (int j = 0; j < 8; j++) to[i].at[j] = from[8 * (part + i * LANES) + j];
+  }
+}
+
 template <int LANES, int OCTETS>
 METAL_FUNC void store_state(device float* to, uint at, const thread Octet* state) {
   UNROLL for (int i = 0; i < OCTETS; i++) store_octet(to + 8 * (at + i * LANES), state[i]);
+}
+
+// The same for ROWS consecutive rows, whose octets lie one row after another in `rows`.
+template <int LANES, int OCTETS, int ROWS>
+METAL_FUNC void store_rows(device float* to, uint at, const thread Octet* rows) {
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    store_state<LANES, OCTETS>(to, at + r * (LANES * OCTETS), rows + r * OCTETS);
+  }
 }

@@ -119,3 +119,9 @@ METAL_FUNC float sum_lanes(float value) {
   UNROLL for (int bit = 1; bit < LANES; bit *= 2) value += simd_shuffle_xor(value, ushort(bit));
   return value;
 }
+
+// Element (0, row, column) of an array that need not be contiguous.
+template <typename P>
+METAL_FUNC float strided_at(P from, const constant int64_t* strides, uint row, uint column) {
+  return float(from[int(row) * int(strides[1]) + int(column) * int(strides[2])]);
+}

@@ -3,6 +3,7 @@
 //
 // A threadgroup computes the same WIDTH outputs of both, mapped as in matmul.metal, so neither
 // product goes to device memory. They run one after the other to need no more registers than one.
+#include "activations.h"
 #include "linear.h"
 
 threadgroup float gate_sums[sums_size<ROWS, WIDTH>()];
@@ -20,6 +21,6 @@ for (uint at = my.simd * 32 + my.lane; at < my.rows * WIDTH; at += my.simds * 32
   if (output < my.outputs) {
     const float gate = total_sum<ROWS, WIDTH>(gate_sums, at, my.simds);
     const float up = total_sum<ROWS, WIDTH>(up_sums, at, my.simds);
-    y[at / WIDTH * my.outputs + output] = T(gate / (1.0f + metal::precise::exp(-gate)) * up);
+    y[at / WIDTH * my.outputs + output] = T(silu(gate) * up);
   }
 }

@@ -1,12 +1,23 @@
 """A few operations behind one interface, with a backend per device. Knows no model."""
 
-from .operands import DeltaRows, Norm, PackedCache, SamplingParams, TailCache, Weight
+from .operands import (
+    DeltaInputs,
+    DeltaRows,
+    DeltaWeights,
+    Norm,
+    PackedCache,
+    SamplingParams,
+    TailCache,
+    Weight,
+)
 from .reference import Kernels
 from .sampling import filtered
 from .select import select_kernels
 
 __all__ = [
+    "DeltaInputs",
     "DeltaRows",
+    "DeltaWeights",
     "Kernels",
     "Norm",
     "PackedCache",

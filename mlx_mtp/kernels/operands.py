@@ -47,6 +47,28 @@ class DeltaRows(NamedTuple):
         return DeltaRows(*(part[:, :count] for part in self))
 
 
+class DeltaInputs(NamedTuple):
+    """What a gated-delta layer's input projections give, named as in its checkpoints."""
+
+    qkv: mx.array  # (1, tokens, channels): all queries, then all keys, then all values
+    z: mx.array  # (1, tokens, value heads * value size): the output's gate
+    b: mx.array  # (1, tokens, value heads): how strongly a token writes
+    a: mx.array  # (1, tokens, value heads): how much of the state it forgets
+
+    def first(self, count: int) -> "DeltaInputs":
+        return DeltaInputs(*(part[:, :count] for part in self))
+
+
+class DeltaWeights(NamedTuple):
+    """A gated-delta layer's parameters between its projections. The arrays are contiguous."""
+
+    conv: mx.array  # (channels, taps, 1)
+    a_log: mx.array  # (value heads,)
+    dt_bias: mx.array  # (value heads,)
+    norm: Norm  # over a value head
+    key_size: int
+
+
 class SamplingParams(NamedTuple):
     """How a token is sampled from logits. The fields mean what they mean in mlx-lm."""
 

@@ -4,10 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models import activations, gated_delta
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from .operands import DeltaRows, Norm, PackedCache, SamplingParams, TailCache, Weight, next_position
+from .operands import (
+    DeltaInputs,
+    DeltaRows,
+    DeltaWeights,
+    Norm,
+    PackedCache,
+    SamplingParams,
+    TailCache,
+    Weight,
+    next_position,
+)
 from .sampling import filtered, gumbel
 
 Rope = Callable[..., mx.array]
@@ -128,6 +139,46 @@ class Kernels:
     ) -> mx.array:
         """The second half of most layers."""
         return self.linear(self.swiglu(x, gate, up, norm), (down,), None, x)[0]
+
+    def gated_delta_layer(
+        self,
+        state: mx.array,
+        window: mx.array,
+        past: DeltaInputs | None,
+        kept: int,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        commit: bool,
+    ) -> list[mx.array]:
+        """All of a gated-delta layer between its projections, for one request.
+
+        The first `kept` tokens of `past` run before `inputs`. Returns the outputs of `inputs`,
+        then the state and the convolution's `window`: after them if `commit`, else before them.
+        """
+        _, heads, value_size, key_size = state.shape
+        replayed = [past.first(kept)] if past is not None and kept else []
+        kept = kept if replayed else 0
+        padded = mx.concatenate([window, *(part.qkv for part in (*replayed, inputs))], axis=1)
+        channels = padded.shape[-1]
+        mixed = nn.silu(mx.conv1d(padded, weights.conv, groups=channels))
+        key_width = (channels - heads * value_size) // 2
+        queries, keys, values = mx.split(mixed, [key_width, 2 * key_width], axis=-1)
+        queries, keys = (mx.unflatten(t, -1, (-1, key_size)) for t in (queries, keys))
+        queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=key_size**-0.5, eps=1e-6)
+        values = mx.unflatten(values, -1, (-1, value_size))
+
+        def written(source: DeltaInputs, span: slice) -> DeltaRows:
+            decay = gated_delta.compute_g(weights.a_log, source.a, weights.dt_bias)
+            return DeltaRows(keys[:, span], values[:, span], decay, mx.sigmoid(source.b))
+
+        earlier = written(replayed[0], slice(kept)) if replayed else None
+        rows = written(inputs, slice(kept, None))
+        out, state = self.gated_delta(state, earlier, kept, queries[:, kept:], rows, commit)
+        normed = mx.fast.rms_norm(out, *weights.norm)
+        out = activations.precise_swiglu(out, inputs.z.reshape(out.shape), normed)
+        start = mixed.shape[1] if commit else kept
+        # A copy, since a slice would keep a whole prefill chunk alive.
+        return [out.flatten(2), state, mx.contiguous(padded[:, start : start + window.shape[1]])]
 
     def gated_delta(
         self,

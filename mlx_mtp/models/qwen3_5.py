@@ -5,12 +5,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3_5
-from mlx_lm.models.gated_delta import compute_g, normalize_qk
 
 from ..cache import DeltaCache
-from ..kernels import DeltaRows, PackedCache
+from ..kernels import DeltaInputs, DeltaWeights, PackedCache
 from .family import Family
-from .layers import add_feed_forward, add_projection, project
+from .layers import add_feed_forward, add_projection, norm_of, project
 
 
 class HybridLayer(nn.Module):
@@ -38,36 +37,19 @@ class HybridLayer(nn.Module):
         return add_projection(self.kernels, x, attn["o_proj"], out * mx.sigmoid(gate.flatten(-2)))
 
     def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
-        mixed, gate, beta, decay = self._delta_inputs(x, net)
+        inputs = self._delta_inputs(x, net)
+        norm = norm_of(net["norm"])
+        weights = DeltaWeights(
+            net["conv1d"]["weight"], net["A_log"], net["dt_bias"], norm, net.head_k_dim
+        )
         if type(cache) is PackedCache:
-            outputs = [
-                self._gated_delta(net, *part) for part in cache.split(mixed, gate, beta, decay)
-            ]
-            out = mx.concatenate(outputs, axis=1)
+            parts = cache.split(*inputs)
+            out = mx.concatenate([own.run(DeltaInputs(*part), weights) for *part, own in parts], 1)
         else:
-            out = self._gated_delta(net, mixed, gate, beta, decay, cache)
+            out = cache.run(DeltaInputs(*inputs), weights)
         if getattr(net, "sharding_group", None) is not None:
             return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
         return add_projection(self.kernels, x, net["out_proj"], out)
-
-    def _gated_delta(
-        self,
-        net: nn.Module,
-        mixed: mx.array,
-        gate: mx.array,
-        beta: mx.array,
-        decay: mx.array,
-        cache: DeltaCache,
-    ) -> mx.array:
-        """All that lies between the projections, for one request."""
-        mixed = nn.silu(net["conv1d"](cache.extend_window(mixed, net.conv_kernel_size - 1)))
-        queries, keys, values = mx.split(mixed, [net.key_dim, 2 * net.key_dim], axis=-1)
-        queries, keys = (mx.unflatten(t, -1, (-1, net.head_k_dim)) for t in (queries, keys))
-        values, gate = (mx.unflatten(t, -1, (-1, net.head_v_dim)) for t in (values, gate))
-        queries, keys = normalize_qk(queries, keys, inv_scale=net.head_k_dim**-0.5, eps=1e-6)
-        decay = compute_g(net["A_log"], decay, net["dt_bias"])
-        out = cache.run(queries, DeltaRows(keys, values, decay, mx.sigmoid(beta)))
-        return net["norm"](out, gate).flatten(-2)
 
     def _delta_inputs(self, x: mx.array, net: nn.Module) -> list[mx.array]:
         layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]

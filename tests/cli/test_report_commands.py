@@ -86,7 +86,7 @@ def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
     assert report["versions"]["mlx"] == mx.__version__
     assert report["bandwidth_gb_s"] >= 0 and report["memory_gb"] > 1
     assert isinstance(select_kernels(), Backend)
-    assert {"swiglu", "gated_delta"} <= {kernel["name"] for kernel in report["kernels"]}
+    assert {"swiglu", "gated_delta_layer"} <= {kernel["name"] for kernel in report["kernels"]}
     assert all(kernel["verdict"].startswith("right") for kernel in report["kernels"])
 
     text = mlx_mtp("doctor").out

@@ -10,7 +10,7 @@ from emulator import calls
 from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache
 
-from mlx_mtp.kernels import DeltaRows, Kernels, Norm, SamplingParams, TailCache
+from mlx_mtp.kernels import DeltaInputs, Kernels, Norm, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
@@ -93,18 +93,17 @@ def test_fused_sublayers_match_their_parts(dtype, bits, group):
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("deferred", [False, True])
-def test_gated_delta(dtype, deferred):
-    kernels = CpuKernels()
-    state, _, _, queries, rows, _ = calls.gated_delta(dtype, TOKENS, (1, 2, 64, 8), None, True).args
-    expected, last = kernels.gated_delta(state, None, 0, queries, rows, True)
-    past, kept = None, 0
+def test_gated_delta_layer(dtype, deferred):
+    kernels, call = CpuKernels(), calls.gated_delta_layer(dtype, TOKENS, (1, 2, 64, 8), None, True)
+    *held, past, kept, inputs, weights, _ = call.args
+    expected, *last = call.on(kernels)
     for chunk in chunks():
-        part = DeltaRows(*(x[:, chunk] for x in rows))
+        part = DeltaInputs(*(x[:, chunk] for x in inputs))
         commit = not deferred or chunk.stop == TOKENS
-        out, state = kernels.gated_delta(state, past, kept, queries[:, chunk], part, commit)
+        out, *held = kernels.gated_delta_layer(*held, past, kept, part, weights, commit)
         assert mx.array_equal(out, expected[:, chunk])
         past, kept = (None, 0) if commit else (part, chunk.stop - chunk.start)
-    assert mx.array_equal(state, last)
+    assert all(map(mx.array_equal, held, last))
 
 
 @pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(0.8, top_p=0.9, top_k=20)])

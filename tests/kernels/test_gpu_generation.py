@@ -15,8 +15,10 @@ from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import tuning
 from mlx_mtp.models import Target
 
-SHARED = {"matmul", "swiglu", "gated_delta", "draft_sample"}
-KERNELS = {"metal": SHARED | {"attend"}} | ({"cuda": SHARED} if sys.platform == "linux" else {})
+SHARED = {"matmul", "swiglu", "draft_sample"}
+KERNELS = {"metal": SHARED | {"attend", "gated_delta_layer"}}
+if sys.platform == "linux":
+    KERNELS["cuda"] = SHARED | {"gated_delta"}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +90,7 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
 
     kernels.decide = Profile(kernels).launch
     cases = [case for case in uses if case.tokens == (1 if case.op == "draft_sample" else 4)]
-    assert {case.op for case in cases} == KERNELS[kernels.name]
+    assert {case.op for case in cases} == KERNELS[kernels.name] | {"gated_delta"}
     for case in (case for case in cases if case.context <= 4096):
         trial = Trial(kernels, case, uses[case].method, uses[case].calls)
         kernels.log.clear()
@@ -114,4 +116,4 @@ def test_cudas_tensor_cores_give_the_references_text_at_any_depth(folder):
         used = {
             case.op for case, launch in kernels.plan.items() if launch and mx.float16 in case.shape
         }
-        assert used == SHARED
+        assert used == KERNELS["cuda"]

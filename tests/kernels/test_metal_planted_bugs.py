@@ -13,6 +13,7 @@ CALLS = {
     "few scales": lambda: calls.linear("matmul", F16, 4, 64, 2, 3, 128),
     "attend": lambda: calls.attend(F32, 0, 0, 2, (2, 1, 64), 1031),
     "delta": lambda: calls.gated_delta(F32, 3, (2, 6, 24, 37), 2, False),
+    "layer": lambda: calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False),
     "draft": lambda: calls.draft_sample(F32, 4, 333, 64, 2.0, True),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
@@ -33,6 +34,16 @@ BUGS = {
     "future rows seen": ("attend", "attend.metal", "? later_rows", "? 0u", "wrong result"),
     "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
     "rejected row kept": ("delta", "gated_delta.metal", "< uint(kept)", "<= uint(kept)", "wrong"),
+    "rejected token convolved": (
+        "layer", "convolution.h", ">= from.fresh_start", "> from.fresh_start", "wrong result"
+    ),
+    "norm before the steps end": (
+        "layer", "gated_delta_layer.metal", f"{BARRIER}\n\nfor (uint slot = simd",
+        "for (uint slot = simd", "race|uninitialised",
+    ),
+    "window saved by every head": (
+        "layer", "gated_delta_layer.metal", "head % group == 0", "true", "data race"
+    ),
     "other noise": ("draft", "sampling.h", "id ^ low", "id + low", "wrong result"),
     "lanes disagree": (
         "matmul", "linear.h", "if (my.lane % 8 == 0) sums[r * WIDTH + column + o] = total;",

@@ -65,10 +65,12 @@ def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values
     return dtype in FLOATS and fits and keys == values and queries % keys == keys % size == 0
 
 
-def _takes_gated_delta(dtype: mx.Dtype, state: mx.Dtype, key_heads: int, *shape: int) -> bool:
-    batch, heads, _, key_size = shape
-    fits = batch == 1 and key_size % BLOCK == heads % key_heads == 0
-    return dtype in FLOATS and state == mx.float32 and fits
+def _takes_delta_layer(dtype: mx.Dtype, state: mx.Dtype, channels: int, *shapes: Any) -> bool:
+    conv, window, batch, heads, value_size, key_size = shapes
+    key_heads, spare = divmod(channels - heads * value_size, 2 * key_size)
+    fits = key_heads > 0 and spare == key_size % BLOCK == heads % key_heads == 0
+    matching = conv[0] == channels and window == (batch, conv[1] - 1, channels)
+    return dtype in FLOATS and state == mx.float32 and batch == 1 and fits and matching
 
 
 TAKES: dict[str, Callable[..., bool]] = {
@@ -76,6 +78,6 @@ TAKES: dict[str, Callable[..., bool]] = {
     "linear": _takes_linear,
     "swiglu": lambda *shape: _takes_linear(*shape) and shape[3][3] == shape[4][3],
     "attention": _takes_attention,
-    "gated_delta": _takes_gated_delta,
+    "gated_delta_layer": _takes_delta_layer,
     "sample": lambda dtype, size: dtype in FLOATS and size > 0,
 }

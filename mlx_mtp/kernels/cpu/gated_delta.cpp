@@ -1,29 +1,87 @@
-// The gated delta rule with deferred commit. The state is (value heads, value size, key size) in
-// float32, key size a multiple of 32.
+// All of a gated-delta layer between its projections, with deferred commit. The state is
+// (value heads, value size, key size) in float32, key size a multiple of 32.
 //
-// A task is one value head, whose state stays in cache through the kept rows and the new ones.
+// A task is one value head, whose state stays in cache through the kept tokens and the new ones.
+// The heads that share a key each compute it, which is little beside a step of the state.
+#include <algorithm>
+#include <cmath>
+
 #include "pool.h"
 #include "rows.h"
 
 namespace {
 
-// Keys and values are (rows * heads, size); decay and beta are (rows, value heads).
-struct DeltaRows { Tensor keys, values, decay, beta; };
+// A pass's projections. Each has a row for a token.
+struct Inputs { Tensor qkv, z, b, a; };
 
-// Applies one row to a head's state. With `queries`, also writes the row's output.
-void step(float* state, const DeltaRows& rows, int64_t row, int head, const Tensor& queries, const Tensor& out) {
-  const int key_size = rows.keys.cols, value_size = rows.values.cols, heads = rows.decay.cols;
-  const int key_heads = rows.keys.rows / rows.decay.rows;
-  const int64_t key_row = row * key_heads + head / (heads / key_heads);
-  thread_local Scratch scratch;
-  float *key = scratch.take(2 * key_size + value_size), *query = key + key_size, *value = query + key_size;
-  float decay, beta;
-  read(rows.keys, key_row, 0, key_size, key);
-  read(queries ? queries : rows.keys, key_row, 0, key_size, query);
-  read(rows.values, row * heads + head, 0, value_size, value);
-  read(rows.decay, row, head, 1, &decay);
-  read(rows.beta, row, head, 1, &beta);
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
+Floats silu(Floats x) { return x / (1 + exp(-x)); }
 
+float element(const Tensor& t, int64_t row, int64_t col) {
+  float value;
+  read(t, row, col, 1, &value);
+  return value;
+}
+
+// Divides by the root of `weight * sum of squares + eps`. Up to a whole vector, the rest must be 0.
+void normalise(float* x, int count, float weight, float eps) {
+  Floats squares = {};
+  for (int i = 0; i < count; i += LANES) squares += load(x + i) * load(x + i);
+  const float factor = 1 / std::sqrt(weight * sum(squares) + eps);
+  for (int i = 0; i < count; i += LANES) store(x + i, load(x + i) * factor);
+}
+
+// The causal convolution of one head's channels: its query, its key and its value, end to end.
+class Convolution {
+ public:
+  // `weights` is (channels, taps, 1).
+  Convolution(const Tensor& weights, const Tensor& window, int head, int heads, int key_size, int value_size)
+      : taps(window.rows + 1), width(2 * key_size + whole_vectors(value_size)) {
+    const int key_heads = (window.cols - heads * value_size) / (2 * key_size), group = heads / key_heads;
+    spans[0] = {head / group * key_size, 0, key_size, head % group == 0};
+    spans[1] = {(key_heads + head / group) * key_size, key_size, key_size, head % group == 0};
+    spans[2] = {2 * key_heads * key_size + head * value_size, 2 * key_size, value_size, true};
+    thread_local Scratch scratch;
+    factors = scratch.take(2 * taps * width), recent = factors + taps * width;
+    std::fill_n(factors, 2 * taps * width, 0.0f);
+    for (const Span& span : spans)
+      for (int i = 0; i < span.count; i++)
+        for (int tap = 0; tap < taps; tap++)
+          factors[tap * width + span.at + i] = element(weights, (span.channel + i) * taps + tap, 0);
+    for (int row = 0; row < window.rows; row++) push(window, row);
+  }
+
+  // Takes in a token, and gives the SiLU of its convolution.
+  void advance(const Tensor& qkv, int64_t row, float* out) {
+    push(qkv, row);
+    for (int i = 0; i < width; i += LANES) {
+      Floats total = {};
+      for (int tap = 0; tap < taps; tap++) total += load(recent + tap * width + i) * load(factors + tap * width + i);
+      store(out + i, silu(total));
+    }
+  }
+
+  void save(const Tensor& window) const {
+    for (int row = 0; row < window.rows; row++)
+      for (const Span& span : spans)
+        if (span.saved_here) write(window, row, span.channel, span.count, recent + (row + 1) * width + span.at);
+  }
+
+  const int taps, width;
+
+ private:
+  struct Span { int channel, at, count; bool saved_here; } spans[3];
+  float *factors, *recent;  // (taps, width)
+
+  void push(const Tensor& from, int64_t row) {
+    float* last = std::copy(recent + width, recent + taps * width, recent);
+    for (const Span& span : spans) read(from, row, span.channel, span.count, last + span.at);
+  }
+};
+
+// Applies one token to a head's state, and leaves its output in `value`.
+void step(float* state, const float* query, const float* key, float* value, int key_size, int value_size, float decay, float beta) {
   for (int v = 0; v < value_size; v++, state += key_size) {
     Floats recalled = {}, output = {};
     for (int k = 0; k < key_size; k += LANES) recalled += load(state + k) * load(key + k);
@@ -35,23 +93,47 @@ void step(float* state, const DeltaRows& rows, int64_t row, int head, const Tens
     }
     value[v] = sum(output);
   }
-  if (queries) write(out, row * heads + head, 0, value_size, value);
 }
 
 }  // namespace
 
-// In: state, queries, the new rows, the past rows?. Out: outputs, state. Arguments: kept, commit.
-KERNEL gated_delta(const Call& call) {
-  auto* rows = reinterpret_cast<const DeltaRows*>(call.in + 2);
-  const DeltaRows &fresh = rows[0], &past = rows[1];
-  const int64_t value_size = fresh.values.cols, size = value_size * fresh.keys.cols;
-  pool().run(call.threads, fresh.decay.cols, [&](int64_t head) {
+// In: state, window, the new inputs, the past inputs?, the convolution's weights, A_log, dt_bias, gain.
+// Out: outputs, state, window. Arguments: kept, commit, eps.
+KERNEL gated_delta_layer(const Call& call) {
+  auto* inputs = reinterpret_cast<const Inputs*>(call.in + 2);
+  const Inputs &fresh = inputs[0], &past = inputs[1];
+  const Tensor &a_log = call.in[11], &dt_bias = call.in[12], &gain = call.in[13];
+  const int heads = fresh.b.cols, key_size = call.in[0].cols, value_size = gain.cols, size = value_size * key_size;
+  const int64_t kept = call.args[0], total = kept + fresh.b.rows, saved_at = call.args[1] ? total : kept;
+
+  pool().run(call.threads, heads, [&](int64_t head) {
+    Convolution convolution(call.in[10], call.in[1], head, heads, key_size, value_size);
+    const int padded = whole_vectors(value_size);
     thread_local Scratch scratch;
-    float* state = scratch.take(size);
+    float *state = scratch.take(size + convolution.width + 2 * padded), *query = state + size, *key = query + key_size;
+    float *value = key + key_size, *gains = value + padded, *gate = gains + padded;
+    std::fill_n(gains, 2 * padded, 0.0f);
+    read(gain, 0, 0, value_size, gains);
     read(call.in[0], head * value_size, 0, size, state);
-    for (int row = 0; row < call.args[0]; row++) step(state, past, row, head, {}, {});
-    if (!call.args[1]) write(call.out[1], head * value_size, 0, size, state);
-    for (int row = 0; row < fresh.decay.rows; row++) step(state, fresh, row, head, call.in[1], call.out[0]);
-    if (call.args[1]) write(call.out[1], head * value_size, 0, size, state);
+    const float rate = std::exp(element(a_log, 0, head)), bias = element(dt_bias, 0, head);
+
+    for (int64_t token = 0;; token++) {
+      if (token == saved_at) write(call.out[1], head * value_size, 0, size, state), convolution.save(call.out[2]);
+      if (token == total) break;
+      const Inputs& from = token < kept ? past : fresh;
+      const int64_t row = token < kept ? token : token - kept;
+      convolution.advance(from.qkv, row, query);
+      // Keys get unit length. So do queries, which then take the scale of the read-out.
+      normalise(query, key_size, key_size, 1e-6f * key_size);
+      normalise(key, key_size, 1, 1e-6f);
+      const float decay = std::exp(-rate * softplus(element(from.a, row, head) + bias));
+      step(state, query, key, value, key_size, value_size, decay, sigmoid(element(from.b, row, head)));
+      if (token < kept) continue;
+
+      normalise(value, value_size, 1.0f / value_size, call.args[2]);
+      read(fresh.z, row, head * value_size, value_size, gate);
+      for (int i = 0; i < padded; i += LANES) store(gate + i, load(value + i) * load(gains + i) * silu(load(gate + i)));
+      write(call.out[0], row, head * value_size, value_size, gate);
+    }
   });
 }

@@ -12,7 +12,15 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
 from ..backend import Backend, Case, Launch, token_bucket
-from ..operands import DeltaRows, Norm, PackedCache, SamplingParams, TailCache, Weight
+from ..operands import (
+    DeltaInputs,
+    DeltaWeights,
+    Norm,
+    PackedCache,
+    SamplingParams,
+    TailCache,
+    Weight,
+)
 from ..reference import Rope
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
@@ -194,27 +202,28 @@ class CpuKernels(Backend):
         kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
         return self._call(kernel, *launch, inputs, ((shape, dtype),), (norm.eps,))[0]
 
-    def gated_delta(
+    def gated_delta_layer(
         self,
         state: mx.array,
-        past: DeltaRows | None,
+        window: mx.array,
+        past: DeltaInputs | None,
         kept: int,
-        queries: mx.array,
-        rows: DeltaRows,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
         commit: bool,
-    ) -> tuple[mx.array, mx.array]:
-        shape = (queries.dtype, state.dtype, queries.shape[2], *state.shape)
-        launch = self.choose(Case("gated_delta", shape, token_bucket(queries.shape[1])))
+    ) -> list[mx.array]:
+        dtype, (_, tokens, channels) = inputs.qkv.dtype, inputs.qkv.shape
+        shape = dtype, state.dtype, channels, weights.conv.shape, window.shape, *state.shape
+        launch = self.choose(Case("gated_delta_layer", shape, token_bucket(tokens)))
         if not launch:
-            return super().gated_delta(state, past, kept, queries, rows, commit)
-        out, state = self._call(
-            self._kernel["gated_delta"],
+            return super().gated_delta_layer(state, window, past, kept, inputs, weights, commit)
+        return self._call(
+            self._kernel["gated_delta_layer"],
             *launch,
-            (state, queries, *rows, *(past or (None,) * 4)),
-            ((rows.values.shape, queries.dtype), (state.shape, state.dtype)),
-            (kept if past else 0, int(commit)),
+            (state, window, *inputs, *(past or (None,) * 4), *weights[:3], weights.norm.gain),
+            ((inputs.z.shape, dtype), (state.shape, state.dtype), (window.shape, dtype)),
+            (kept if past else 0, int(commit), weights.norm.eps),
         )
-        return out, state
 
     def sample(
         self,

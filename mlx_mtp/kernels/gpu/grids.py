@@ -18,7 +18,7 @@ _WIDE = 8192
 _LONG = 2048
 
 
-def _settings(template: dict[str, Any], warps: int, grid: tuple[int, int]) -> Settings:
+def settings(template: dict[str, Any], warps: int, grid: tuple[int, int]) -> Settings:
     return {
         "template": list(template.items()),
         "grid": (*grid, 1),
@@ -33,7 +33,7 @@ def linear(
     """A block of `warps` for each `width` outputs. `rows` is the most that it has room for."""
     dtype, bits, group_size = format
     template = {"T": dtype, "BITS": bits, "GROUP": group_size, "ROWS": rows, "WIDTH": width}
-    return _settings(template | more, warps, (32 * warps, -(-outputs // width)))
+    return settings(template | more, warps, (32 * warps, -(-outputs // width)))
 
 
 def cuda_launches(op: str, outputs: int, inputs: int) -> tuple[Launch, ...]:
@@ -58,7 +58,7 @@ def draft(product: Settings, trimmed: bool) -> tuple[Settings, Settings]:
     merge = {"SIMDS": _MERGE_WARPS, "TRIMMED": trimmed}
     return (
         product | {"template": [*product["template"], ("TRIMMED", trimmed)]},
-        _settings(merge, _MERGE_WARPS, (32 * _MERGE_WARPS, 1)),
+        settings(merge, _MERGE_WARPS, (32 * _MERGE_WARPS, 1)),
     )
 
 
@@ -72,4 +72,4 @@ def delta_launches(key_size: int) -> tuple[Launch, ...]:
 def delta(dtype: Any, state_shape: tuple[int, ...], launch: Launch) -> Settings:
     (_, heads, size, key_size), (lanes, warps) = state_shape, launch
     template = {"T": dtype, "KEY_SIZE": key_size, "LANES": lanes}
-    return _settings(template, warps, (-(-size * lanes // 32) * 32, heads))
+    return settings(template, warps, (-(-size * lanes // 32) * 32, heads))

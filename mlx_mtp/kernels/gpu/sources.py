@@ -20,9 +20,14 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "attend": (f"queries {_CACHE} tokens span scale causal", "partial"),
     "attend_merge": ("partial", "out"),
     "gated_delta": (f"state queries {_ROWS} kept commit", "out saved"),
+    "gated_delta_layer": (
+        "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps kept commit",
+        "out saved saved_window",
+    ),
     "draft_sample": ("x matrix scales biases ids key temp", "scores columns"),
     "draft_merge": ("scores columns ids", "token"),
 }
+_STRIDED = {"gated_delta", "gated_delta_layer"}  # these read slices in place, by their strides
 
 
 class Sources:
@@ -56,7 +61,7 @@ class Sources:
             "output_names": outputs.split(),
             "header": _INCLUDE.sub("", header),
             "source": f'#line 1 "{body}"\n{_INCLUDE.sub("", self.texts[body])}',
-            "ensure_row_contiguous": name != "gated_delta",  # which reads slices by their strides
+            "ensure_row_contiguous": name not in _STRIDED,
         }
 
     def _headers(self, name: str) -> list[str]:

@@ -1,6 +1,6 @@
-"""The Metal backend: the shared GPU operations, and attention."""
+"""The Metal backend: the shared GPU operations, attention, and the fusions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -10,7 +10,13 @@ from ..gpu import GpuKernels
 from ..gpu.grids import Settings
 from ..gpu.linear import Kernel
 from ..gpu.sources import METAL
-from . import attention, linear, stock_attention
+from ..operands import DeltaInputs, DeltaWeights
+from . import attention, delta_layer, linear, stock_attention
+
+_LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
+    "attend": attention.launches,
+    "gated_delta_layer": delta_layer.launches,
+}
 
 
 class MetalKernels(GpuKernels):
@@ -21,6 +27,7 @@ class MetalKernels(GpuKernels):
     def __init__(self) -> None:
         super().__init__()
         self._attend = self.kernel("attend"), self.kernel("attend_merge")
+        self._delta_layer = self.kernel("gated_delta_layer")
 
     def build(self, **spec: Any) -> Kernel:
         return cast(Kernel, mx.fast.metal_kernel(**spec))
@@ -28,7 +35,7 @@ class MetalKernels(GpuKernels):
     def launches(self, case: Case) -> Sequence[Launch]:
         if case.tokens > 16:
             return ()
-        return attention.launches(case) if case.op == "attend" else super().launches(case)
+        return _LAUNCHES.get(case.op, super().launches)(case)
 
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         return linear.launches(case)
@@ -51,3 +58,19 @@ class MetalKernels(GpuKernels):
             return attention.run(self._attend, case, launch, queries, cache, scale, causal)
         parts = stock_attention.parts(queries, keys, values, mask)
         return self.attend_in_parts(parts, cache, scale)
+
+    def gated_delta_layer(
+        self,
+        state: mx.array,
+        window: mx.array,
+        past: DeltaInputs | None,
+        kept: int,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        commit: bool,
+    ) -> list[mx.array]:
+        case = delta_layer.case(state, window, inputs, weights)
+        args = state, window, past, kept, inputs, weights, commit
+        if (launch := self.choose(case)) is None:
+            return super().gated_delta_layer(*args)
+        return delta_layer.run(self._delta_layer, case, launch, *args)

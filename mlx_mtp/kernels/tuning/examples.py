@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from ..backend import CONTEXT_BUCKETS
-from ..operands import DeltaRows, SamplingParams, Weight
+from ..operands import DeltaInputs, DeltaRows, DeltaWeights, SamplingParams, Weight
 
 Arguments = tuple[Any, ...]
 
@@ -28,6 +28,8 @@ def example(op: str, args: Arguments) -> Arguments:
     first, *rest = args
     if op == "gated_delta":
         return _gated_delta(first, *rest[2:4])
+    if op == "gated_delta_layer":
+        return _gated_delta_layer(first, rest[0], *rest[3:5])
     x = noise(first.shape, first.dtype)
     if op == "linear" and len(rest) == 3 and rest[2] is not None:
         rest[2] = noise(rest[2].shape, rest[2].dtype, 1)
@@ -100,3 +102,15 @@ def _gated_delta(state: mx.array, queries: mx.array, like: DeltaRows) -> Argumen
     past = rows(8) if 1 < count <= 16 else None  # only a pass with drafts follows one with drafts
     queries = noise(queries.shape, queries.dtype, 1) * queries.shape[-1] ** -0.5
     return noise(state.shape, state.dtype), past, (count + 1) // 2, queries, rows(4), past is None
+
+
+def _gated_delta_layer(
+    state: mx.array, window: mx.array, like: DeltaInputs, weights: DeltaWeights
+) -> Arguments:
+    def inputs(seed: int) -> DeltaInputs:
+        return DeltaInputs(*(noise(t.shape, t.dtype, seed + i) for i, t in enumerate(like)))
+
+    count = like.qkv.shape[1]
+    past = inputs(8) if 1 < count <= 16 else None
+    held = noise(state.shape, state.dtype), noise(window.shape, window.dtype, 1)
+    return *held, past, (count + 1) // 2, inputs(4), weights, past is None

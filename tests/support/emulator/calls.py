@@ -7,7 +7,15 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
-from mlx_mtp.kernels import DeltaRows, Kernels, SamplingParams, Weight
+from mlx_mtp.kernels import (
+    DeltaInputs,
+    DeltaRows,
+    DeltaWeights,
+    Kernels,
+    Norm,
+    SamplingParams,
+    Weight,
+)
 from mlx_mtp.kernels.backend import Launch
 
 from .backend import LoggedKernels, gpu_backend, on_metal
@@ -23,7 +31,7 @@ class Call(NamedTuple):
 
     def on(self, kernels: Kernels) -> list[mx.array]:
         result = getattr(kernels, self.op)(*self.args)
-        return list(result) if isinstance(result, tuple) else [result]
+        return list(result) if isinstance(result, tuple | list) else [result]
 
     def expected(self) -> list[mx.array]:
         """The reference's answer in float32, on the CPU."""
@@ -99,6 +107,32 @@ def gated_delta(
     queries = normal(1, (1, rows, key_heads, key_size), dtype, key_size**-0.5)
     past = None if kept is None else written(2, 4)
     return Call("gated_delta", (state, past, kept or 0, queries, written(5, rows), commit))
+
+
+def norm(seed: int, size: int, dtype: mx.Dtype) -> Norm:
+    return Norm(1 + normal(seed, (size,), dtype, 0.2), 1e-5)
+
+
+def gated_delta_layer(
+    dtype: mx.Dtype, tokens: int, heads: tuple[int, int, int, int], kept: int | None, commit: bool
+) -> Call:
+    """`heads` is as for `gated_delta`. Of the past pass, two tokens after the `kept` are NaN."""
+    key_heads, value_heads, key_size, size = heads
+    channels = 2 * key_heads * key_size + value_heads * size
+    ends = np.cumsum([channels, value_heads * size, value_heads, value_heads]).tolist()
+
+    def projected(seed: int, count: int, rejected: int) -> DeltaInputs:
+        merged = normal(seed, (1, count + rejected, ends[-1]), dtype)
+        merged[:, count:] = mx.nan
+        return DeltaInputs(*mx.split(merged, ends[:-1], axis=-1))
+
+    state = normal(0, (1, value_heads, size, key_size), mx.float32)
+    window = normal(1, (1, 3, channels), dtype)
+    gates = normal(2, (value_heads,), mx.float32) - 1, normal(3, (value_heads,), dtype)
+    conv = normal(4, (channels, 4, 1), dtype, 0.5)
+    weights = DeltaWeights(conv, *gates, norm(5, size, dtype), key_size)
+    past, inputs = None if kept is None else projected(6, kept, 2), projected(7, tokens, 0)
+    return Call("gated_delta_layer", (state, window, past, kept or 0, inputs, weights, commit))
 
 
 def draft_sample(

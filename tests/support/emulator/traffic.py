@@ -42,6 +42,9 @@ WORKLOADS = {
     "gated_delta": Workload(
         lambda rows: calls.gated_delta(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
     ),
+    "gated_delta_layer": Workload(
+        lambda rows: calls.gated_delta_layer(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
+    ),
     "draft_sample, 4-bit": Workload(
         lambda _: calls.draft_sample(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
     ),

@@ -1,0 +1,14 @@
+// Activation functions, in float32.
+
+METAL_FUNC float sigmoid(float x) {
+  return 1.0f / (1.0f + metal::precise::exp(-x));
+}
+
+METAL_FUNC float silu(float x) {
+  return x / (1.0f + metal::precise::exp(-x));
+}
+
+// log1p is MLX's own.
+METAL_FUNC float softplus(float x) {
+  return max(x, 0.0f) + log1p(metal::precise::exp(-abs(x)));
+}

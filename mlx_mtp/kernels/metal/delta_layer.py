@@ -1,0 +1,66 @@
+"""Launches the kernel of a gated-delta layer. A launch is `(lanes per row of the state,)`."""
+
+import functools
+
+import mlx.core as mx
+
+from ..backend import Case, Launch, token_bucket
+from ..gpu import grids
+from ..gpu.linear import FLOATS, Kernel
+from ..operands import DeltaInputs, DeltaWeights
+from .scalars import scalar
+
+# By head size. The state of a larger head does not fit in a threadgroup's registers.
+_LANES = {32: (4,), 64: (8,), 128: (8, 16)}
+
+
+def case(state: mx.array, window: mx.array, inputs: DeltaInputs, weights: DeltaWeights) -> Case:
+    dtype, (batch, tokens, channels), conv = inputs.qkv.dtype, inputs.qkv.shape, weights.conv
+    taps = conv.shape[1]
+    taken = (
+        dtype == window.dtype == conv.dtype
+        and state.dtype == mx.float32
+        and window.shape == (batch, taps - 1, channels)
+    )
+    shape = dtype, *state.shape, channels, taps, taken
+    return Case("gated_delta_layer", shape, token_bucket(tokens))
+
+
+def launches(case: Case) -> tuple[Launch, ...]:
+    dtype, batch, _, size, key_size, _, taps, taken = case.shape
+    fits = taken and dtype in FLOATS and batch == 1 and size == key_size and taps > 1
+    return tuple((lanes,) for lanes in _LANES.get(size, ())) if fits else ()
+
+
+@functools.cache
+def _settings(case: Case, launch: Launch) -> grids.Settings:
+    (dtype, _, heads, size, _, _, taps, _), (lanes,) = case.shape, launch
+    simds = min(8, size * lanes // 32)
+    template = {"T": dtype, "D": size, "TAPS": taps, "LANES": lanes, "SIMDS": simds}
+    types = {"output_dtypes": [dtype, mx.float32, dtype]}
+    return grids.settings(template, simds, (32 * simds, heads)) | types
+
+
+def run(
+    kernel: Kernel,
+    case: Case,
+    launch: Launch,
+    state: mx.array,
+    window: mx.array,
+    past: DeltaInputs | None,
+    kept: int,
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    commit: bool,
+) -> list[mx.array]:
+    if past is None:
+        past, kept = inputs, 0
+    conv, a_log, dt_bias, (gain, eps), _ = weights
+    return kernel(
+        inputs=[
+            *(mx.contiguous(state), window, *inputs, past.qkv, past.b, past.a),
+            *(conv, a_log, dt_bias, gain, scalar(eps), scalar(kept), scalar(int(commit))),
+        ],
+        output_shapes=[inputs.z.shape, state.shape, window.shape],
+        **_settings(case, launch),
+    )

@@ -1,0 +1,42 @@
+"""The fused Metal kernels against the reference."""
+
+import mlx.core as mx
+import pytest
+from emulator import calls, metal_backend
+from emulator.calls import assert_close, check
+
+F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "heads", "kept", "commit"),
+    [
+        (BF16, 4, (1, 3, 128, 128), 2, False),  # the heads of Qwen3.6-27B
+        (F16, 1, (1, 1, 32, 32), None, True),  # the gates are in the constant address space
+        (F32, 16, (1, 2, 32, 32), 8, False),  # the state is saved between two chunks
+        (F32, 7, (2, 4, 32, 32), 13, True),
+    ],
+    ids=str,
+)
+def test_gated_delta_layer(dtype, tokens, heads, kept, commit):
+    check(calls.gated_delta_layer(dtype, tokens, heads, kept, commit))
+
+
+def test_a_gated_delta_layer_has_the_same_bits_however_its_tokens_are_committed():
+    call = calls.gated_delta_layer(F32, 15, (1, 2, 32, 32), None, True)
+    state, window, _, _, inputs, weights, _ = call.args
+    later = type(inputs)(*(part[:, 5:] for part in inputs))
+    with metal_backend() as kernels:
+        whole, *after = call.on(kernels)
+        out, *deferred = kernels.gated_delta_layer(state, window, inputs, 5, later, weights, True)
+        assert kernels.log.kernels == [call.op] * 2
+        assert kernels.log.compilations == 1
+    assert all(map(mx.array_equal, [out, *deferred], [whole[:, 5:], *after]))
+
+
+@pytest.mark.parametrize(("tokens", "sizes"), [(17, (32, 32)), (3, (32, 16))])
+def test_other_gated_delta_layers_run_in_parts(tokens, sizes):
+    call = calls.gated_delta_layer(F32, tokens, (1, 2, *sizes), 1, False)
+    with metal_backend(checked=False) as kernels:
+        assert_close(call.on(kernels), call.expected(), stock=True)
+        assert call.op not in kernels.log.kernels
