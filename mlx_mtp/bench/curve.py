@@ -20,10 +20,10 @@ DRAFTS = 4
 
 
 @wired()
-def measure_curve(model: nn.Module, rounds: int = 7) -> Curve:
+def measure_curve(model: nn.Module, rounds: int = 7, kv_bits: int | None = None) -> Curve:
     """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
-    time_pass = pass_timer(target, CONTEXT)
+    time_pass = pass_timer(target, CONTEXT, kv_bits)
     tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
     time_drafts = _draft_timer(target) if target.attachment.head is not None else None
     passes: dict[int, list[float]] = {count: [] for count in tokens}

@@ -30,12 +30,11 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
     """With a model, the verdicts are those for its layers, and a forecast follows."""
     device.use_device()
     target = Target(model or stand_in_model())
-    on_cuda = device.current() == "cuda"
     builds = [name for name in CUDA_BUILDS if machine.version(name) != "not installed"]
     report = {
         "chip": machine.chip(),
         "system": machine.system(),
-        "memory_gb": round((usable_bytes() if on_cuda else machine.memory_bytes()) / 2**30, 1),
+        "memory_gb": round(memory_gb(), 1),
         "bandwidth_gb_s": round(_bandwidth(target.kernels) / 1e9, 1),
         "versions": {"python": platform.python_version()}
         | {p: machine.version(p) for p in (*PACKAGES, *builds)},
@@ -45,6 +44,11 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
     if model is not None:
         report["forecast"] = _forecast(measure_curve(model), target)
     return report
+
+
+def memory_gb() -> float:
+    """Of the device that MLX runs on."""
+    return (usable_bytes() if device.current() == "cuda" else machine.memory_bytes()) / 2**30
 
 
 def describe(report: dict[str, Any]) -> str:

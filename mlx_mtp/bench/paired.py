@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A bootstrap of fewer pairs is too sure of itself: they decide only if each is this far from even.
+# A bootstrap of fewer pairs is too sure of itself. They show no interval, and they decide only if
+# each is this far from even.
 ENOUGH_PAIRS, PLAIN_GAP = 6, 1.5
 
 
@@ -16,7 +17,9 @@ class Ratio(NamedTuple):
     pairs: int
 
     def __str__(self) -> str:
-        return f"{self.mean:.2f}x" + f" ({self.low:.2f}-{self.high:.2f})" * (self.pairs > 1)
+        if self.pairs < ENOUGH_PAIRS:
+            return f"{self.mean:.2f}x ({self.pairs} pair{'s' * (self.pairs > 1)})"
+        return f"{self.mean:.2f}x ({self.low:.2f}-{self.high:.2f})"
 
     @property
     def decided(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from . import options
-from .sweeping import given, output_options, require_complete, show, sweep_options
+from .sweeping import as_typed, given, output_options, require_complete, show, sweep_options
 
 
 @click.command()
@@ -28,6 +28,6 @@ def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
     if prompt:
         own = {f"{at}. {shorten(text, 40)}": text for at, text in enumerate(prompt, 1)}
         flags["prompts"] = [*flags.get("prompts", "").replace(",", " ").split(), own]
-    results = compare(**flags)
+    results = compare(**flags, command=as_typed())
     show(str(results), results, plot)
     require_complete(results)

@@ -1,6 +1,7 @@
 """`mlx_mtp doctor`."""
 
 import json
+from typing import Any
 
 import click
 
@@ -11,15 +12,16 @@ from . import options
 @click.command()
 @click.option("--model", metavar="PATH|REPO", help="Also forecast what MTP gains on this model.")
 @click.option("--head", metavar="PATH|REPO", help="Its MTP head, if that is not found by itself.")
+@click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters.")
 @options.device_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def doctor(model: str | None, head: str | None, as_json: bool) -> None:
+def doctor(model: str | None, as_json: bool, **loading: Any) -> None:
     """Describe this machine and each kernel's verdict, to paste into a bug report."""
-    if head and not model:
-        raise MTPError("--head needs a model; name one with --model")
+    if not model and (named := [name for name, value in loading.items() if value]):
+        raise MTPError(f"--{named[0].replace('_', '-')} needs a model; name one with --model")
     require_mlx()
     from ..bench.doctor import describe, examine
     from ..loading.load import load
 
-    report = examine(load(model, head=head)[0] if model else None)
+    report = examine(load(model, **loading)[0] if model else None)
     click.echo(json.dumps(report) if as_json else describe(report))

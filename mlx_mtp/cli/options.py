@@ -76,15 +76,11 @@ device_option = click.option(
     help="Where the model runs. [default: the first of these that is present]",
 )
 
-checkpoint_options = together(
+model_options = together(
     click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
     device_option,
-)
-
-model_options = together(
-    checkpoint_options,
     click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters."),
 )
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from .sweeping import output_options, show
+from .sweeping import as_typed, output_options, show
 
 
 @click.command()
@@ -15,5 +15,6 @@ def report(files: tuple[Path, ...], out: Path, plot: Path | None) -> None:
     from ..bench import read_results
 
     results = read_results(*files)
+    results.command = as_typed()
     results.save(out)
     show(results.by_chip(), results, plot)

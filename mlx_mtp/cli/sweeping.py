@@ -1,18 +1,20 @@
 """What `compare`, `bench` and `report` share."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import MTPError
-from .options import Decorator, checkpoint_options, together
+from .options import Decorator, model_options, together
 
 if TYPE_CHECKING:
     from ..bench.results.report import Results
 
 sweep_options = together(
-    checkpoint_options,
+    model_options,
     click.option("--gguf", metavar="FILE|REPO[:QUANT]", help="The same model, for llama.cpp."),
     click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
     click.option("--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp."),
@@ -51,6 +53,10 @@ def output_options(folder: str) -> Decorator:
             help="Also save the speed plot, as .svg or .png.",
         ),
     )
+
+
+def as_typed() -> str:
+    return shlex.join(["mlx_mtp", *sys.argv[1:]])
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -83,9 +83,8 @@ def load_trunk(
     trust_remote_code: bool = False,
 ) -> tuple[nn.Module, Config]:
     """The model, with lazy weights, and its config."""
-    for file in ("adapter_config.json", "adapters.safetensors") if adapter_path is not None else ():
-        if not Path(str(adapter_path), file).is_file():
-            raise MTPError(f"{adapter_path} has no {file}; name the folder that mlx_lm.lora wrote")
+    if adapter_path is not None:
+        require_adapters(adapter_path)
     with _explained(f"{folder}"):
         model, config = utils.load_model(
             folder,
@@ -99,6 +98,12 @@ def load_trunk(
         with _explained(f"{folder} with {adapter_path}"):
             model = utils.load_adapters(model, str(adapter_path)).eval()
     return model, config
+
+
+def require_adapters(folder: str | Path) -> None:
+    for file in ("adapter_config.json", "adapters.safetensors"):
+        if not Path(folder, file).is_file():
+            raise MTPError(f"{folder} has no {file}; name the folder that mlx_lm.lora wrote")
 
 
 def load_tokenizer(

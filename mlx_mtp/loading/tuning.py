@@ -80,7 +80,9 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
     return record(target.kernels, rehearse)
 
 
-def pass_timer(target: Target, context: int = 0) -> Callable[[int], float]:
+def pass_timer(
+    target: Target, context: int = 0, kv_bits: int | None = None
+) -> Callable[[int], float]:
     """Gives the seconds that a verify pass over so many rows takes, after `context` tokens."""
     caches = target.fresh_caches()
     tokens = mx.arange(max(context, 16), dtype=mx.uint32) % target.vocab_size
@@ -88,6 +90,8 @@ def pass_timer(target: Target, context: int = 0) -> Callable[[int], float]:
         caches.begin(context, provisional=False)
         target(tokens[:context], caches)
         caches.commit(context)
+        if kv_bits:
+            caches.quantise(kv_bits, 64)
         caches.evaluate()
 
     def seconds(rows: int) -> float:

@@ -1,6 +1,8 @@
 """`compare` and `bench`, with real engines. A Python engine takes seconds to start, so few do."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
+import huggingface_hub
+import mlx.core as mx
 import mlx_lm
 import nbformat
 import numpy as np
@@ -31,6 +35,8 @@ from mlx_mtp.bench.engines.llama_engine import LlamaEngine
 from mlx_mtp.bench.engines.llama_settings import common_flags, request, settings
 from mlx_mtp.bench.engines.mlx_engine import MlxEngine
 from mlx_mtp.bench.prompts import PROMPTS, encode
+from mlx_mtp.bench.results import report
+from mlx_mtp.bench.results.row import UNFAIR
 from mlx_mtp.bench.sweep import arms, plan, runner
 from mlx_mtp.bench.sweep.matrix import Matrix, chosen_prompts
 from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
@@ -57,8 +63,8 @@ def no_child_is_left(monkeypatch, tmp_path):
     assert set(psutil.Process().children()) <= before
 
 
-def greedy(folder, text):
-    model, tokenizer = mlx_lm.load(str(folder))
+def greedy(folder, text, **loading):
+    model, tokenizer = mlx_lm.load(str(folder), **loading)
     return [r.token for r in mlx_lm.stream_generate(model, tokenizer, encode(tokenizer, text), 8)]
 
 
@@ -88,15 +94,30 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch
         assert row.engine != "llama.cpp" or "--host 127.0.0.1" in row.command
         assert row.engine != "llama.cpp" or "--device none" in row.command
     assert (tmp_path / "report.html").read_text().count("<img") == 4
+    command, _, heading, _, about, *_ = (tmp_path / "report.md").read_text().splitlines()
+    assert command.startswith("    mlx_mtp compare --model") and "--prompts ' code-1, '" in command
+    assert rows[0].chip in heading and re.match(r"20\d\d-\d\d-\d\d; .*, \d+ GB\.", about)
     assert "mlx_mtp depth 2" in (tmp_path / "speed.svg").read_text()
 
 
 @needs_llama_cpp
-def test_every_engine_stops_at_the_models_end_token(llama_folder, tmp_path):
-    tokens = greedy(llama_folder, PROMPTS["short"][0])
+def test_every_engine_has_the_adapters_and_stops_at_the_end_token(llama_folder, tmp_path):
+    (adapters := tmp_path / "adapters").mkdir()
+    lora = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": ["mlp.down_proj"]}
+    config = {"num_layers": 1, "lora_parameters": lora}
+    (adapters / "adapter_config.json").write_text(json.dumps(config))
+    shapes = {"lora_a": (tiny.MLP_WIDTH, 2), "lora_b": (2, tiny.WIDTH)}
+    tensors = {
+        f"model.layers.1.mlp.down_proj.{name}": 0.3 * mx.random.normal(shape, key=mx.random.key(0))
+        for name, shape in shapes.items()
+    }
+    mx.save_safetensors(str(adapters / "adapters.safetensors"), tensors)
+    tokens = greedy(llama_folder, PROMPTS["short"][0], adapter_path=str(adapters))
     length = next(at for at in range(2, 8) if tokens[at] not in tokens[:at]) + 1
+    assert tokens[:length] != greedy(llama_folder, PROMPTS["short"][0])[:length]
     model = tiny.write_llama(tmp_path / "model", eos_token_id=[tokens[length - 1], tiny.OTHER_END])
-    rows = compare(model, prompts="short", depths=2, runs=1, threads=1, progress=False)
+    options = {"adapter_path": adapters, "runs": 1, "threads": 1, "progress": False}
+    rows = compare(model, prompts="short", depths=2, **options)
     assert {row.engine for row in rows} == {"mlx-lm", "mlx_mtp", "llama.cpp"}
     assert all((row.tokens, row.first_tokens) == (length, tokens[:length]) for row in rows)
 
@@ -108,8 +129,9 @@ def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
     (tmp_path / "llama.cpp").mkdir()
     (tmp_path / "llama.cpp/config.ini").write_text("[*]\napi-key = of-the-same\n")
     options = {"prompts": "short", "depths": 0, "runs": 1, **LLAMA_ONLY}
-    plain, sampled = compare(llama_folder, temp=5.0, against_greedy=True, **options)
+    plain, sampled, in_graph = compare(llama_folder, temp=5.0, against_greedy=True, **options)
     assert plain.first_tokens == greedy(llama_folder, PROMPTS["short"][0]) != sampled.first_tokens
+    assert "--backend-sampling" in in_graph.command and not in_graph.error
 
     small = tiny.convert(llama_folder, tmp_path / "small", bits=4, head=False)
     (row,) = compare(small, **options)
@@ -175,6 +197,7 @@ def scripted_runs(monkeypatch):
 
     script = SimpleNamespace(jobs=[], reply=lambda job: [1] * job.max_tokens)
     monkeypatch.setattr(arms, "MlxEngine", Scripted)
+    monkeypatch.setattr(report, "_figures", lambda group: "")  # plots take most of a second
     return script
 
 
@@ -218,6 +241,8 @@ def test_a_rerun_measures_what_has_changed(
         assert mlx_mtp("bench", matrix, "--model", model, "--out", tmp_path, *named).status == 0
         return len(scripted_runs.jobs[1:])
 
+    listed = mlx_mtp("bench", matrix, "--model", model, "--out", tmp_path, "--dry-run").out
+    assert "| mlx_mtp depth 2 | 3    | short-1 |" in listed and not scripted_runs.jobs
     assert (runs_made(), runs_made()) == (3, 0)
     if changed == "config":
         tiny.write_llama(model, rope_theta=500.0)
@@ -301,6 +326,9 @@ def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", u
 def test_a_handicapped_build_is_named(device, changes, warning):
     notes = build(**changes).handicaps(device)
     assert [warning in note for note in notes] == [True] * bool(warning)
+    assert any(note.endswith(UNFAIR) for note in notes) == (
+        warning not in (None, "no build number")
+    )
 
 
 def test_a_head_gets_mtp_at_each_depth():
@@ -325,7 +353,7 @@ def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
     new = build(usage="--spec-draft-sampling")
     assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
     found = settings(new, True, Preset(options={"temp": 1.0}), [2])
-    assert ["probabilistic" in flags for flags in found.values()] == [False, True]
+    assert [flags[-1] for flags in found.values()] == ["0", "probabilistic", "--backend-sampling"]
     assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None))
 
 
@@ -379,7 +407,7 @@ def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
             self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
             self.ended = False
 
-        def verify_ms(self):
+        def verify_ms(self, options):
             self.ended = True
             raise MTPError("out of memory")
 
@@ -418,15 +446,18 @@ def write_part(path, tensor, width=32):
     writer.close()
 
 
-def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path):
+def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path, monkeypatch):
     write_part(tmp_path / "m-Q4_K_M-00001-of-00002.gguf", "output.weight")
     write_part(tmp_path / "m-Q4_K_M-00002-of-00002.gguf", "blk.2.nextn.eh_proj.weight")
     write_part(tmp_path / "m-Q8_0.gguf", "output.weight")
-    write_part(tmp_path / "mmproj-Q8_0.gguf", "output.weight")
+    for other in ("mmproj-", "dflash-m-", "eagle3-m-", "dspark-m-", "._m-"):
+        write_part(tmp_path / f"{other}Q8_0.gguf", "output.weight")
     hub.repos["some/gguf"] = tmp_path
     split, other = read_gguf(find_gguf("some/gguf")), read_gguf(find_gguf("some/gguf:q8_0"))
     assert (split.size, split.has_head, split.kind) == (256, True, "F16")
     assert (other.path.name, other.has_head) == ("m-Q8_0.gguf", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (find_gguf("some/gguf"), find_gguf("some/gguf:Q8_0")) == (split.path, other.path)
     with pytest.raises(MTPError, match=r"no single Q2_K GGUF.*m-Q8_0\.gguf"):
         find_gguf("some/gguf:Q2_K")
     (cut := tmp_path / "cut.gguf").write_bytes(other.path.read_bytes()[:-9])

@@ -94,12 +94,33 @@ def test_report_merges_machines_by_chip(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_table_by_chip_names_a_handicapped_build():
+def test_no_ratio_is_given_against_a_build_that_is_known_to_be_unfair(tmp_path):
     build = Build(None, "", 9222, "abc", "CPU : SSE3 = 1 |", "")
-    rows = rows_of(
-        SPEEDS | {"llama.cpp plain": 9}, version=str(build), notes=build.handicaps("cpu")
-    )
-    assert "| b9222, may be unfair |" in Results(rows).by_chip()
+    speeds = SPEEDS | {"llama.cpp plain": 10}
+    assert "5.80x" in str(Results(rows_of(speeds)))
+    results = Results(rows_of(speeds, version=str(build), notes=build.handicaps("cpu")))
+    results.save(tmp_path)
+    assert "5.80x" not in (tmp_path / "report.md").read_text() + results.by_chip()
+    assert "There is none against llama.cpp" in str(results)
+    assert "an unfair build" in results.plot().svg and "15.6" not in results.plot().svg
+
+
+def test_the_report_sets_depth_against_task_and_counts_the_drafts(tmp_path):
+    prose = {"task": "prose", "prompt": "prose-1", "acceptance": [(1, 4), (0, 2)]}
+    speeds = {"mlx_mtp depth 0": 40, "mlx_mtp depth 2": 60}
+    rows = rows_of(speeds, 1) + rows_of(speeds | {"mlx_mtp depth 2": 30}, 1, **prose)
+    Results(rows).save(tmp_path)
+    report = re.sub(" +", " ", (tmp_path / "report.md").read_text())
+    assert "| code | 80.0 | 120.0, 1.50x |\n| prose | 80.0 | 60.0, 0.75x |" in report
+    assert "| code | 75% (6/8) | - |\n| prose | 25% (2/8) | 0% (0/4) |" in report
+    assert "1.06x (2 pairs)" in report
+
+
+def test_a_plot_has_every_preset_and_file(tmp_path):
+    first = written(tmp_path / "a.csv", rows_of(SPEEDS, 2, preset="coder", chip="M2"))
+    second = written(tmp_path / "b.csv", rows_of(SPEEDS, 2, preset="writer", chip="M3"))
+    svg = read_results(first, second).plot("depth").svg
+    assert all(word in svg for word in ("coder", "M2", "writer", "M3", "LineCollection"))
 
 
 def test_names_stay_text(tmp_path):

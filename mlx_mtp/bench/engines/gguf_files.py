@@ -10,11 +10,13 @@ import gguf
 import huggingface_hub as hub
 
 from ...checkpoints.hub import is_repo_name
-from ...checkpoints.repo import Repo, explained
+from ...checkpoints.repo import Repo, Unreachable, explained
 from ...errors import MTPError, first_line
 
 DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+# Projectors, calibration data, drafters, and the "._" files that macOS leaves on other disks.
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)((mtp|dflash\d?|eagle3|dspark)-|\._)", re.I)
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,25 @@ def find_gguf(name: str) -> Path:
     repo, _, wanted = name.partition(":")
     if repo.lower().endswith(".gguf") or not is_repo_name(repo):
         raise MTPError(f"{name} is neither a file nor a Hub name; name the GGUF with --gguf")
-    files = Repo(repo).files
+    try:
+        files = Repo(repo).files
+    except Unreachable:
+        if not (cached := _cached(repo)):
+            raise
+        return cached[_choose(f"the downloaded part of {repo}", cached, wanted)]
     try:
         parts = _parts(_choose(repo, files, wanted), files)
         return [Path(hub.hf_hub_download(repo, part)) for part in parts][0]  # noqa: RUF015
     except Exception as error:  # the Hub's HTTP client raises kinds of its own
         raise explained(repo, None, error) from None
+
+
+def _cached(repo: str) -> dict[str, Path]:
+    """The repo's GGUF files in the Hub's cache, by name. A later download beats an earlier one."""
+    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    folders = sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime)
+    found = ((folder, file) for folder in folders for file in folder.rglob("*.gguf"))
+    return {file.relative_to(folder).as_posix(): file for folder, file in found if file.is_file()}
 
 
 def _choose(place: str, files: Collection[str], wanted: str) -> str:
@@ -71,7 +86,7 @@ def _choose(place: str, files: Collection[str], wanted: str) -> str:
         for file in sorted(files)
         if file.lower().endswith(".gguf")
         and _parts(file, files)[0] == file
-        and not re.search(r"mmproj|imatrix|(^|/)mtp-", file.lower())
+        and not _NOT_A_MODEL.search(file)
     ]
     quant = re.compile(rf"(^|[-./]){re.escape(wanted or DEFAULT_QUANT)}($|[-.])", re.IGNORECASE)
     fitting = models if len(models) == 1 and not wanted else list(filter(quant.search, models))

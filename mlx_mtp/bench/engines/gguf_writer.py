@@ -10,6 +10,7 @@ import gguf
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_unflatten
 
 from ...checkpoints import Folder
 from ...errors import MTPError
@@ -29,25 +30,30 @@ def can_write(config: dict[str, Any]) -> bool:
     return config["model_type"] == "llama" and not any(map(config.get, unusual))
 
 
-def gguf_for(folder: Path, ends: Sequence[int], server: Path) -> Path:
+def gguf_for(folder: Path, ends: Sequence[int], server: Path, adapters: Path | None = None) -> Path:
     """The checkpoint's GGUF in our cache, with as many bits a weight. It is written if need be."""
-    name = "-".join([weights_fingerprint(folder), *map(str, ends)])
+    name = "-".join([*map(weights_fingerprint, filter(None, (folder, adapters))), *map(str, ends)])
     path = cache_folder() / "gguf" / f"v{FORMAT_VERSION}" / f"{name}.gguf"
     if not path.exists():
         log.info("Writing a GGUF of the model to %s (once)...", path)
         bits = Folder(folder).json("config.json").get("quantization", {}).get("bits")
-        write_gguf(folder, ends, path, QUANTS[bits] if bits else None, server)
+        write_gguf(folder, ends, path, QUANTS[bits] if bits else None, server, adapters)
     return path
 
 
 def write_gguf(
-    folder: Path, ends: Sequence[int], path: Path, quant: str | None, server: Path
+    folder: Path,
+    ends: Sequence[int],
+    path: Path,
+    quant: str | None,
+    server: Path,
+    adapters: Path | None = None,
 ) -> None:
     """`ends` are the model's end tokens. Without `quant`, the weights keep their width."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial:
         unquantised = partial.with_suffix(".whole") if quant else partial
-        _write(folder, ends, unquantised)
+        _write(_merged(folder, adapters), ends, unquantised)
         if quant:
             _quantize(server, unquantised, partial, quant)
 
@@ -63,8 +69,15 @@ def _quantize(server: Path, source: Path, path: Path, kind: str) -> None:
         raise MTPError(f"llama-quantize failed ({last}); name a GGUF with --gguf")
 
 
-def _write(folder: Path, ends: Sequence[int], path: Path) -> None:
-    model = load_trunk(folder)[0]
+def _merged(folder: Path, adapters: Path | None) -> nn.Module:
+    model = load_trunk(folder, adapter_path=adapters)[0]
+    adapted = ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "fuse"))
+    if fused := [(name, layer.fuse(dequantize=True)) for name, layer in adapted]:
+        model.update_modules(tree_unflatten(fused))
+    return model
+
+
+def _write(model: nn.Module, ends: Sequence[int], path: Path) -> None:
     args, head_size = model.args, model.layers[0].self_attn.head_dim
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_context_length(args.max_position_embeddings or 2048)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ...errors import MTPError
+from ..results.row import UNFAIR
 from .child import output_of
 from .server import listening
 
@@ -47,7 +48,7 @@ class Build:
 
     def handicaps(self, device: str) -> list[str]:
         """Why its speed on MLX's `device` may be less than llama.cpp can do."""
-        unfair = "so it is slower than llama.cpp can be; build it from source for a fair result."
+        unfair = f"so it is slower than llama.cpp can be; build it from source {UNFAIR}"
         notes = []
         if device == "cpu" and not self.features:
             notes.append("This llama.cpp does not say which vector instructions it uses.")
@@ -59,9 +60,10 @@ class Build:
             notes.append(f"This llama.cpp does not use Metal, {unfair}")
         if device == "metal" and (self.number or 0) < SMALL_BATCH_METAL:
             age = "is" if self.number else "has no build number, and may be"
+            why = UNFAIR if self.number else "to be sure."
             notes.append(
                 f"This llama.cpp {age} older than b{SMALL_BATCH_METAL}, whose Metal kernels for "
-                "2-16 tokens make its MTP faster; update it for a fair result."
+                f"2-16 tokens make its MTP faster; update it {why}"
             )
         return notes
 

@@ -6,6 +6,7 @@ from typing import Any
 from ... import device
 from ...presets import Preset
 from ...presets.keys import MTP_NAMES, READERS
+from ..results.row import PLAIN
 from .base import Job
 from .llama_build import Build
 
@@ -26,11 +27,21 @@ def settings(
     build: Build, has_head: bool, preset: Preset, depths: Sequence[int | str]
 ) -> dict[str, list[str]]:
     """Flags by the setting's name. It has no automatic depth, so `auto` tries several."""
-    found = {"plain": list[str]()} if 0 in depths else {}
-    if not (drafting := [depth for depth in depths if depth != 0]):
-        return found
-    if preset.options.get("drafter") != "ngram" and (has_head or head_apart(preset)):
-        return found | _mtp(build, preset, drafting)
+    found = {PLAIN: list[str]()} if 0 in depths else {}
+    if drafting := [depth for depth in depths if depth != 0]:
+        mtp = preset.options.get("drafter") != "ngram" and (has_head or head_apart(preset))
+        found |= _mtp(build, preset, drafting) if mtp else _ngrams(preset)
+    if device.current() != "cpu" or preset.options.get("temp"):
+        # Sampling in the graph spares a copy of the logits. Each try is one more loaded model, so
+        # of the depths that stand in for `auto` only the usual one gets it.
+        tried = (PLAIN, *(f"depth {USUAL_DEPTH if d == 'auto' else d}" for d in drafting))
+        for name in [name for name in found if name.endswith(tried)]:
+            found[f"{name}, backend sampling"] = [*found[name], "--backend-sampling"]
+    return found
+
+
+def _ngrams(preset: Preset) -> dict[str, list[str]]:
+    found = {}
     for kind, matched, drafted in NGRAMS:
         sizes = [f"--spec-{kind}-size-n", str(matched), f"--spec-{kind}-size-m", str(drafted)]
         found[f"{kind} {matched}/{drafted}"] = _drafting(preset, kind, drafted) + sizes

@@ -45,9 +45,9 @@ class MlxEngine:
             outcome, acceptance=[(accepted, drafted) for accepted, drafted in outcome.acceptance]
         )
 
-    def verify_ms(self) -> list[tuple[int, float]]:
+    def verify_ms(self, options: dict[str, Any]) -> list[tuple[int, float]]:
         """The time of a pass, by its tokens."""
-        return [(tokens, ms) for tokens, ms in self._ask("curve", {})]
+        return [(tokens, ms) for tokens, ms in self._ask("curve", {"options": options})]
 
     def _ask(self, verb: str, arguments: dict[str, Any]) -> Any:
         with suppress(BrokenPipeError):  # the missing answer will say why

@@ -68,8 +68,8 @@ class Worker:
         outcome.acceptance = stats.kept_by_position
         return asdict(outcome)
 
-    def curve(self) -> list[tuple[int, float]]:
-        curve = measure_curve(self.model, rounds=5)
+    def curve(self, options: dict[str, Any]) -> list[tuple[int, float]]:
+        curve = measure_curve(self.model, 5, options.get("kv_bits"))
         mx.clear_cache()
         return [(tokens, round(ms, 2)) for tokens, ms in curve.ms.items()]
 
@@ -93,7 +93,7 @@ def _answers() -> Iterator[Any]:
     worker = Worker(**json.loads(sys.argv[2]))
     yield worker.facts()
     for verb, arguments in map(json.loads, sys.stdin):
-        yield worker.run(**arguments) if verb == "run" else worker.curve()
+        yield getattr(worker, verb)(**arguments)
 
 
 def main() -> None:

@@ -42,11 +42,22 @@ class Paragraph:
 
 
 @dataclass
+class Command:
+    line: str
+
+    def markdown(self) -> str:
+        return f"    {printable(self.line)}"
+
+    def html(self) -> str:
+        return f"<pre>{escape(self.line)}</pre>"
+
+
+@dataclass
 class Commands:
     lines: list[str]
 
     def markdown(self) -> str:
-        return "\n".join(f"    {printable(line)}" for line in self.lines)
+        return "\n".join(Command(line).markdown() for line in self.lines)
 
     def html(self) -> str:
         text = escape("\n".join(self.lines))
@@ -74,7 +85,7 @@ class Table:
         return f'<div class="wide">{table}</div>'
 
 
-Block = Heading | Paragraph | Commands | Table
+Block = Heading | Paragraph | Command | Commands | Table
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable
+from itertools import zip_longest
 from statistics import geometric_mean
 from typing import TypeVar
 
@@ -62,6 +63,13 @@ class Group:
     @property
     def plain(self) -> list[Row]:
         return self.arm(OURS, DEPTH_0)
+
+    @property
+    def acceptance(self) -> list[tuple[int, int]]:
+        """By draft position, the drafts accepted and made in all of our runs."""
+        runs = (row.acceptance for arm in self.of(OURS) for row in arm)
+        positions = zip_longest(*runs, fillvalue=(0, 0))
+        return [(sum(a for a, _ in counts), sum(d for _, d in counts)) for counts in positions]
 
     def by_task(self) -> dict[str, "Group"]:
         tasks = grouped(self.rows, lambda row: row.task)

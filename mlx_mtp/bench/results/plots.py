@@ -1,9 +1,11 @@
 """The plots of a report. Each draws a group's rows, and says whether it had any to draw."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
+from statistics import geometric_mean
 from typing import Any
 
 import matplotlib as mpl
@@ -13,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .blocks import printable
 from .groups import Group, speed
-from .row import LLAMA_CPP, MLX_LM, OURS, PLAIN, Row
+from .row import LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, PLAIN
 
 COLOURS = {OURS: "#0072b2", LLAMA_CPP: "#e69f00", MLX_LM: "#8c8c8c"}
 STYLE: Any = {
@@ -31,25 +33,32 @@ STYLE: Any = {
 }
 
 
-def _bars(axes: Axes, group: Group, value: Callable[[list[Row]], float], form: str) -> None:
+def _bars(axes: Axes, group: Group, field: str, centre: Callable[..., float], form: str) -> None:
     """Of llama.cpp's settings only plain and the fastest of the others, or they would crowd it."""
-    kept = (group.arm(LLAMA_CPP, PLAIN), group.best(LLAMA_CPP, [PLAIN]))
-    arms = [arm for arm in group.arms.values() if arm[0].engine != LLAMA_CPP or arm in kept]
-    bars = axes.barh(
-        [printable(arm[0].label) for arm in arms],
-        [value(arm) for arm in arms],
-        color=[COLOURS.get(arm[0].engine, "black") for arm in arms],
-    )
-    axes.bar_label(bars, fmt=form, padding=3)
+    shown = (group.arm(LLAMA_CPP, PLAIN), group.best(LLAMA_CPP, [PLAIN]))
+    for arm in group.arms.values():
+        label, values = printable(arm[0].label), [getattr(row, field) for row in arm]
+        if arm[0].engine == LLAMA_CPP and arm not in shown:
+            continue
+        if arm[0].unfair:
+            axes.bar_label(axes.barh(label, 0), ["left out: an unfair build"], padding=3)
+            continue
+        value, colour = centre(values), COLOURS.get(arm[0].engine, "black")
+        bar = axes.barh(label, value, color=colour, xerr=_spread([value], [values]), capsize=2)
+        axes.bar_label(bar, [form.format(value)], padding=3)
     axes.margins(x=0.12)
     axes.invert_yaxis()
 
 
+def _spread(centres: list[float], samples: list[list[float]]) -> list[list[float]]:
+    """Error bars from the lowest run to the highest."""
+    pairs = list(zip(centres, samples, strict=True))
+    return [[abs(end(values) - centre) for centre, values in pairs] for end in (min, max)]
+
+
 def _speed(axes: Axes, group: Group) -> bool:
-    _bars(axes, group, speed, "{:.1f}")
-    first = (group.lead or group.rows)[0]
-    about = "\n".join(map(printable, (f"{first.model} {first.weights}", first.chip)))
-    axes.set(title=about, xlabel="decoding, tokens/s")
+    _bars(axes, group, "decode_tps", geometric_mean, "{:.1f}")
+    axes.set(xlabel="decoding, tokens/s")
     return True
 
 
@@ -59,7 +68,9 @@ def _depth(axes: Axes, group: Group) -> bool:
         return False
     for task, part in group.by_task().items():
         arms = {at: arm for at, name in enumerate(settings) if (arm := part.arm(OURS, name))}
-        axes.plot(list(arms), list(map(speed, arms.values())), "o-", label=" " + printable(task))
+        speeds = list(map(speed, arms.values()))
+        spread = _spread(speeds, [[row.decode_tps for row in arm] for arm in arms.values()])
+        axes.errorbar(list(arms), speeds, spread, fmt="o-", capsize=2, label=" " + printable(task))
     axes.set_xticks(range(len(settings)), [printable(s).removeprefix("depth ") for s in settings])
     axes.set(title="Speed by depth and task", xlabel="depth", ylabel="tokens/s", ylim=0)
     _legend(axes)
@@ -68,13 +79,9 @@ def _depth(axes: Axes, group: Group) -> bool:
 
 def _acceptance(axes: Axes, group: Group) -> bool:
     for task, part in group.by_task().items():
-        runs = [row.acceptance for arm in part.of(OURS) for row in arm]
-        shares = []
-        for position in range(max(map(len, runs), default=0)):
-            kept, made = zip(*(run[position] for run in runs if len(run) > position), strict=True)
-            shares.append(sum(kept) / max(sum(made), 1))
-        if shares:
-            axes.plot(range(1, len(shares) + 1), shares, "o-", label=" " + printable(task))
+        if shares := [accepted / max(drafted, 1) for accepted, drafted in part.acceptance]:
+            label = f" {printable(task)}: {sum(drafted for _, drafted in part.acceptance):,} drafts"
+            axes.plot(range(1, len(shares) + 1), shares, "o-", label=label)
     axes.set(title="Acceptance by position", xlabel="draft position", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -93,7 +100,7 @@ def _curve(axes: Axes, group: Group) -> bool:
 
 
 def _memory(axes: Axes, group: Group) -> bool:
-    _bars(axes, group, lambda arm: max(row.peak_mb for row in arm), "{:,.0f}")
+    _bars(axes, group, "peak_mb", max, "{:,.0f}")
     axes.set(title="Peak memory of the process", xlabel="MB")
     return True
 
@@ -113,12 +120,22 @@ PLOTS = {
 }
 
 
-def draw(name: str, group: Group, form: str = "svg") -> bytes | None:
-    """The plot as an SVG or PNG file's content, or None if the rows have nothing for it."""
+def draw(name: str, groups: list[Group], form: str = "svg") -> bytes | None:
+    """An SVG or PNG file's content, with a panel for each group that has anything to draw."""
     with _styled():
-        figure = Figure((5.6, 3.1), layout="constrained")
-        if not group.arms or not PLOTS[name](figure.add_subplot(), group):
+        groups = [g for g in groups if g.arms and PLOTS[name](Figure().add_subplot(), g)]
+        if not groups:
             return None
+        columns = min(len(groups), 2)
+        lines = math.ceil(len(groups) / columns)
+        figure = Figure((5.6 * columns, 3.3 * lines), layout="constrained")
+        for number, group in enumerate(groups, 1):
+            PLOTS[name](axes := figure.add_subplot(lines, columns, number), group)
+            first = (group.lead or group.rows)[0]
+            about = f"{first.model} {first.weights}: {first.preset}", first.chip
+            past_end = ["Counted past the end token"] * (first.format == PAST_END_FORMAT)
+            titles = filter(None, (axes.get_title("left"), *about, *past_end))
+            axes.set_title("\n".join(map(printable, titles)))
         # Without the metadata, an SVG names no address and the same rows give the same bytes.
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type") if form == "svg" else ())
         figure.savefig(content := BytesIO(), format=form, dpi=144, metadata=blank)

@@ -11,15 +11,15 @@ from string import Template
 from ...errors import MTPError, require_extra
 from ...files import atomic_path
 from . import tables
-from .blocks import Block, Commands, Heading, Paragraph, as_html, as_markdown
+from .blocks import Block, Command, Commands, Heading, Paragraph, as_html, as_markdown
 from .csv_file import read_rows
 from .groups import Group, groups_of
-from .row import Row
+from .row import OURS, Row
 from .verdict import verdict, warnings
 
 LEGEND = (
     "Speeds are geometric means, with the slowest and fastest run. Ratios are of decoding speed in "
-    "paired runs, with a 95% interval. Peak memory is the whole process's."
+    "paired runs, with a 95% interval from six pairs on. Peak memory is the whole process's."
 )
 
 
@@ -34,6 +34,7 @@ class Plot:
 class Results(list[Row]):
     """The rows of a comparison. `str` gives its tables and verdicts as Markdown."""
 
+    command = ""  # as it was typed, for the top of the report
     interrupted = False  # whether Ctrl-C ended the comparison before all its runs were made
     saved_as: tuple[Path, ...] = ()  # the files of the last `save`
 
@@ -44,24 +45,26 @@ class Results(list[Row]):
         return as_html(_brief(groups_of(self)))
 
     def plot(self, name: str = "speed", path: str | Path | None = None) -> Plot:
-        """One plot of the first preset's rows. With `path`, it is saved too, as .svg or .png."""
+        """A panel for each preset and file. With `path`, it is saved too, as .svg or .png."""
         require_extra("bench", "matplotlib")
         from .plots import PLOTS, draw
 
         if name not in PLOTS:
             raise MTPError(f"there is no plot {name!r}; use one of {', '.join(PLOTS)}")
-        group = next((group for group in groups_of(self) if group.arms), None)
-        if group is None or (svg := draw(name, group)) is None:
+        groups = groups_of(self)
+        if (svg := draw(name, groups)) is None:
             raise MTPError(f"the rows have nothing for the {name} plot; run more depths or engines")
         if path is not None:
-            _write(Path(path), draw(name, group, image_format(path)) or svg)
+            _write(Path(path), draw(name, groups, image_format(path)) or svg)
         return Plot(svg.decode())
 
     def save(self, folder: str | Path) -> None:
         """Write report.md and report.html, or report-2.* if either is the user's own work."""
         require_extra("bench", "matplotlib")
         groups = groups_of(self)
-        blocks, legend = _overview(groups), Paragraph(LEGEND, "small")
+        blocks: list[Block] = [Command(impersonal(self.command))] if self.command else []
+        blocks += _overview(groups)
+        legend = Paragraph(LEGEND, "small")
         parts = [as_html(blocks)]
         for group in groups:
             summary, details = _summary(group), _details(group)
@@ -91,6 +94,11 @@ def read_results(*paths: str | Path) -> Results:
     return Results(rows.values())
 
 
+def impersonal(text: str) -> str:
+    """Reports are for pasting in public."""
+    return text.replace(f"{Path.home()}/", "~/")
+
+
 def image_format(path: str | Path) -> str:
     if (suffix := Path(path).suffix.lower()) not in (".svg", ".png"):
         raise MTPError(f"a plot cannot be saved as {path}; end its name in .svg or .png")
@@ -113,15 +121,17 @@ def _summary(group: Group) -> list[Block]:
     threads = f"; threads: {first.threads}" * bool(first.threads)
     prompts, runs = {row.prompt for row in group.rows}, {row.run for row in group.rows}
     versions = dict.fromkeys(row.version for row in sorted(group.rows, key=lambda row: row.engine))
+    days = sorted({row.time.removeprefix("UTC ")[:10] for row in group.rows if row.time})
+    date = f"{' to '.join(dict.fromkeys([days[0], days[-1]]))}; " if days else ""
     longest = max(row.tokens for row in group.rows)
     about = (
         f"{first.options or 'Greedy'}; longest reply: {longest} tokens; "
         f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
-        f"{first.system}; {'; '.join(versions)}."
+        f"{'; '.join(versions)}."
     )
     return [
         Heading(f"{first.model} on {first.chip}: {first.preset}", 2),
-        Paragraph(about, "small"),
+        Paragraph(f"{date}{first.system}. {about}", "small"),
         *([tables.by_engine(group)] if group.arms else []),
         *(Paragraph(note, "warning") for note in warnings(group)),
         Paragraph(verdict(group), "verdict"),
@@ -131,13 +141,15 @@ def _summary(group: Group) -> list[Block]:
 def _details(group: Group) -> list[Block]:
     commands = {row.label: row.command for arm in group.arms.values() for row in arm}
     blocks: list[Block] = [tables.by_task(group)] if group.lead and len(group.arms) > 1 else []
+    blocks += [tables.by_depth(group)] if len(group.of(OURS)) > 1 else []
+    blocks += [tables.by_position(group)] if group.acceptance else []
     return blocks + [Commands(list(commands.values()))] * bool(commands)
 
 
 def _figures(group: Group) -> str:
     from .plots import PLOTS, draw
 
-    drawn = {name: svg for name in PLOTS if (svg := draw(name, group))}
+    drawn = {name: svg for name in PLOTS if (svg := draw(name, [group]))}
     images = (
         f'<img alt="{name} plot" src="data:image/svg+xml;base64,{b64encode(svg).decode()}">'
         for name, svg in drawn.items()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 OURS, MLX_LM, LLAMA_CPP = "mlx_mtp", "mlx-lm", "llama.cpp"
 ENGINES = (MLX_LM, OURS, LLAMA_CPP)
 PLAIN, AUTO, DEPTH_0 = "plain", "auto", "depth 0"  # settings
+UNFAIR = "for a fair result."  # ends a note on a build that is known to hold llama.cpp back
 # Runs of the first format wrote on past the model's end token, so theirs are other figures.
 FORMAT, PAST_END_FORMAT = "v2", "v1"
 
@@ -52,6 +53,10 @@ class Row:
     @property
     def label(self) -> str:
         return self.engine if self.engine == MLX_LM else f"{self.engine} {self.setting}"
+
+    @property
+    def unfair(self) -> bool:
+        return self.engine == LLAMA_CPP and any(note.endswith(UNFAIR) for note in self.notes)
 
     @property
     def greedy(self) -> bool:

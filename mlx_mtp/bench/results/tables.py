@@ -46,6 +46,31 @@ def by_task(group: Group) -> Table:
     return _filled([*header, "against llama.cpp", "its best setting"], rows)
 
 
+def by_depth(group: Group) -> Table:
+    """Our speed at each depth on each task, and its ratio to plain decoding's."""
+    settings, rows = [arm[0].setting for arm in group.of(OURS)], []
+    for task, part in group.by_task().items():
+        cells = [task]
+        for arm in (part.arm(OURS, setting) for setting in settings):
+            gain = arm is not part.plain and paired(arm, part.plain)
+            cells.append(
+                f"{speed(arm):.1f}" + (f", {gain.mean:.2f}x" if gain else "") if arm else NONE
+            )
+        rows.append(cells)
+    return Table(["task, tok/s at", *settings], rows)
+
+
+def by_position(group: Group) -> Table:
+    """How many drafts were accepted at each position, of how many that were made."""
+    counts = {task: part.acceptance for task, part in group.by_task().items() if part.acceptance}
+    deepest = max(map(len, counts.values()))
+    rows = []
+    for task, positions in counts.items():
+        cells = [f"{right / max(made, 1):.0%} ({right}/{made})" for right, made in positions]
+        rows.append([task, *cells, *[NONE] * (deepest - len(cells))])
+    return Table(["task, accepted at position", *map(str, range(1, deepest + 1))], rows)
+
+
 def by_preset(groups: list[Group]) -> Table:
     """The presets of one batch, each against the first."""
     rows = []
@@ -90,7 +115,9 @@ def _build(arm: list[Row]) -> str:
         return NONE
     number = re.search(r" (b\d+) ", arm[0].version)
     doubtful = any(note.startswith("This llama.cpp") for note in arm[0].notes)
-    return (number[1] if number else "unknown") + ", may be unfair" * doubtful
+    return (number[1] if number else "unknown") + ", may be unfair" * (
+        doubtful and not arm[0].unfair
+    )
 
 
 def _spread(values: Iterable[float]) -> str:
@@ -101,6 +128,8 @@ def _spread(values: Iterable[float]) -> str:
 
 
 def _against(ours: list[Row], theirs: list[Row]) -> str:
+    if theirs and theirs[0].unfair:
+        return "unfair build"
     return str(paired(ours, theirs) or NONE)
 
 

@@ -11,13 +11,17 @@ UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 def verdict(group: Group) -> str:
     lead, theirs = group.lead, group.best(LLAMA_CPP)
     rivals = {"its own plain decoding": group.plain, MLX_LM: group.best(MLX_LM)}
-    if theirs:
+    unfair = bool(theirs) and theirs[0].unfair
+    if theirs and not unfair:
         best = " at its best" * (len(group.of(LLAMA_CPP)) > 1)
         rivals[f"{LLAMA_CPP}{best} ({theirs[0].setting})"] = theirs
     clauses = [_clause(name, lead, arm) for name, arm in rivals.items() if arm is not lead]
+    withheld = "none against llama.cpp, since this build of it is unfairly slow"
     if not any(clauses):
-        return "Verdict: none, since mlx_mtp and another engine did not both run."
-    return f"Verdict: {lead[0].label} decodes {'; '.join(filter(None, clauses))}."
+        alone = "none, since mlx_mtp and another engine did not both run"
+        return f"Verdict: {withheld if unfair else alone}."
+    found = f"Verdict: {lead[0].label} decodes {'; '.join(filter(None, clauses))}."
+    return found + f" There is {withheld}." * unfair
 
 
 def _clause(name: str, ours: list[Row], theirs: list[Row]) -> str | None:

@@ -66,6 +66,7 @@ class Arms:
         }
         for engine in filter(ways.__contains__, matrix.engines):
             loading: dict[str, Any] = {"trust_remote_code": matrix.trust_remote_code}
+            loading |= {"adapter_path": str(subject.adapters)} if subject.adapters else {}
             loading |= {"head": matrix.head} if engine == OURS and matrix.head else {}
             package = engine.replace("_", "-")
             version = f"{engine} {machine.version(package)} on MLX {machine.version('mlx')}"
@@ -80,7 +81,9 @@ class Arms:
         if name := matrix.gguf or preset.gguf:
             gguf = self._named(name)
         elif can_write(subject.config):
-            gguf = self._read(gguf_for(subject.folder, subject.ends, build.server))
+            gguf = self._read(
+                gguf_for(subject.folder, subject.ends, build.server, subject.adapters)
+            )
         else:
             self._note("llama.cpp was not run, for want of this model's GGUF; name it with --gguf.")
             return
@@ -89,6 +92,8 @@ class Arms:
                 "llama.cpp drafted by n-grams only: the GGUF has no MTP head; "
                 "use one that has, or name it as a preset's model-draft."
             )
+        if name and subject.adapters:
+            self._note("llama.cpp ran its GGUF as it is; check that the adapters are merged in it.")
         if keys := withheld(preset):
             self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
         common = common_flags(preset, context, matrix.threads)

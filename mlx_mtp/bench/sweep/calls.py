@@ -13,8 +13,9 @@ from ...device import use_device
 from ...errors import MTPError
 from ...presets import Preset, choose_preset
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ..results.blocks import Paragraph, Table, as_markdown
 from ..results.csv_file import appending, read_rows
-from ..results.groups import Group, paired
+from ..results.groups import Group, grouped, paired
 from ..results.report import Results
 from ..results.row import ENGINES, OURS, Row
 from .matrix import Matrix, chosen_prompts, listed
@@ -44,17 +45,20 @@ def compare(
     against_greedy: bool = False,
     llama_server: str | Path | None = None,
     head: str | Path | None = None,
+    adapter_path: str | Path | None = None,
     trust_remote_code: bool = False,
     device: str = "auto",
     out: str | Path | None = None,
     progress: bool = True,
+    command: str = "",
     **options: Any,
 ) -> Results:
     """Time mlx-lm, mlx_mtp and llama.cpp on the same token ids, and return a row for each run.
 
     The arguments are the flags of `mlx_mtp compare`. `options` are `drafter` and the sampling
-    keywords of `stream_generate`. Files are written only if `out` names a folder. After Ctrl-C it
-    returns the runs that were finished, with `interrupted` set.
+    keywords of `stream_generate`. Files are written only if `out` names a folder, and their
+    report opens with `command`. After Ctrl-C it returns the runs that were finished,
+    with `interrupted` set.
     """
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -75,6 +79,7 @@ def compare(
         llama_server,
         str(head) if head else None,
         trust_remote_code,
+        str(adapter_path) if adapter_path else None,
     )
     cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
     with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:
@@ -87,19 +92,38 @@ def compare(
             return runs is None and _far_behind(cell, rows)
 
         interrupted = _interrupted(partial(run_cells, cells, record, progress, needless))
-    return _finished(cells, rows, out, interrupted)
+    return _finished(cells, rows, out, command, interrupted)
 
 
-def bench(matrix: Matrix, out: Path) -> Results:
+def bench(matrix: Matrix, out: Path, command: str) -> Results:
     """Measure the cells that `out` does not yet hold, and those that failed before."""
     cells, path = plan(matrix), out / CSV_NAME
     with appending(path) as append:
-        done = {row.cell for row in read_rows(path) if not row.error}
-        due = [cell for cell in cells if cell.row.cell not in done]
+        due = _due(cells, path)
         if len(due) < len(cells):
             log.info("Resuming: %d of %d runs are in %s", len(cells) - len(due), len(cells), path)
         interrupted = bool(due) and _interrupted(partial(run_cells, due, append, progress=True))
-    return _finished(cells, read_rows(path), out, interrupted)
+    return _finished(cells, read_rows(path), out, command, interrupted)
+
+
+def planned_runs(matrix: Matrix, out: Path) -> str:
+    """What `bench` would measure, as a Markdown table."""
+    cells = plan(matrix)
+    due, rows = _due(cells, out / CSV_NAME), []
+    for (preset, label), own in grouped(
+        (c.row for c in due), lambda r: (r.preset, r.label)
+    ).items():
+        prompts = ", ".join(dict.fromkeys(row.prompt for row in own))
+        rows.append([preset, label, str(len(own)), prompts])
+    table = [Table(["preset", "engine", "runs", "prompts"], rows)] if rows else []
+    return as_markdown(
+        [*table, Paragraph(f"{len(due)} of {len(cells)} runs are still to be made.")]
+    )
+
+
+def _due(cells: list[Cell], path: Path) -> list[Cell]:
+    done = {row.cell for row in read_rows(path) if not row.error} if path.exists() else set()
+    return [cell for cell in cells if cell.row.cell not in done]
 
 
 def _interrupted(run: Callable[[], None]) -> bool:
@@ -130,7 +154,7 @@ def _far_behind(cell: Cell, rows: list[Row]) -> bool:
 
 
 def _finished(
-    cells: list[Cell], rows: list[Row], out: str | Path | None, interrupted: bool
+    cells: list[Cell], rows: list[Row], out: str | Path | None, command: str, interrupted: bool
 ) -> Results:
     """The plan's rows in the plan's order. The file may hold those of other plans too."""
     found = {row.cell: row for row in rows}
@@ -142,6 +166,7 @@ def _finished(
     if interrupted:
         log.warning("Interrupted: these are %d of %d runs.", len(results), len(cells))
         results.interrupted = True
+    results.command = command
     if out:
         results.save(out)
     return results

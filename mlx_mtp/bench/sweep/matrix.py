@@ -37,6 +37,7 @@ class Matrix:
     llama_server: str | Path | None = None
     head: str | None = None
     trust_remote_code: bool = False
+    adapter_path: str | None = None
 
     def __post_init__(self) -> None:
         require_number("runs", self.runs, 1, MAX_RUNS, whole=True)

@@ -18,6 +18,7 @@ FORMAT_VERSION = "1"
 # Code is trusted from the command line only, and a file that was passed around names no program.
 KEYS = {field.name for field in fields(Matrix)} - {"trust_remote_code", "llama_server"}
 KEYS |= {"version", "models_preset"}
+PATH_KEYS = ("model", "head", "adapter_path", "gguf", "models_preset")
 
 
 def read_matrix(path: Path, default_model: str, overrides: dict[str, Any]) -> Matrix:
@@ -62,7 +63,7 @@ def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> 
             raise MTPError(f"{key} has several values; give it one")
         if key in ("runs", "tokens", "threads") and value.isdecimal():
             values[key] = int(value[:20])
-        elif key in ("model", "head", "gguf", "models_preset") and (folder / value).exists():
+        elif key in PATH_KEYS and (folder / value).exists():
             values[key] = str(folder / value)
     if values.pop("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise MTPError(f"its version is not {FORMAT_VERSION}; update mlx_mtp")

@@ -15,6 +15,7 @@ from ...files import fingerprint
 from ...presets import Preset
 from ...sampling import make_settings
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ..doctor import memory_gb
 from ..engines.base import Job
 from ..results.row import FORMAT, Row
 from .arms import Arm, Arms
@@ -45,7 +46,8 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
     matrix = replace(matrix, threads=matrix.threads or default_threads())
     options = [_options(preset, subject.vocab_size) for preset in matrix.presets]
     arms = Arms(matrix, subject)
-    place = {"chip": machine.chip(), "system": machine.system(), "model": subject.name}
+    system = f"{machine.system()}, {memory_gb():.0f} GB"
+    place = {"chip": machine.chip(), "system": system, "model": subject.name}
     setup = device.current(), matrix.tokens, matrix.threads, _environment(), _own_code()
     batch = _name("b", FORMAT, place, subject.fingerprint, setup, occasion)
     shared: dict[str, Any] = place | {"threads": matrix.threads or 0, "batch": batch}

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from ...errors import MTPError
 from ..engines.base import Engine, Job, Outcome
 from ..engines.mlx_engine import MlxEngine
+from ..results.report import impersonal
 from ..results.row import MLX_LM, OURS, Row
 from .arms import Arm
 from .plan import Cell
@@ -31,7 +31,7 @@ def run_cells(
     needless: Callable[[Cell], bool] = lambda cell: False,
 ) -> None:
     bar = tqdm(total=len(cells), bar_format=_BAR, smoothing=0, leave=False, disable=not progress)
-    curve: list[tuple[int, float]] | None = None
+    curves = dict[str, list[tuple[int, float]]]()  # by preset, which sets the KV cache's type
     with bar, closing(Pool()) as pool:
         for shift, planned in _turns(cells):
             due = [cell for cell in planned if not needless(cell)]
@@ -42,19 +42,21 @@ def run_cells(
                 bar.set_postfix_str(f"loading {cell.row.label}")
                 with suppress(MTPError):  # each of its cells will record it
                     engine = pool.engine(cell.arm, cell.warm_up)
-                    if curve is None and cell.arm.engine == OURS and isinstance(engine, MlxEngine):
-                        curve = _curve(pool, cell, engine)
+                    ours = cell.arm.engine == OURS and cell.row.preset not in curves
+                    if ours and isinstance(engine, MlxEngine):
+                        curves[cell.row.preset] = _curve(pool, cell, engine)
             for cell in due:
                 bar.set_postfix_str(f"{cell.row.label} on {cell.row.prompt}")
                 row = _measured(pool, cell)
-                record(replace(row, verify_ms=curve if curve and row.engine == OURS else []))
+                curve = curves.get(row.preset, []) if row.engine == OURS else []
+                record(replace(row, verify_ms=curve))
                 bar.update()
 
 
 def _curve(pool: Pool, cell: Cell, engine: MlxEngine) -> list[tuple[int, float]]:
     """It is only a plot, so its failure, which ends the process, must not spoil a run."""
     try:
-        return engine.verify_ms()
+        return engine.verify_ms(cell.job.options)
     except MTPError as error:
         log.warning("The cost of a verify pass was not measured: %s", error)
         pool.stop(cell.arm)
@@ -95,7 +97,7 @@ def _measured(pool: Pool, cell: Cell) -> Row:
             resident = peak()
     except MTPError as error:
         pool.stop(cell.arm)  # its next cell gets a fresh process
-        return replace(row, error=_impersonal(str(error)))
+        return replace(row, error=impersonal(str(error)))
     if fault := _length_fault(job, outcome.tokens):
         return replace(row, error=fault)
     return _filled(row, engine, outcome, resident)
@@ -128,11 +130,6 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
         mlx_peak_mb=round(outcome.mlx_peak_bytes / 1e6, 2),
         weights_mb=round(engine.weight_bytes / 1e6, 2),
         first_tokens=outcome.tokens[:FIRST_TOKENS],
-        command=_impersonal(engine.child.command),
-        notes=[*row.notes, *map(_impersonal, engine.notes)],
+        command=impersonal(engine.child.command),
+        notes=[*row.notes, *map(impersonal, engine.notes)],
     )
-
-
-def _impersonal(text: str) -> str:
-    """Reports are for pasting in public."""
-    return text.replace(f"{Path.home()}/", "~/")

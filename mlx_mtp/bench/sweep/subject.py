@@ -7,7 +7,7 @@ from typing import Any
 from ...checkpoints import Folder, Search, local_files, named_head, repo_of
 from ...errors import MTPError, first_line
 from ...files import fingerprint, weights_fingerprint
-from ...loading.target import load_tokenizer, model_class, model_folder
+from ...loading.target import load_tokenizer, model_class, model_folder, require_adapters
 from ...models import FAMILIES
 from ...presets import Preset
 from ..prompts import encode
@@ -21,6 +21,9 @@ class Subject:
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
         self.folder = model_folder(matrix.model, None, matrix.trust_remote_code).absolute()
+        self.adapters = Path(matrix.adapter_path).absolute() if matrix.adapter_path else None
+        if self.adapters:
+            require_adapters(self.adapters)
         self.name = repo_of(self.folder) or self.folder.resolve().name
         self.config = Folder(self.folder).json("config.json")
         self._text = self.config.get("text_config", self.config)
@@ -30,7 +33,8 @@ class Subject:
     def fingerprint(self) -> list[str]:
         """It changes with any of the weights, a retrained head's included."""
         head = self._head_files() if OURS in self._matrix.engines else []
-        return [weights_fingerprint(self.folder), fingerprint(head)]
+        folders = filter(None, (self.folder, self.adapters))
+        return [*map(weights_fingerprint, folders), fingerprint(head)]
 
     def _head_files(self) -> list[Path]:
         """A head on the Hub is fetched now, so that it is the same files on every rerun."""
