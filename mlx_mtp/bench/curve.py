@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafters import mtp_drafter
-from ..loading.tuning import pass_timer
+from ..loading.passes import pass_timer
 from ..machine import wired
 from ..models import Target
 from ..sampling import Sampler, make_settings
@@ -23,7 +23,7 @@ DRAFTS = 4
 def measure_curve(model: nn.Module, rounds: int = 7, kv_bits: int | None = None) -> Curve:
     """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
-    time_pass = pass_timer(target, CONTEXT, kv_bits)
+    time_pass = pass_timer(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
     tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
     time_drafts = _draft_timer(target) if target.attachment.head is not None else None
     passes: dict[int, list[float]] = {count: [] for count in tokens}

@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import mlx.nn as nn
 
 from .. import device, machine
 from ..kernels import Kernels, Weight
-from ..kernels.backend import Backend, Case
+from ..kernels.backend import Case
 from ..kernels.gpu import GpuKernels
-from ..kernels.tuning import Profile
+from ..kernels.tuning import Tuner
 from ..loading.memory import usable_bytes
-from ..loading.tuning import pass_timer, tuner_of, uses_of
+from ..loading.tuning import check_of, uses_of, whole_model
 from ..models import Target
 from .curve import curve_table, measure_curve
 from .forecast import CODE, PROSE, Curve
@@ -61,7 +61,8 @@ def describe(report: dict[str, Any]) -> str:
     for kernel in report["kernels"]:
         gains = "-".join(f"{gain:.2f}" for gain in dict.fromkeys(kernel["speedup"]))
         speed = f"; {gains}x stock's speed" if gains else ""
-        lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}")
+        left = f"; {kernel['unchecked']} cases left to check" if kernel["unchecked"] else ""
+        lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}{left}")
     if forecast := report.get("forecast"):
         lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]
         source = "measured" if forecast["has_head"] else "assumed, as the model has no head"
@@ -94,28 +95,32 @@ def _bandwidth(kernels: Kernels) -> float:
 
 
 def _kernels(target: Target) -> list[dict[str, Any]]:
-    if not isinstance(target.kernels, Backend):
+    if not (check := check_of(target)):
         return []
-    tuner, uses = tuner_of(target), uses_of(target)
-    tuner.check(uses, pass_timer(target))
+    tuner, uses = check.tuner, uses_of(target)
+    tuner.check(uses, whole_model(target))
     by_op: dict[str, list[Case]] = defaultdict(list)
     for case in uses:
         by_op[case.op].append(case)
-    return [_kernel(op, cases, tuner.profile) for op, cases in sorted(by_op.items())]
+    left = Counter(case.op for case in tuner.left(uses))
+    return [_kernel(op, cases, tuner, left[op]) for op, cases in sorted(by_op.items())]
 
 
-def _kernel(op: str, cases: list[Case], profile: Profile) -> dict[str, Any]:
-    verdicts = [verdict for case in cases if (verdict := profile.verdict(case))]
-    used = sum(profile.launch(case) is not None for case in cases)
-    if op in profile.failures:
-        words = f"not used: {profile.failures[op]}".replace(str(Path.home()), "~")
+def _kernel(op: str, cases: list[Case], tuner: Tuner, unchecked: int) -> dict[str, Any]:
+    results = [result for case in cases if (result := tuner.profile.result(case))]
+    used = sum(tuner.launch(case) is not None for case in cases)
+    if op in tuner.failures:
+        words = f"not used: {tuner.failures[op]}".replace(str(Path.home()), "~")
+    elif results:
+        words = f"right, and used in {used} of {len(results)} cases"
     else:
-        words = f"right, and used in {used} of {len(verdicts)} cases" if verdicts else "not checked"
-    gains = [round(verdict.speedup, 2) for verdict in verdicts if verdict.timed]
+        words = "not checked" if unchecked else "not needed, as a larger kernel does its work"
+    gains = [round(result.speedup, 2) for result in results if result.timed]
     return {
         "name": op,
         "verdict": words,
         "used": used,
+        "unchecked": unchecked,
         "speedup": gains and [min(gains), max(gains)],
     }
 

@@ -36,17 +36,21 @@ class Backend(Kernels):
     An operation names its `Case`, asks `choose`, and calls `super()` if the answer is None.
     """
 
-    # Changes with the kernels' sources, so that verdicts on older ones lapse.
+    # Changes with the kernels' sources, so that results on older ones lapse.
     version: str
 
     def __init__(self) -> None:
         self.plan: dict[Case, Launch | None] = {}
-        # Answers for a case that is not in the plan yet. Tuning replaces it with its verdicts.
+        # Answers for a case that is not in the plan yet. Tuning replaces it with its results.
         self.decide: Callable[[Case], Launch | None] = self._first_launch
 
     def launches(self, case: Case) -> Sequence[Launch]:
         """The settings worth trying, the likeliest to win first. Empty if no kernel takes it."""
         raise NotImplementedError
+
+    def expected_saving(self, case: Case) -> float:
+        """A guess at the share of its time that a kernel saves, by which checks are ordered."""
+        return 0.5
 
     def choose(self, case: Case) -> Launch | None:
         """The settings to run `case` with, or None for stock MLX."""

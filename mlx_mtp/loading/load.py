@@ -21,6 +21,7 @@ from ..kernels import select_kernels
 from ..models import FAMILIES, attach, attach_head, can_take_head
 from ..sharding import group_of, launched, output_head, scoring_on, split
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
+from .passes import CHECK_TEXT
 from .target import load_tokenizer, load_trunk, model_folder, require_splittable
 from .tuning import check_kernels
 
@@ -72,6 +73,7 @@ def load(
         watch.expect(weight_bytes(model))
         tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
         attach(model, select_kernels(kernels), context_size(config))
+        model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
         # The head comes before the trunk is read, so that what its quantisation leaves is freed.
         if not ranks or ranks.first:
             with scoring_on(whole_output, model):

@@ -1,8 +1,8 @@
 """Has the kernels checked on a loaded model's own layers, before that model uses them."""
 
 import os
-import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,96 +12,104 @@ from ..drafters import mtp_drafter
 from ..errors import MTPError
 from ..kernels import SamplingParams
 from ..kernels.backend import TOKEN_BUCKETS, Backend, Case
-from ..kernels.tuning import Tuner, Use, record
+from ..kernels.tuning import Tuner, Use, WholeModel, record
 from ..models import Target
 from ..sharding import group_of
+from .passes import CheckPasses, KvFormat
 
-KvFormat = tuple[int, int]  # bits and group size
+
+@dataclass
+class KernelCheck:
+    """Where the check of one model stands in this process."""
+
+    tuner: Tuner
+    seen: set[tuple[KvFormat | None, frozenset[mx.Dtype]]] = field(default_factory=set)
+    unfinished: set[KvFormat | None] = field(default_factory=set)
 
 
 def check_kernels(model: nn.Module, kv: KvFormat | None = None) -> None:
     """Costs nothing when this model, in its present type, has been seen in this process."""
     target = Target(model)
-    if not isinstance(target.kernels, Backend) or os.environ.get("MLX_MTP_CHECK") == "0":
+    if os.environ.get("MLX_MTP_CHECK") == "0" or not (check := check_of(target)):
         return
-    seen = target.attachment.learnt.setdefault("checked", set())
-    state = kv, frozenset(_float_types(model))
-    if state not in seen:
-        # A cache is plain until it is long enough to be quantised.
-        uses = uses_of(target) | (uses_of(target, kv) if kv else {})
-        # A pass of a split model needs every rank, and each rank has its own cases to check.
-        time_pass = pass_timer(target) if group_of(model) is None else lambda rows: 0.0
-        if tuner_of(target).check(uses, time_pass):
-            mx.clear_cache()
-            mx.reset_peak_memory()  # the checks' memory is no part of any generation's
-        seen.add(state)
+    types = frozenset(_float_types(model))
+    for form in (None, kv):  # a cache is plain until it is long enough to be quantised
+        if (form, types) not in check.seen:
+            uses = uses_of(target, form)
+            if check.tuner.check(uses, whole_model(target, form)):
+                _release_memory()
+            if check.tuner.left(uses):
+                check.unfinished.add(form)
+            check.seen.add((form, types))
+
+
+def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
+    """Check what `check_kernels` had no time for, while nothing else runs on the model.
+
+    It returns at once if nothing is left, else at the end or soon after `interrupted` is true.
+    """
+    target = Target(model)
+    check = target.attachment.learnt.get("check")
+    for form in list(check.unfinished) if check else ():
+        if check and not interrupted():
+            if check.tuner.resume(uses_of(target, form), whole_model(target, form), interrupted):
+                check.unfinished.remove(form)
+            _release_memory()
 
 
 def tune_kernels(model: nn.Module) -> Path:
     """Search all launch settings. Returns the profile that holds the result."""
     target = Target(model)
-    if not isinstance(target.kernels, Backend):
+    if not (check := check_of(target)):
         raise MTPError(
             "no kernels are in use here, so there is nothing to tune; see 'mlx_mtp doctor'"
         )
-    tuner = tuner_of(target)
-    tuner.check(uses_of(target), pass_timer(target), thorough=True)
-    tuner.profile.save(strict=True)
-    return tuner.profile.path
+    check.tuner.check(uses_of(target), whole_model(target), thorough=True)
+    for profile in check.tuner.profiles:
+        profile.save(strict=True)
+    return check.tuner.profile.path
 
 
-def tuner_of(target: Target) -> Tuner:
-    assert isinstance(target.kernels, Backend)
+def check_of(target: Target) -> KernelCheck | None:
+    """None on stock MLX. From the first call on, only kernels that have passed are used."""
     learnt = target.attachment.learnt
-    if "tuner" not in learnt:
-        learnt["tuner"] = Tuner(target.kernels)
-    return learnt["tuner"]
+    if "check" not in learnt and isinstance(target.kernels, Backend):
+        learnt["check"] = KernelCheck(Tuner(target.kernels))
+    return learnt.get("check")
+
+
+def whole_model(target: Target, kv: KvFormat | None = None) -> WholeModel | None:
+    """None on a CPU, where stock MLX would take minutes, and where a pass needs other ranks."""
+    if target.kernels.name == "cpu" or group_of(target.model) is not None:
+        return None
+    return CheckPasses(target, kv)
 
 
 def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
     """Every call that decoding can make, from graphs that are never run."""
     assert isinstance(target.kernels, Backend)
 
-    def rehearse() -> None:
-        for rows in TOKEN_BUCKETS:
-            tokens, caches = mx.zeros(rows, mx.uint32), target.fresh_caches()
+    def dummy_run() -> None:
+        for count in TOKEN_BUCKETS:
+            tokens, caches = mx.zeros(count, mx.uint32), target.fresh_caches()
             if kv:
                 caches.quantise(*kv)
-            caches.begin(rows, provisional=False)
+            caches.begin(count, provisional=False)
             logits, hidden = target(tokens, caches)
-            if rows <= 16:
-                target.kernels.sample(logits, SamplingParams(), range(rows), None)
+            if count <= 16:
+                target.kernels.sample(logits, SamplingParams(), range(count), None)
             if target.attachment.head is not None and hidden is not None:
                 state, outputs = mtp_drafter(target).rehearse(target, caches, hidden)
                 for weight, ids in outputs:
                     for temp in (0.0, 1.0):
                         target.kernels.draft_sample(state, weight, SamplingParams(temp), 0, ids)
 
-    return record(target.kernels, rehearse)
+    return record(target.kernels, dummy_run)
 
 
-def pass_timer(
-    target: Target, context: int = 0, kv_bits: int | None = None
-) -> Callable[[int], float]:
-    """Gives the seconds that a verify pass over so many rows takes, after `context` tokens."""
-    caches = target.fresh_caches()
-    tokens = mx.arange(max(context, 16), dtype=mx.uint32) % target.vocab_size
-    if context:
-        caches.begin(context, provisional=False)
-        target(tokens[:context], caches)
-        caches.commit(context)
-        if kv_bits:
-            caches.quantise(kv_bits, 64)
-        caches.evaluate()
-
-    def seconds(rows: int) -> float:
-        began = time.perf_counter()
-        caches.begin(rows, provisional=rows > 1)
-        mx.eval(target(tokens[:rows], caches)[0])
-        caches.commit(0)
-        return time.perf_counter() - began
-
-    return seconds
+def _release_memory() -> None:
+    mx.clear_cache()
+    mx.reset_peak_memory()  # the check's memory is no part of any generation's
 
 
 def _float_types(model: nn.Module) -> set[mx.Dtype]:

@@ -53,6 +53,7 @@ class Attachment:
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
     why_no_head: str = ""
+    check_tokens: Sequence[int] = ()  # the text that the first-use check runs
     vocab_size: int = 0  # found on first use
     learnt: dict[str, Any] = field(default_factory=dict)  # what one generation leaves to the next
 

@@ -24,7 +24,7 @@ from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.stand_in import random_like
 from mlx_mtp.cli.options import DEFAULT_MODEL
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.loading.tuning import pass_timer
+from mlx_mtp.loading.passes import pass_timer
 from mlx_mtp.models import Head, Target
 from tests.support import tiny
 

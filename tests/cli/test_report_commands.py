@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import re
 import socket
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from mlx_mtp.bench.same_text import differences, verdict
 from mlx_mtp.cache import DeltaCache, rollback
 from mlx_mtp.kernels import select_kernels
 from mlx_mtp.kernels.backend import Backend
+from mlx_mtp.kernels.tuning import tuner
 from mlx_mtp.kernels.tuning.trial import Trial
 
 
@@ -77,7 +79,7 @@ def test_tune_prints_the_curve_before_and_after(llama_folder, quick, tmp_path):
     assert "before, ms" in result.out and "after, ms" in result.out
     [profile] = tmp_path.glob("profiles/*.json")
     assert str(profile) in result.out
-    assert any(v["launch"] for v in json.loads(profile.read_text())["verdicts"].values())
+    assert any(v["launch"] for v in json.loads(profile.read_text())["results"].values())
 
 
 def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
@@ -94,6 +96,11 @@ def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
     for private in (getpass.getuser(), str(Path.home()), socket.gethostname()):
         assert private not in text.split()
     assert "/" not in text.replace("GB/s", "")
+
+
+def test_doctor_counts_what_is_left_to_check(quick, monkeypatch):
+    monkeypatch.setattr(tuner, "FIRST_USE_SECONDS", 0)
+    assert re.search(r"swiglu +not checked; \d+ cases left to check", mlx_mtp("doctor").out)
 
 
 def test_doctor_reports_a_wrong_kernel(quick, monkeypatch):

@@ -9,10 +9,13 @@ import tiny
 from emulator import gpu_backend
 
 import mlx_mtp
+from mlx_mtp.kernels.backend import TOKEN_BUCKETS
 from mlx_mtp.kernels.tuning import Profile
 from mlx_mtp.kernels.tuning.trial import Trial
+from mlx_mtp.kernels.tuning.whole_model import largest_error
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import tuning
+from mlx_mtp.loading.passes import CheckPasses
 from mlx_mtp.models import Target
 
 SHARED = {"matmul", "swiglu", "draft_sample"}
@@ -99,6 +102,13 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
         assert trial.is_right(outputs), case
         assert not trial.is_right([(y + 1 if y.dtype == mx.uint32 else y * 1.1) for y in outputs])
         assert trial.seconds(None, 2) > 0
+
+
+def test_the_whole_model_passes_its_check_on_every_kernel(on_gpu, folder):
+    (model, _), kernels = on_gpu
+    expected = CheckPasses(Target(mlx_mtp.load(folder, kernels="stock")[0]), None).plain()
+    assert largest_error(CheckPasses(Target(model), None).speculative(), expected) < 1e-4
+    assert {case.tokens for case in kernels.plan} == set(TOKEN_BUCKETS)
 
 
 @pytest.mark.skipif("cuda" not in KERNELS, reason="CUDA needs Linux")

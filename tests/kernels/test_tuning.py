@@ -1,7 +1,8 @@
-"""The first-use check. Where a verdict depends on time, the clock is scripted."""
+"""The first-use check. Where a result depends on time, the clock is scripted."""
 
 import json
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -13,16 +14,20 @@ import pytest
 import tiny
 
 import mlx_mtp
-from mlx_mtp.kernels import select_kernels
+from mlx_mtp.kernels import Kernels, Weight, select_kernels
 from mlx_mtp.kernels.backend import Backend, Case, token_bucket
-from mlx_mtp.kernels.tuning import Profile, Verdict, tuner
+from mlx_mtp.kernels.metal import MetalKernels
+from mlx_mtp.kernels.tuning import Profile, Tuner, TuneResult, Use, tuner
+from mlx_mtp.kernels.tuning.faults import blaming
+from mlx_mtp.kernels.tuning.priority import by_expected_gain
 from mlx_mtp.kernels.tuning.trial import Trial
 from mlx_mtp.loading import load as loading
-from mlx_mtp.loading import tuning
+from mlx_mtp.loading import passes, tuning
+from mlx_mtp.models import Target
 
 
 class Fake(Backend):
-    """Has a `matmul` for 2-4 rows, with two launch settings, that does what `fault` says."""
+    """Has a `matmul` for 2-4 tokens, with two launch settings, that does what `fault` says."""
 
     name, version = "fake", "1"
 
@@ -34,14 +39,26 @@ class Fake(Backend):
         return [(1,), (2,)] if 2 <= case.tokens <= 4 else []
 
     def matmul(self, x, weight):
-        launch = self.choose(
-            Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1]))
-        )
-        y = super().matmul(x, weight)
+        case = Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1]))
+        launch, y = self.choose(case), super().matmul(x, weight)
         if launch is None:
             return y
         self.ran.append(launch)
         return self.fault(y)
+
+
+class Recurrent(Fake):
+    """Has a `gated_delta` too. Miswired, it commits a pass that follows one without drafts."""
+
+    def __init__(self, miswired=False):
+        super().__init__()
+        self.miswired = miswired
+
+    def gated_delta(self, state, past, kept, queries, rows, commit):
+        if self.choose(Case("gated_delta", (), token_bucket(queries.shape[1]))):
+            self.ran.append("gated_delta")
+            commit = commit or (self.miswired and past is None)
+        return super().gated_delta(state, past, kept, queries, rows, commit)
 
 
 @pytest.fixture(autouse=True)
@@ -54,23 +71,31 @@ def profiles(tmp_path, monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Seconds per call, by launch; and under "pass", per whole pass that uses a kernel."""
-    seconds = {None: 2e-3, (1,): 1e-3, (2,): 0.5e-3, "pass": 0.9}
+    """Seconds per call, by launch; and by operation, what its kernel does to a pass's time."""
+    seconds = {None: 2e-3, (1,): 1e-3, (2,): 0.5e-3, "matmul": 0.9, "gated_delta": 0.9}
+    real_timer = passes.pass_timer
 
-    def pass_timer(target):
-        return lambda rows: 1.0 if target.kernels.plan else seconds["pass"]
+    def pass_timer(target, kv):
+        run = real_timer(target, kv=kv)
+
+        def timed(tokens):
+            run(tokens)
+            on = {case.op for case, launch in target.kernels.plan.items() if launch}
+            return math.prod(seconds[op] for op in on)
+
+        return timed
 
     monkeypatch.setattr(Trial, "seconds", lambda _, launch, length: seconds[launch])
-    monkeypatch.setattr(tuning, "pass_timer", pass_timer)
+    monkeypatch.setattr(passes, "pass_timer", pass_timer)
     return seconds
 
 
 @pytest.fixture
 def load_on(llama_folder, monkeypatch):
-    def load(backend):
+    def load(backend, folder=llama_folder):
         with monkeypatch.context() as patch:
             patch.setattr(loading, "select_kernels", lambda _: backend)
-            return mlx_mtp.load(llama_folder)
+            return mlx_mtp.load(folder)
 
     return load
 
@@ -106,13 +131,104 @@ def test_new_sources_are_checked_again(load_on, clock):
 
 @pytest.mark.parametrize(
     ("times", "used"),
-    [({(1,): 3e-3}, {(2,)}), ({(1,): 3e-3, (2,): 2e-3}, set()), ({"pass": 1.2}, set())],
+    [({(1,): 3e-3}, {(2,)}), ({(1,): 3e-3, (2,): 2e-3}, set())],
 )
 def test_a_kernel_is_used_only_where_it_is_faster(load_on, clock, caplog, times, used):
     clock.update(times)
     backend = Fake()
     assert launches_used(backend, load_on(backend)) == used
     assert not warnings(caplog)
+
+
+def test_a_slower_pass_turns_off_only_the_kernel_that_slowed_it(load_on, clock, qwen_folder):
+    clock["gated_delta"] = 1.01
+    backend = Recurrent()
+    assert launches_used(backend, load_on(backend, qwen_folder)) == {(1,)}
+
+
+def test_a_slower_pass_says_nothing_of_cases_that_it_did_not_run(load_on, clock, monkeypatch):
+    clock["matmul"] = 1.2
+    monkeypatch.setenv("MLX_MTP_CHECK", "0")
+    target, elsewhere = Target(load_on(Fake())[0]), linear_uses([(4, (7, 32))])
+    checker, uses = Tuner(target.kernels), tuning.uses_of(target) | elsewhere
+    checker.check(uses, tuning.whole_model(target))
+    assert list(filter(checker.launch, uses)) == list(elsewhere)
+
+
+def test_a_timed_pass_pays_for_the_rollback_of_the_last(qwen_folder, monkeypatch):
+    model, _ = mlx_mtp.load(qwen_folder, kernels="stock")
+    replayed, gated_delta = [], Kernels.gated_delta
+
+    def noting(self, state, past, kept, *rest):
+        replayed.append(kept)
+        return gated_delta(self, state, past, kept, *rest)
+
+    seconds = passes.pass_timer(Target(model))
+    seconds(4)
+    monkeypatch.setattr(Kernels, "gated_delta", noting)
+    seconds(4)
+    assert set(replayed) == {2}
+
+
+def test_a_wiring_fault_that_the_kernels_own_check_passes_is_caught(
+    load_on, clock, qwen_folder, caplog
+):
+    backend = Recurrent(miswired=True)
+    loaded = load_on(backend, qwen_folder)
+    alone = Profile(backend)
+    assert alone.launch(Case("gated_delta", (), 4)) and not alone.failures
+    assert launches_used(backend, loaded) == {(1,)}
+    [warning] = warnings(caplog)
+    assert "gated_delta kernel, as the whole model gave a wrong answer" in warning
+    again = Recurrent(miswired=True)
+    assert launches_used(again, load_on(again, qwen_folder)) == {(1,)}
+
+
+def test_a_kernel_that_passed_in_one_model_is_checked_in_the_next(load_on, clock, qwen_folder):
+    backend = Recurrent()
+    loaded = load_on(backend, qwen_folder)
+    assert launches_used(backend, loaded) == {(1,), "gated_delta"}
+    backend.miswired = True
+    loaded[0].set_dtype(mx.float16)
+    tuning.check_kernels(loaded[0])
+    assert tuning.check_of(Target(loaded[0])).tuner.failures.keys() == {"gated_delta"}
+
+
+def linear_uses(sizes):
+    """Cases of `Fake`, by their tokens, outputs and inputs."""
+    return {
+        Case("matmul", shape, tokens): Use(
+            "matmul", [(mx.zeros((tokens, shape[1])), Weight(mx.ones(shape)))], {None}
+        )
+        for tokens, shape in sizes
+    }
+
+
+def test_the_cases_that_promise_most_come_first():
+    sizes = [(2, (64, 64)), (16, (4096, 4096)), (4, (64, 64)), (4, (4096, 4096))]
+    order = by_expected_gain(Fake(), linear_uses(sizes))
+    assert [(case.tokens, case.shape) for case in order] == [sizes[i] for i in (3, 2, 1, 0)]
+
+
+def test_attention_over_a_long_context_comes_before_products(load_on, qwen_folder, monkeypatch):
+    monkeypatch.setenv("MLX_MTP_CHECK", "0")
+    kernels = MetalKernels()
+    uses = tuning.uses_of(Target(load_on(kernels, qwen_folder)[0]))
+    order = [(case.op, case.tokens, case.context) for case in by_expected_gain(kernels, uses)]
+    assert order.index(("attend", 4, 16384)) < order.index(("matmul", 4, 0))
+
+
+def test_like_shapes_share_a_timing_but_each_is_checked(clock):
+    uses = linear_uses([(4, (2048, 32)), (4, (1024, 32)), (4, (64, 32))])
+    checker = Tuner(Fake())
+    checker.check(uses, None)
+    assert [checker.profile.result(case).timed for case in uses] == [True, False, True]
+    assert all(map(checker.launch, uses))
+    faulty = Fake(lambda y: y + (y.shape[-1] == 1024) * 99)
+    faulty.version = "2"
+    checker = Tuner(faulty)
+    checker.check(uses, None)
+    assert not any(map(checker.launch, uses))
 
 
 def test_tuning_finds_the_fastest_setting_and_keeps_it(load_on, clock):
@@ -143,16 +259,31 @@ def test_a_faulty_kernel_means_stock_and_one_warning(load_on, clock, caplog, fau
     assert not again.ran
 
 
-def test_what_is_not_checked_in_time_waits_for_the_next_start(load_on, clock, monkeypatch):
+def test_what_is_not_checked_in_time_is_named_and_waits(load_on, clock, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(tuner, "FIRST_USE_SECONDS", 0)
         hurried = Fake()
         assert not launches_used(hurried, load_on(hurried))
+    [warning] = warnings(caplog)
+    assert "kernel cases (matmul) are still unchecked" in warning
     backend = Fake()
     assert launches_used(backend, load_on(backend))
 
 
-def test_running_out_of_memory_is_no_verdict(load_on, clock):
+def test_the_check_resumes_a_step_at_a_time(load_on, clock, monkeypatch):
+    monkeypatch.setattr(tuner, "FIRST_USE_SECONDS", 0)
+    backend = Fake()
+    loaded = load_on(backend)
+    for _ in range(12):
+        tuning.resume_check(loaded[0], iter([False, True]).__next__)
+    assert backend.ran
+    assert not launches_used(backend, loaded), "the whole model has not been checked yet"
+    tuning.resume_check(loaded[0], lambda: False)
+    assert launches_used(backend, loaded) == {(1,)}
+    tuning.resume_check(loaded[0], lambda: pytest.fail("nothing is left"))
+
+
+def test_running_out_of_memory_is_no_result(load_on, clock):
     def exhaust(_):
         raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
 
@@ -162,7 +293,7 @@ def test_running_out_of_memory_is_no_verdict(load_on, clock):
     assert launches_used(backend, load_on(backend))
 
 
-def test_ctrl_c_is_no_verdict(load_on, clock, caplog):
+def test_ctrl_c_is_no_result(load_on, clock, caplog):
     with pytest.raises(KeyboardInterrupt):
         load_on(Fake(lambda y: signal.raise_signal(signal.SIGINT)))
     backend = Fake()
@@ -172,15 +303,15 @@ def test_ctrl_c_is_no_verdict(load_on, clock, caplog):
 
 DYING_CHECK = """
 import os, resource, signal, sys, time, types
-from mlx_mtp.kernels.tuning import profile
+from mlx_mtp.kernels.tuning import faults, profile
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 stored = profile.Profile(types.SimpleNamespace(name="fake", version="1"))
 for name in sys.argv[1:]:
     if not os.fork():
-        profile.HANG_SECONDS = 0 if name == "hung" else 60
-        with stored.risking(name):
+        faults.HANG_SECONDS = 0 if name == "hung" else 60
+        with faults.blaming(stored.path, [name]):
             while name == "hung" and not any(
                 path.read_text() == "hung\\nhung\\n" for path in stored.path.parent.iterdir()
             ):
@@ -201,7 +332,7 @@ def test_only_a_crash_or_a_hang_counts_against_a_kernel(profiles):
 
 
 def test_a_check_under_way_elsewhere_is_left_alone(profiles):
-    with Profile(Fake()).risking("matmul"):
+    with blaming(Profile(Fake()).path, ["matmul"]):
         assert not Profile(Fake()).failures
         assert list(profiles.glob("*.running"))
 
@@ -215,9 +346,9 @@ def test_a_check_under_way_elsewhere_is_left_alone(profiles):
         lambda text: text.replace("[\n    1\n   ]", "[99]"),
     ],
 )
-def test_a_damaged_profile_is_rebuilt(load_on, clock, profiles, damage):
+def test_a_damaged_profile_is_rebuilt(load_on, clock, damage):
     load_on(Fake())
-    [path] = profiles.glob("*.json")
+    path = Profile(Fake()).path
     whole = path.read_text()
     assert damage(whole) != whole
     path.write_text(damage(whole))
@@ -225,12 +356,12 @@ def test_a_damaged_profile_is_rebuilt(load_on, clock, profiles, damage):
     assert json.loads(path.read_text()) == json.loads(whole)
 
 
-def test_a_profile_in_format_1_is_read():
+def test_a_profile_in_format_2_is_read():
     path = Profile(Fake()).path
     path.parent.mkdir()
-    verdict = {"launch": [2], "speedup": 1.5, "timed": True}
-    verdicts = {"matmul (bfloat16, 64) rows=3 context=0": verdict}
-    path.write_text(json.dumps({"format": 1, "failures": {"attend": "why"}, "verdicts": verdicts}))
+    result = {"launch": [2], "speedup": 1.5, "timed": True}
+    results = {"matmul (bfloat16, 64) tokens=3 context=0": result}
+    path.write_text(json.dumps({"format": 2, "failures": {"attend": "why"}, "results": results}))
     profile = Profile(Fake())
     assert profile.launch(Case("matmul", (mx.bfloat16, 64), 3)) == (2,)
     assert profile.failures == {"attend": "why"}
@@ -240,7 +371,7 @@ def test_writers_at_once_lose_nothing():
     cases = [Case("matmul", (n,), 2) for n in range(24)]
     profiles = [Profile(Fake()) for _ in cases]
     for profile, case in zip(profiles, cases, strict=True):
-        profile.set(case, Verdict((1,), 2.0))
+        profile.set(case, TuneResult((1,), 2.0))
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(Profile.save, profiles))
     assert all(map(Profile(Fake()).launch, cases))

@@ -20,8 +20,10 @@ import mlx_mtp
 from mlx_mtp.bench.curve import measure_curve
 from mlx_mtp.kernels import TailCache
 from mlx_mtp.kernels.backend import Backend, Case, token_bucket
+from mlx_mtp.kernels.tuning.whole_model import largest_error
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import tuning
+from mlx_mtp.loading.passes import CheckPasses
 from mlx_mtp.models import Target, experts
 
 PROMPT = tiny.PROMPT[:12]  # Gemma's window fills four tokens on
@@ -118,6 +120,14 @@ def test_this_machines_kernels_pass_their_check(name, tmp_path, monkeypatch, cap
     monkeypatch.setattr(tuning, "TOKEN_BUCKETS", (1, 2))
     assert run(loaded, 8, PROMPT).tokens == run_mlx_lm(families.stock(name, 4), 8, PROMPT).tokens
     assert "stock MLX in place of" not in caplog.text
+
+
+@each_family
+def test_the_whole_model_check_raises_no_false_alarm(name):
+    passes = CheckPasses(Target(families.loaded(name)[0]), None)
+    expected = passes.plain()
+    assert len(expected) > 2, "the caches are compared too"
+    assert largest_error(passes.speculative(), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])

@@ -206,9 +206,9 @@ def printed(loaded):
 
 
 def checking(folder):
-    """Only rank 0 has kernels to check, and its tuner asks for a whole pass."""
+    """Only rank 0 has kernels to check, and its tuner would time a whole pass if it could."""
     with patch.dict(os.environ, MLX_MTP_CHECK="1"), patch.object(Tuner, "check") as check:
-        check.side_effect = lambda uses, time_pass: time_pass(2)
+        check.side_effect = lambda uses, model: model and model.seconds(2)
         return {"tokens": run(load(folder), 8).tokens, "checks": check.call_count}
 
 

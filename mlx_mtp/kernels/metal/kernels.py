@@ -37,6 +37,11 @@ class MetalKernels(GpuKernels):
             return ()
         return _LAUNCHES.get(case.op, super().launches)(case)
 
+    def expected_saving(self, case: Case) -> float:
+        if case.op in ("matmul", "swiglu"):  # from four tokens, MLX has kernels much like these
+            return 0.15 if case.tokens < 4 else 0.03
+        return super().expected_saving(case)
+
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         return linear.launches(case)
 

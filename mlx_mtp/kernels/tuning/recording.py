@@ -28,8 +28,8 @@ class _Frame:
     case: Case | None  # the innermost case so far that a kernel could have taken
 
 
-def record(backend: Backend, rehearse: Callable[[], None]) -> dict[Case, Use]:
-    """The calls that a kernel could take while `rehearse` builds its graphs."""
+def record(backend: Backend, dummy_run: Callable[[], None]) -> dict[Case, Use]:
+    """The calls that a kernel could take while `dummy_run` builds its graphs."""
     found: dict[Case, Use] = {}
     stack = [_Frame("", (), None)]
 
@@ -55,10 +55,12 @@ def record(backend: Backend, rehearse: Callable[[], None]) -> dict[Case, Use]:
     vars(backend).update(overrides)
     backend.plan.clear()  # or an operation made of chosen ones would hide them
     try:
-        rehearse()
+        dummy_run()
         for case, use in list(found.items()):
             for context in CONTEXT_BUCKETS[1:] if case.context else ():
-                getattr(backend, use.method)(*with_context(use.calls[0], context))
+                longer = with_context(use.calls[0], context)
+                for _ in range(len(use.calls)):  # as often as a pass would, to weigh it rightly
+                    getattr(backend, use.method)(*longer)
     finally:
         for name in overrides:
             del vars(backend)[name]

@@ -1,5 +1,6 @@
 """Checks and times one case, on the layers of the model that use it."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from .examples import Arguments, example, renewed, sample_of, widened
 TOLERANCE = {mx.bfloat16: 3e-2, mx.float16: 1e-2, mx.float32: 1e-2}
 SAMPLED_OUTPUTS = 256
 MAX_LAYERS = 12
+LANDSLIDE = 3.0  # a gain that no noise explains, and that is not worth waiting for stock to repeat
+CHAIN_SECONDS = 0.01
 
 
 class Trial:
@@ -49,6 +52,19 @@ class Trial:
                 args = (*args[:3], _sampled(args[3]))
         expected = _listed(getattr(stock, op)(*widened(args, SAMPLED_OUTPUTS)))
         return all(_close(*pair) for pair in zip(outputs, expected, strict=True))
+
+    def gain(self, launch: Launch, rival: Launch | None, rounds: int) -> float:
+        """How many times faster `launch` is. Noise only adds time, so each side's best counts."""
+        ours, theirs = (min(self.seconds(one, 1) for _ in range(2)) for one in (launch, rival))
+        if theirs > CHAIN_SECONDS and theirs > LANDSLIDE * ours:
+            return theirs / ours
+        # Short calls are chained, or the wait for the device is all that would be measured.
+        length = max(2, min(2 * MAX_LAYERS, int(CHAIN_SECONDS / theirs)))
+        ours = theirs = math.inf
+        for _ in range(rounds):
+            ours = min(ours, self.seconds(launch, length))
+            theirs = min(theirs, self.seconds(rival, length))
+        return theirs / ours
 
     def seconds(self, launch: Launch | None, length: int) -> float:
         """The time of one call in a chain of `length`, each waiting for the last as in a pass."""

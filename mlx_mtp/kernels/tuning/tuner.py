@@ -1,173 +1,301 @@
-"""Reaches a verdict on each case that a model uses."""
+"""Decides where each kernel runs. A case has to pass three stages before its kernel is used.
+
+1. Alone, the kernel must be right and faster than its fallback. This holds for any model.
+2. A whole pass of the model must be faster with it.
+3. The whole model must give stock MLX's logits and caches with it.
+
+The last two are left out where the caller has no `WholeModel` to give.
+"""
 
 import logging
 import math
-import re
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 from huggingface_hub.utils import tqdm
 
-from ...errors import first_line
 from ...machine import wired
-from ..backend import TOKEN_BUCKETS, Backend, Case, Launch
-from .profile import Profile, Verdict
+from ..backend import CONTEXT_BUCKETS, TOKEN_BUCKETS, Backend, Case, Launch
+from .faults import Inconclusive, KernelError, blaming
+from .priority import alike, by_expected_gain, group
+from .profile import Profile, TuneResult
 from .recording import Use
-from .trial import MAX_LAYERS, Trial
+from .trial import LANDSLIDE, Trial
+from .whole_model import MODEL_TOLERANCE, WholeModel, largest_error
 
 log = logging.getLogger("mlx_mtp")
 
-FIRST_USE_SECONDS = 17  # no check begins later than this, so that all end within 20
-CONFIRMING_SECONDS = 4  # the part of those kept for whole passes
+FIRST_USE_SECONDS = 15  # no case begins later than this, which leaves 5 for the last stage
 MARGIN = 1.03  # a smaller gain is noise
-LANDSLIDE = 3.0  # a gain that no noise explains, and that is not worth waiting for stock to repeat
-CHAIN_SECONDS = 0.01
-
-# Times one pass of the model over so many rows.
-PassTimer = Callable[[int], float]
+PASS_ROUNDS = 5
+# A gain in a whole pass of the second token count is taken to hold for the first.
+LIKE_PASS = {2: 4, 3: 4, 16: 8}
 
 
 class Tuner:
-    """Takes over a backend: from now on, a case without a verdict runs on stock MLX."""
+    """Takes over a backend: from now on, a case that has not passed runs on stock MLX."""
 
     def __init__(self, backend: Backend) -> None:
         self.profile = Profile(backend)
         self._backend = backend
+        self._model_profile: Profile | None = None
+        self._pending: dict[Case, TuneResult] = {}  # what awaits only the last stage
         self._warned: set[str] = set()
-        backend.decide = self.profile.launch
+        backend.decide = self.launch
         backend.plan.clear()
 
-    def check(self, uses: dict[Case, Use], time_pass: PassTimer, thorough: bool = False) -> bool:
-        """Judge the cases that have no verdict, within a time limit. Returns whether any was due.
+    @property
+    def profiles(self) -> list[Profile]:
+        return list(filter(None, (self.profile, self._model_profile)))
 
-        With `thorough`, judge all of them again, with every launch setting and without a limit.
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each barred operation is barred."""
+        return {op: why for profile in self.profiles for op, why in profile.failures.items()}
+
+    def launch(self, case: Case) -> Launch | None:
+        """The settings that have passed every stage, if any have."""
+        launches = {profile.launch(case) for profile in self.profiles}
+        return launches.pop() if len(launches) == 1 else None
+
+    def left(self, uses: dict[Case, Use]) -> list[Case]:
+        """The cases that decoding can reach, and that have a stage still to go."""
+        return [c for c in uses if self._is_reached(c, uses) and not self._is_decided(c)]
+
+    def check(
+        self, uses: dict[Case, Use], model: WholeModel | None, thorough: bool = False
+    ) -> bool:
+        """Check what is left, within a time limit. Returns whether anything was.
+
+        With `thorough`, check all cases again, with every launch setting and without a limit.
         """
         deadline = math.inf if thorough else time.monotonic() + FIRST_USE_SECONDS
-        judged: list[Case] = []
+        self._open(model)
+        for profile in self.profiles if thorough else ():
+            profile.forget(uses)
+        if due := bool(self.left(uses)):
+            log.info("Checking the kernels on this machine (the results are kept)...")
+            bar = tqdm(desc="Kernels", unit="step", leave=False, disable=None)
+            with self._session(), bar:
+                for _ in self._steps(uses, model, thorough, lambda: time.monotonic() >= deadline):
+                    bar.update()
+        self._warn(uses)
+        if left := self.left(uses):
+            log.warning(
+                "%d kernel cases (%s) are still unchecked, and run on stock MLX. The next start "
+                "goes on with them, as does an idle server; 'mlx_mtp tune' checks them all.",
+                len(left),
+                ", ".join(sorted({case.op for case in left})),
+            )
+        return due
 
-        def due() -> list[Case]:
-            fresh = (case for case in uses if thorough or not self.profile.verdict(case))
-            cases = (c for c in fresh if c not in judged and self._is_reached(c, uses))
-            return sorted((c for c in cases if c.op not in self.profile.failures), key=_urgency)
+    def resume(
+        self, uses: dict[Case, Use], model: WholeModel | None, interrupted: Callable[[], bool]
+    ) -> bool:
+        """Go on with what is left, until `interrupted`. Returns whether it came to the end."""
+        self._open(model)
+        with self._session():
+            finished = not any(interrupted() for _ in self._steps(uses, model))
+        self._warn(uses)
+        return finished
 
-        if cases := due():
-            log.info("Checking the kernels on this machine (the verdicts are kept)...")
+    def _open(self, model: WholeModel | None) -> None:
+        if model and (not self._model_profile or self._model_profile.model != model.key):
+            self._model_profile, self._pending = Profile(self._backend, model.key), {}
+            self._backend.plan.clear()
+
+    @contextmanager
+    def _session(self) -> Iterator[None]:
+        try:
+            with wired():
+                yield
+        finally:
+            for profile in self.profiles:
+                profile.save()
+            self._backend.plan.clear()
+
+    def _steps(
+        self,
+        uses: dict[Case, Use],
+        model: WholeModel | None,
+        thorough: bool = False,
+        late: Callable[[], bool] = lambda: False,
+    ) -> Iterator[None]:
+        """Yields after each piece of work. Once `late`, it only finishes what is pending."""
+        order, skipped = by_expected_gain(self._backend, uses), set[Case]()
+        # A case that loses brings those of its fallback into use, so what is left can grow.
+        while left := set(self.left(uses)) - skipped:
+            due = [] if late() else [c for c in order if c in left and c not in self._pending]
+            peers = [case for case in due if group(case) == group(due[0])]
+            untried = [case for case in peers if not self.profile.result(case)]
+            cases = untried[:1] or peers or [case for case in self._pending if case in left]
+            if not cases:
+                return
             try:
-                with wired(), tqdm(desc="Kernels", unit="case", leave=False, disable=None) as bar:
-                    # A case that loses to stock brings those of its fallback into use.
-                    while (left := due()) and time.monotonic() < deadline - CONFIRMING_SECONDS:
-                        bar.total = len(judged) + len(left)
-                        with suppress(MemoryError):  # no verdict: there may be room next time
-                            self._judge(left[0], uses[left[0]], thorough)
-                        judged.append(left[0])
-                        bar.update()
-                    self._confirm(judged, time_pass, deadline)
-            finally:
-                self.profile.save()
-                self._backend.plan.clear()
-        self._warn(case.op for case in uses)
-        return bool(cases)
+                if untried:
+                    self._try_alone(cases[0], uses, thorough)
+                elif model and peers:
+                    self._time_passes(cases, model)
+                elif model:
+                    self._check_model(cases, model)
+            except KernelError as error:
+                self.profiles[0 if untried else 1].failures[cases[0].op] = str(error)
+            except Inconclusive:
+                skipped.update(cases)
+            yield
+
+    def _is_decided(self, case: Case) -> bool:
+        return bool(self.launch(case)) or self._has_lost(case)
+
+    def _has_lost(self, case: Case) -> bool:
+        results = (profile.result(case) for profile in self.profiles)
+        return case.op in self.failures or any(r and not r.launch for r in results)
 
     def _is_reached(self, case: Case, uses: dict[Case, Use]) -> bool:
-        def falls_back(caller: Case) -> bool:
-            decided = self.profile.verdict(caller) or caller.op in self.profile.failures
-            return bool(decided) and not self.profile.launch(caller)
+        return any(caller is None or self._has_lost(caller) for caller in uses[case].callers)
 
-        return any(caller is None or falls_back(caller) for caller in uses[case].callers)
-
-    def _judge(self, case: Case, use: Use, thorough: bool) -> None:
-        trial = Trial(self._backend, case, use.method, use.calls)
-        best = Verdict(None, 0.0)
-        for launch in self._backend.launches(case):
+    def _try_alone(self, case: Case, uses: dict[Case, Use], thorough: bool) -> None:
+        """The first stage. Like shapes share a timing, but each one's answer is checked."""
+        timed = (self.profile.result(c) for c in uses if not thorough and alike(c, case))
+        shared = next((result for result in timed if result and result.timed), None)
+        launches = self._backend.launches(case)
+        if shared and not shared.launch:
+            self.profile.set(case, shared._replace(timed=False))
+            return
+        trial = Trial(self._backend, case, uses[case].method, uses[case].calls)
+        if shared and shared.launch and shared.launch in launches:
+            self._require_right(trial, case, shared.launch)
+            self.profile.set(case, shared._replace(timed=False))
+            return
+        best = TuneResult(None, 0.0)
+        for launch in launches:
             if best.launch and not thorough:
                 break
-            if failure := self._failure(trial, case, launch):
-                self.profile.failures[case.op] = failure
-                return
+            self._require_right(trial, case, launch)
             if best.launch:
-                gain = _gain(trial, launch, best.launch, rounds=9)
-                best = Verdict(launch, best.speedup * gain, best.timed) if gain > MARGIN else best
+                if (gain := trial.gain(launch, best.launch, rounds=9)) > MARGIN:
+                    best = TuneResult(launch, best.speedup * gain, best.timed)
             else:
-                inherited = (
-                    self._landslide(case, launch) if case.tokens > 4 or not thorough else 0.0
-                )
-                gain = inherited or _gain(trial, launch, None, 9 if thorough else 3)
-                best = Verdict(
-                    launch if gain > MARGIN else None, max(gain, best.speedup), not inherited
-                )
+                carried = self._landslide(case, launch) if case.tokens > 4 or not thorough else 0.0
+                gain = carried or trial.gain(launch, None, 9 if thorough else 3)
+                winner = launch if gain > MARGIN else None
+                best = TuneResult(winner, max(gain, best.speedup), not carried)
         self.profile.set(case, best)
 
-    def _failure(self, trial: Trial, case: Case, launch: Launch) -> str | None:
-        try:
-            with self.profile.risking(case.op):
-                outputs = trial.result(launch)
-        except Exception as error:  # whatever a compiler or a driver raises
-            if re.search(r"insufficient memory|out ?of ?memory|malloc", repr(error), re.IGNORECASE):
-                raise MemoryError from error
-            lines = str(error).splitlines()
-            cause = next((line.strip() for line in lines if "error:" in line), first_line(error))
-            return f"it did not run ({cause})"
-        return None if trial.is_right(outputs) else "it gave a wrong answer"
+    def _require_right(self, trial: Trial, case: Case, launch: Launch) -> None:
+        with blaming(self.profile.path, [case.op]):
+            outputs = trial.result(launch)
+        if not trial.is_right(outputs):
+            raise KernelError("it gave a wrong answer")
 
     def _landslide(self, case: Case, launch: Launch) -> float:
-        """On a CPU stock takes seconds for many rows, so a great gain on fewer carries over."""
-        fewer = TOKEN_BUCKETS[: TOKEN_BUCKETS.index(case.tokens)]
-        verdict = self.profile.verdict(case._replace(tokens=fewer[-1])) if fewer else None
-        if verdict and verdict.launch == launch and mx.default_device() == mx.cpu:
-            return verdict.speedup if verdict.speedup > LANDSLIDE else 0.0
-        return 0.0
+        """On a CPU stock takes seconds for many tokens, so a great gain on fewer carries over."""
+        fewer = [n for n in TOKEN_BUCKETS if n < case.tokens and self._backend.name == "cpu"]
+        results = (self.profile.result(case._replace(tokens=n)) for n in reversed(fewer))
+        result = next(filter(None, results), None)
+        carries = result and result.launch == launch and result.speedup > LANDSLIDE
+        return result.speedup if result and carries else 0.0
 
-    def _confirm(self, cases: list[Case], time_pass: PassTimer, deadline: float) -> None:
-        """Gains in a chain of one operation can vanish in a whole pass, so time that both ways."""
-        for rows in sorted({case.tokens for case in cases if case.tokens <= 16}):
-            won = {
-                case: verdict
-                for case in cases
-                if case.tokens == rows and case.context <= 256 and self.profile.launch(case)
-                if (verdict := self.profile.verdict(case)) and verdict.speedup < LANDSLIDE
-            }
-            # One row is plain decoding, which gets no benefit of the doubt.
-            ours, stock, margin = math.inf, math.inf, MARGIN if rows > 1 else 1.0
-            for done in range(3 if won else 0):
-                if time.monotonic() > deadline:
-                    return
-                self._backend.plan.clear()
-                ours = min(ours, time_pass(rows))
-                self._backend.plan.update(dict.fromkeys(won))
-                stock = min(stock, time_pass(rows))
-                if done and ours <= stock * margin:
-                    break
-            for case in won if ours > stock * margin else ():
-                self.profile.set(case, Verdict(None, stock / ours))
+    def _time_passes(self, cases: list[Case], model: WholeModel) -> None:
+        """The second stage, since a gain in a chain of one operation can vanish in a pass."""
+        stored, tokens = self.profiles[1], cases[0].tokens
+        untimed = []
+        for case in cases:
+            like = case._replace(tokens=LIKE_PASS.get(tokens, tokens))
+            result = self._pending.get(like) or stored.result(like)
+            if result and result.launch and result.timed and like != case:
+                self._pending[case] = TuneResult(self.profile.launch(case), result.speedup, False)
+            else:
+                untimed.append(case)
 
-    def _warn(self, used: Iterable[str]) -> None:
-        failed = sorted(self.profile.failures.keys() & set(used) - self._warned)
-        if failed:
-            self._warned.update(failed)
-            log.warning(
-                "Using stock MLX in place of %s. Please report this with the output of "
-                "'mlx_mtp doctor'; to check again, delete %s.",
-                "; ".join(f"the {op} kernel, as {self.profile.failures[op]}" for op in failed),
-                self.profile.path,
-            )
+        def seconds(extra: Collection[Case]) -> float:
+            with self._using({*self._pending, *extra}):
+                return model.seconds(tokens)
 
+        in_pass: list[Case] = []
+        if untimed and tokens <= 16 and cases[0].context <= CONTEXT_BUCKETS[0]:
+            # This pass warms up, and shows which cases a pass has: a draft step's are not in it.
+            with self._using({*self._pending, *untimed}), blaming(stored.path, [cases[0].op]):
+                model.seconds(tokens)
+                in_pass = [case for case in untimed if case in self._backend.plan]
+        ours = theirs = math.inf
+        for done in range(PASS_ROUNDS if in_pass else 0):
+            with blaming(stored.path, [cases[0].op]):
+                ours, theirs = min(ours, seconds(in_pass)), min(theirs, seconds(()))
+            if done and ours < theirs:
+                break
+        for case in untimed:
+            if case not in in_pass:
+                self._pending[case] = TuneResult(self.profile.launch(case), 1.0, False)
+            elif ours < theirs:
+                self._pending[case] = TuneResult(self.profile.launch(case), theirs / ours)
+            else:
+                stored.set(case, TuneResult(None, theirs / ours))
 
-def _urgency(case: Case) -> tuple[bool, int]:
-    """If time runs out, what is left for the next start should be what is needed least."""
-    return case.context > 256, case.tokens
+    def _check_model(self, cases: list[Case], model: WholeModel) -> None:
+        """The last stage, which finds what no kernel's own check can: a fault in the wiring."""
+        stored = self.profiles[1]
+        with self._using(None), blaming(stored.path, ()):
+            expected = model.plain()
+            if not mx.isfinite(expected[0]).all():
+                raise Inconclusive  # the model overflows, which a generation reports
+        allowed = MODEL_TOLERANCE[expected[0].dtype]
 
+        def fault(ops: Collection[str]) -> str | None:
+            on = {case for case in cases if case.op in ops}
+            try:
+                with self._using(on, any_context=True), blaming(stored.path, ops):
+                    error = largest_error(model.speculative(), expected)
+            except KernelError as failure:
+                return str(failure)
+            return None if error <= allowed else "the whole model gave a wrong answer with it"
 
-def _gain(trial: Trial, launch: Launch, rival: Launch | None, rounds: int) -> float:
-    """How many times faster `launch` is. Noise only adds time, so each side's best counts."""
-    ours, theirs = (min(trial.seconds(one, 1) for _ in range(2)) for one in (launch, rival))
-    if theirs > CHAIN_SECONDS and theirs > LANDSLIDE * ours:
-        return theirs / ours
-    # Short calls are chained, or the wait for the device is all that would be measured.
-    length = max(2, min(2 * MAX_LAYERS, int(CHAIN_SECONDS / theirs)))
-    ours = theirs = math.inf
-    for _ in range(rounds):
-        ours = min(ours, trial.seconds(launch, length))
-        theirs = min(theirs, trial.seconds(rival, length))
-    return theirs / ours
+        ops = sorted({case.op for case in cases})
+        if fault(ops):
+            # Some models amplify rounding, as when it changes the choice of an expert.
+            with self._using(None), blaming(stored.path, ()):
+                allowed += 3 * largest_error(model.speculative(), expected)
+            sound: list[str] = []
+            for op in ops:
+                if why := fault([*sound, op]):
+                    stored.failures[op] = why
+                else:
+                    sound.append(op)
+        for case in cases:
+            stored.set(case, self._pending.pop(case))
+
+    @contextmanager
+    def _using(self, extra: Collection[Case] | None, any_context: bool = False) -> Iterator[None]:
+        """Run on the kernels in use and those of `extra`, or with None on stock MLX alone.
+
+        With `any_context`, a kernel that is on only for long contexts runs on a short one too.
+        """
+
+        def decide(case: Case) -> Launch | None:
+            if extra is None or case.op in self.failures:
+                return None
+            if case in extra:
+                return self.profile.launch(case)
+            longer = any_context and any(case._replace(context=n) in extra for n in CONTEXT_BUCKETS)
+            return self.launch(case) or (self._backend.launches(case)[0] if longer else None)
+
+        self._backend.decide = decide
+        self._backend.plan.clear()
+        try:
+            yield
+        finally:
+            self._backend.decide = self.launch
+            self._backend.plan.clear()
+
+    def _warn(self, uses: dict[Case, Use]) -> None:
+        for profile in self.profiles:
+            if failed := sorted(profile.failures.keys() & {c.op for c in uses} - self._warned):
+                self._warned.update(failed)
+                log.warning(
+                    "Using stock MLX in place of %s. Please report this with the output of "
+                    "'mlx_mtp doctor'; to check again, delete %s.",
+                    "; ".join(f"the {op} kernel, as {profile.failures[op]}" for op in failed),
+                    profile.path,
+                )
