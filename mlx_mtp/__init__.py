@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from .api import generate, stream_generate
     from .engine import PrefixCache
     from .loading.load import load
+    from .tokenizing import encode_chat
 
-__all__ = ["MTPError", "PrefixCache", "generate", "load", "stream_generate"]
+__all__ = ["MTPError", "PrefixCache", "encode_chat", "generate", "load", "stream_generate"]
 
 # Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "generate": ".api",
     "stream_generate": ".api",
     "load": ".loading.load",
+    "encode_chat": ".tokenizing",
 }
 
 

@@ -15,11 +15,12 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .engine import Drafting, Options, Sequence, Stats, TextStream, decode
 from .engine.stats import summary_as_html
-from .errors import MTPError, require_utf8
+from .errors import MTPError
 from .loading.tuning import check_kernels
 from .models import Target
 from .sampling import Sampler, make_settings
 from .sharding import group_of, in_lockstep, sharing_refusal
+from .tokenizing import encode_raw
 
 Prompt = str | mx.array | Tokens[int]
 
@@ -65,7 +66,7 @@ def stream_generate(
     with mx.stream(stream):
         with sharing_refusal(group := group_of(model)):
             options, target = _options(max_tokens, draft_model, kwargs), Target(model)
-            ids = _prompt_ids(prompt, tokenizer, target.vocab_size)
+            ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
             sequence = Sequence(target, ids, options, tokenizer.eos_token_ids)
             settings = make_settings(target.vocab_size, **kwargs)
         kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
@@ -148,16 +149,18 @@ def _options(max_tokens: int, draft_model: Any, kwargs: dict[str, Any]) -> Optio
     return Options(max_tokens, **{k: v for k, v in given.items() if v is not None})
 
 
-def _prompt_ids(prompt: Any, tokenizer: TokenizerWrapper, vocab_size: int) -> list[int]:
+def _prompt_ids(
+    prompt: Any, tokenizer: TokenizerWrapper, vocab_size: int, cache: list[Any] | None
+) -> list[int]:
     if isinstance(prompt, str):
-        has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(require_utf8(prompt), add_special_tokens=not has_bos)
+        continues = any(not layer.empty() for layer in cache or ())
+        prompt = encode_raw(tokenizer, prompt, continues)
     ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
     if not ids:
         raise MTPError("the prompt is empty; give it at least one token")
     if not all(isinstance(token, Integral) and 0 <= int(token) < vocab_size for token in ids):
         raise MTPError(
             f"the prompt is neither text nor a flat list of token ids from 0 to {vocab_size - 1}; "
-            "turn chat messages into one with tokenizer.apply_chat_template"
+            "turn chat messages into one with encode_chat or tokenizer.apply_chat_template"
         )
     return [int(token) for token in ids]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ..tokenizing import encode_chat, encode_raw
+
 FILE = '''import json
 from pathlib import Path
 
@@ -91,6 +93,5 @@ PROMPTS = {
 def encode(tokenizer: Any, text: str, **template_kwargs: Any) -> list[int]:
     """`text` as a user's message, if the model has a chat template."""
     if not tokenizer.has_chat_template:
-        return tokenizer.encode(text)
-    message = {"role": "user", "content": text}
-    return tokenizer.apply_chat_template([message], add_generation_prompt=True, **template_kwargs)
+        return encode_raw(tokenizer, text)
+    return encode_chat(tokenizer, [{"role": "user", "content": text}], **template_kwargs)

@@ -38,6 +38,7 @@ class Engine:
     def admit(self, prompt: Prompt, preset: Preset, asked: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `generate`, or a refusal. It never waits for a running generation."""
         keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | asked
+        keywords["penalty_start"] = len(prompt.ids)
         if keywords.get("xtc_probability"):
             keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
         options, sampling = split_keywords({"prefix_cache": self.cache} | keywords)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from ..errors import MTPError, first_line, require_utf8
+from ..errors import MTPError, first_line
+from ..tokenizing import ChatEncoder, encode_raw, unescaped
 from .room import TooLong
 from .tools import Tool, ToolStyle, spelt_out
 
@@ -33,6 +34,7 @@ def _said(role: str, content: str = "\a") -> Message:
 class Template:
     def __init__(self, tokenizer: Any, context_size: int | None) -> None:
         self._tokenizer, self._context_size = tokenizer, context_size
+        self._encoder = ChatEncoder(tokenizer)
         probe = {"name": "probed", "description": "", "parameters": {"type": "object"}}
         self.takes_tools = tokenizer.has_tool_calling and self._shows(
             "probed", [_said("user")], [{"type": "function", "function": probe}]
@@ -49,11 +51,13 @@ class Template:
             raise MTPError("this model has no chat template; use its instruction-tuned form")
         if reserved := _RESERVED & kwargs.keys():
             raise MTPError(f"{min(reserved)!r} is not a variable of the template; leave it out")
+        messages = self._encoder.escape_messages(messages)
+        tools, kwargs = self._encoder.escape([tools, kwargs])
         if not self.takes_tools:
             messages, tools = spelt_out(messages, tools), []
         messages = self._with_one_system(messages)
         text = self._render(messages, tools, kwargs)
-        ids, marks = self.encode(text, special=False), []
+        ids, marks = self.encode(text), []
         for other in _likely_changes(messages):
             with suppress(MTPError):
                 shared = _common(text, self._render(other, tools, kwargs))
@@ -61,10 +65,18 @@ class Template:
         opener = self._tokenizer.think_start
         return Prompt(ids, marks, bool(opener) and text.rstrip().endswith(opener))
 
-    def encode(self, text: str, special: bool) -> list[int]:
-        if self._context_size and len(text) > MAX_CHARACTERS_PER_TOKEN * self._context_size:
-            raise TooLong.for_context(f"{len(text):,} characters", self._context_size)
-        return self._tokenizer.encode(require_utf8(text), add_special_tokens=special)
+    def raw(self, text: str) -> list[int]:
+        return encode_raw(self._tokenizer, self._not_too_long(text))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a part of a prompt, with no BOS."""
+        return self._encoder.encode(self._not_too_long(text))
+
+    def _not_too_long(self, text: str) -> str:
+        length = len(unescaped(text))
+        if self._context_size and length > MAX_CHARACTERS_PER_TOKEN * self._context_size:
+            raise TooLong.for_context(f"{length:,} characters", self._context_size)
+        return text
 
     def _render(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> str:
         last = messages[-1]
@@ -77,8 +89,9 @@ class Template:
                 messages, tools=tools or None, tokenize=False, **ending, **kwargs
             )
         except Exception as error:  # a template may raise anything
+            cause = unescaped(first_line(error))
             raise MTPError(
-                f"the chat template failed ({first_line(error)}); change the messages to suit it"
+                f"the chat template failed ({cause}); change the messages to suit it"
             ) from None
 
     def _shows(self, text: str, messages: list[Message], tools: list[Tool]) -> bool:
@@ -100,9 +113,9 @@ class Template:
     def _tokens_before(self, text: str, cut: int, ids: list[int]) -> int:
         """Counted from the nearer end, and less one, which may join with what follows it."""
         if cut < len(text) / 2:
-            before = len(_common(ids, self.encode(text[:cut], special=False)))
+            before = len(_common(ids, self.encode(text[:cut])))
         else:
-            rest = self.encode(text[cut:], special=False)[::-1]
+            rest = self.encode(text[cut:])[::-1]
             after = len(_common(ids[::-1], rest))
             before = len(ids) - after - (after < len(rest))  # the cut may split a token
         return max(0, before - 1)

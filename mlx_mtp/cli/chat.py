@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from importlib import import_module
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,9 @@ def _messages() -> Iterator[str]:
 def _typed() -> Iterator[str]:
     with suppress(ImportError):
         import_module("readline")  # gives `input` editing and a history
+    # Bytes that are not UTF-8 then cost their message, which is refused, and not the chat.
+    if isinstance(sys.stdin, TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     _help()
     with suppress(EOFError):
         while True:

@@ -23,9 +23,12 @@ class _Command(click.Command):
 @options.model_options
 @options.preset_options
 @click.option("--prompt", "-p", default="hello", help="The message; '-' reads standard input.")
+@click.option("--escape", "-e", is_flag=True, help=r"Read \n, \r, \t and \\ in the prompt.")
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--prefill-response", help="Text that the reply starts with.")
-@click.option("--ignore-chat-template", is_flag=True, help="Use the prompt as it is.")
+@click.option(
+    "--ignore-chat-template", is_flag=True, help="A raw prompt; it may spell special tokens."
+)
 @click.option("--use-default-chat-template", is_flag=True, hidden=True, expose_value=False)
 @click.option(
     "--chat-template-config", type=options.json_object, metavar="JSON", help="Template arguments."

@@ -137,7 +137,7 @@ sampling_options = together(
         for kind in ("repetition", "presence", "frequency")
         for option in (
             click.option(f"--{kind}-penalty", type=float, help="As in mlx-lm."),
-            click.option(f"--{kind}-context-size", type=int, help="Tokens it sees. [default: 20]"),
+            click.option(f"--{kind}-context-size", type=int, help="The last tokens it counts."),
         )
     ),
 )

@@ -2,40 +2,41 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Generator
+from os.path import expanduser
+from pathlib import Path
 from typing import Any
 
 from mlx_lm.models.cache import load_prompt_cache
 
 from ..api import Response, stream_generate
+from ..checkpoints import repo_of
 from ..engine import Options
 from ..errors import MTPError, first_line, require_utf8
-from ..loading.load import load
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc
-from .options import DEFAULT_MODEL, over_preset
+from ..tokenizing import ChatEncoder, encode_raw, unescaped
+from .model import load_model
+from .options import over_preset
 
 _log = logging.getLogger(__name__)
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 
 def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     """The flags that this does not take out are keywords of `stream_generate`."""
     preset = choose_preset(flags.pop("models_preset"), flags.pop("preset"))
     flags = over_preset(flags, preset.options)
-    if preset.gguf and flags["model"] is None:
-        _log.warning("%s is for llama.cpp only; name its MLX form with --model", preset.gguf)
-    text = _prompt_text(flags.pop("prompt"))
+    text = _prompt_text(flags.pop("prompt"), flags.pop("escape"))
     Options(flags["max_tokens"], flags["depth"], stop=flags["stop"])  # refuse before a long load
-    name, tokenizer_config = flags.pop("model"), dict[str, Any]()
+    tokenizer_config = dict[str, Any]()
     if file := flags.pop("prompt_cache_file"):
-        flags["prompt_cache"], name, tokenizer_config = _saved_cache(file, name, flags)
-    model, tokenizer = load(
-        DEFAULT_MODEL if name is None else name,
-        tokenizer_config | {"trust_remote_code": flags["trust_remote_code"]},
-        {"quantize_activations": flags.pop("quantize_activations")},
-        **{key: flags.pop(key) for key in ("adapter_path", "trust_remote_code", "head", "kernels")},
-    )
+        flags["prompt_cache"], flags["model"], tokenizer_config = _saved_cache(file, flags)
+    model_config = {"quantize_activations": flags.pop("quantize_activations")}
+    model, tokenizer = load_model(flags, [preset], tokenizer_config, model_config)
     for token in flags.pop("extra_eos_token"):
         if not token.isdecimal() and token not in tokenizer.get_vocab():
             raise MTPError(f"{token!r} is not a token of this model; use --stop to end at any text")
@@ -43,67 +44,58 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     if flags["xtc_probability"]:
         flags["xtc_special_tokens"] = spared_by_xtc(tokenizer)
 
-    system, reply = flags.pop("system_prompt"), flags.pop("prefill_response")
-    template_config = flags.pop("chat_template_config")
-    templated = not flags.pop("ignore_chat_template") and tokenizer.has_chat_template
-    if templated:
-        config = preset.template_kwargs | (template_config or {})
-        text = _as_chat(tokenizer, text, system, reply, config, continues_cache=bool(file))
-    elif system or reply or template_config:
-        raise MTPError(
-            "--system-prompt, --prefill-response and --chat-template-config need a chat template, "
-            "and none is in use; put their text into --prompt"
-        )
-    elif preset.template_kwargs:
-        _log.warning("no chat template is in use to take %s", ", ".join(preset.template_kwargs))
-    ids = tokenizer.encode(require_utf8(text), add_special_tokens=not templated)
+    ids = _prompt_ids(tokenizer, text, flags, preset.template_kwargs, continues=bool(file))
     flags["max_tokens"] = preset.tokens_left(len(ids), flags["max_tokens"])
     yield from stream_generate(model, tokenizer, ids, **flags)
 
 
-def _prompt_text(flag: str) -> str:
-    if flag == "-":
+def _prompt_text(text: str, escape: bool) -> str:
+    if text == "-":
         stdin = sys.stdin.fileno()
         with open(stdin, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as source:
             text = source.read()
-    else:
-        text = flag.replace("\\n", "\n").replace("\\t", "\t")
     if not text.strip():
         raise MTPError("the prompt is empty; give some text with --prompt")
+    if escape:
+        text = re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[0]), text)
     return require_utf8(text)
 
 
-def _as_chat(
-    tokenizer: Any,
-    text: str,
-    system: str | None,
-    reply: str | None,
-    config: dict[str, Any],
-    continues_cache: bool,
-) -> str:
+def _prompt_ids(
+    tokenizer: Any, text: str, flags: dict[str, Any], preset_kwargs: dict[str, Any], continues: bool
+) -> list[int]:
+    """Takes out the flags that feed the template. `continues` says that a saved cache precedes."""
+    system, reply = flags.pop("system_prompt"), flags.pop("prefill_response")
+    kwargs = flags.pop("chat_template_config") or {}
+    if flags.pop("ignore_chat_template") or not tokenizer.has_chat_template:
+        if system or reply or kwargs:
+            raise MTPError(
+                "--system-prompt, --prefill-response and --chat-template-config need a chat "
+                "template, and none is in use; put their text into --prompt"
+            )
+        if preset_kwargs:
+            _log.warning("no chat template is in use to take %s", ", ".join(preset_kwargs))
+        return encode_raw(tokenizer, text, continues)
+    if continues and system is not None:
+        raise MTPError("--system-prompt cannot go before a saved cache's text; leave it out")
+    encoder, kwargs = ChatEncoder(tokenizer), preset_kwargs | kwargs
+
     def render(content: str) -> str:
         turns = [("system", system), ("user", content), ("assistant", reply)]
+        messages = [{"role": role, "content": said} for role, said in turns if said is not None]
         try:
-            return tokenizer.apply_chat_template(
-                [{"role": role, "content": said} for role, said in turns if said is not None],
-                tokenize=False,
-                continue_final_message=reply is not None,
-                add_generation_prompt=reply is None,
-                **config,
-            )
+            return encoder.render(messages, continue_final_message=reply is not None, **kwargs)
         except Exception as error:  # a template may raise anything
             raise MTPError(
-                f"the chat template failed ({first_line(error)}); "
+                f"the chat template failed ({unescaped(first_line(error))}); "
                 "change the flags that feed it, or use --ignore-chat-template"
             ) from None
 
     # A saved cache already holds everything that the template puts before the user's text.
-    return render(text)[render("<query>").index("<query>") if continues_cache else 0 :]
+    return encoder.encode(render(text)[render("<query>").index("<query>") if continues else 0 :])
 
 
-def _saved_cache(
-    file: str, name: str | None, flags: dict[str, Any]
-) -> tuple[list[Any], str, dict[str, Any]]:
+def _saved_cache(file: str, flags: dict[str, Any]) -> tuple[list[Any], str, dict[str, Any]]:
     """The caches, the model that they belong to, and its tokenizer's config."""
     try:
         caches, metadata = load_prompt_cache(file, return_metadata=True)
@@ -112,11 +104,17 @@ def _saved_cache(
         raise MTPError(
             f"{file} is not a prompt cache; write one with mlx_lm.cache_prompt"
         ) from None
-    if name not in (None, owner):
+    if (name := flags["model"]) is not None and _canonical(name) != _canonical(owner):
         raise MTPError(f"{file} belongs to {owner}, not {name}; leave out --model")
     for cache in caches:
         for key in ("bits", "group_size"):
             wanted = flags[f"kv_{key}"]
             if wanted not in (None, getattr(cache, key, wanted)):
                 raise MTPError(f"{file} is quantised otherwise than the --kv flags say; drop them")
-    return caches, owner, tokenizer_config
+    return caches, name or owner, tokenizer_config
+
+
+def _canonical(model: str) -> str:
+    """One name for every spelling of a model's folder, and for a repo and its snapshot."""
+    folder = Path(expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    return repo_of(folder.resolve()) or str(folder.resolve()) if folder.is_dir() else model

@@ -1,5 +1,6 @@
 """`mlx_mtp serve`."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import click
 
 from ..errors import MTPError, require_extra, require_mlx
-from .options import DEFAULT_MODEL
+from .options import DEFAULT_MODEL, was_typed
 from .session import open_session, session_options
+
+_KEY_VARIABLE = "MLX_MTP_API_KEY"
 
 
 def _origin(text: str) -> str:
@@ -26,7 +29,7 @@ def _origin(text: str) -> str:
 )
 @click.option("--alias", help="The model's name for clients, if there are no presets.")
 @click.option(
-    "--api-key", envvar="MLX_MTP_API_KEY", show_envvar=True, help="Needed for all but /health."
+    "--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Needed for all but /health."
 )
 @click.option(
     "--allow-origin",
@@ -55,8 +58,11 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve OpenAI's chat and completion routes. The flags are defaults for each request."""
-    if api_key is not None and not api_key.strip():
+    if api_key is not None and not api_key.strip() and was_typed("api_key"):
         raise MTPError("--api-key is empty; give it a secret, or leave it out")
+    # click takes an empty variable for an unset one, which would leave the server open.
+    if _KEY_VARIABLE in os.environ and not (api_key or "").strip():
+        raise MTPError(f"{_KEY_VARIABLE} is empty; give it a secret, or unset it")
     if not host.strip():  # which would mean every address
         raise MTPError("--host is empty; give it an address, such as 127.0.0.1")
     require_mlx()

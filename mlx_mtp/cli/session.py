@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -54,20 +55,12 @@ session_options = options.together(
 def open_session(
     flags: dict[str, Any], presets: Sequence["Preset"]
 ) -> tuple["Engine", list["Preset"]]:
-    """The loaded engine, and the `presets` with the flags on top of them."""
+    """The loaded engine, and the `presets` with the flags above them and the checkpoint below."""
     from ..chat import Engine, split_keywords
     from ..engine import PrefixCache
-    from ..loading.load import load
+    from .model import LOADING_FLAGS, load_model
 
-    if not (name := flags.pop("model")):
-        name = options.DEFAULT_MODEL
-        if any(preset.gguf for preset in presets):
-            click.echo(
-                "a preset's model is for llama.cpp; name its MLX form with --model", err=True
-            )
-    loading = {
-        key: flags.pop(key) for key in ("adapter_path", "trust_remote_code", "head", "kernels")
-    }
+    loading = {key: flags.pop(key) for key in LOADING_FLAGS}
     cache_ram, limit = flags.pop("cache_ram"), flags.pop("memory_limit")
     size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
     merged = []
@@ -75,16 +68,28 @@ def open_session(
         given = options.over_preset(flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
         split_keywords(given | {"prefix_cache": PrefixCache()})  # refuse before a long load
+        # The template itself goes to the tokenizer, as the model loads.
+        variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
         merged.append(
             replace(
                 preset,
                 options=given,
-                template_kwargs=preset.template_kwargs | template_kwargs,
+                template_kwargs=variables | template_kwargs,
                 context_size=preset.context_size if size is None else size or None,
             )
         )
-    model, tokenizer = load(name, {"trust_remote_code": loading["trust_remote_code"]}, **loading)
+    model, tokenizer = load_model(loading, presets)
+    merged = [_with_published(preset, Path(tokenizer.name_or_path)) for preset in merged]
     engine = Engine(model, tokenizer, cache_ram << 20, limit and limit << 20)
     for preset in merged:
         engine.try_out(preset)
     return engine, merged
+
+
+def _with_published(preset: "Preset", folder: Path) -> "Preset":
+    from ..presets import published
+
+    if found := published.published_options(folder, preset.options):
+        flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in found.items())
+        click.echo(f"Sampling defaults of {preset.name}, from {published.FILE}: {flags}", err=True)
+    return replace(preset, options=found | preset.options)

@@ -45,7 +45,7 @@ def read_sections(path: Path) -> dict[str, list[Entry]]:
 
 def _as_typed(line: str) -> str:
     """A spreadsheet pads rows with empty cells, and quotes the cells that hold quotes."""
-    line = line.replace("\N{NO-BREAK SPACE}", " ").strip().rstrip(",;\t ")
+    line = line.strip().rstrip(",;\t \N{NO-BREAK SPACE}")
     if len(line) < csv.field_size_limit() and (cell := _QUOTED_CELL.match(line)):
         delimiter = cell[1] or ","
         return delimiter.join(next(csv.reader([line], delimiter=delimiter))).strip()

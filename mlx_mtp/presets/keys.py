@@ -4,6 +4,8 @@ import json
 import math
 import re
 from collections.abc import Callable
+from os.path import expanduser, isfile
+from pathlib import Path
 from typing import Any
 
 KV_BITS = {"f32": None, "f16": None, "bf16": None, "f8_e4m3": 8, "q8_0": 8}
@@ -26,9 +28,20 @@ _ALIASES = {
     "reverse-prompt": "r",
     "reasoning": "rea",
     "reasoning-budget": "think-budget",
-    "spec-draft-n-max": "draft draft-n draft-max",
     "spec-draft-p-min": "draft-p-min",
     "spec-draft-model": "md model-draft",
+    "json-schema": "j",
+    "json-schema-file": "jf",
+    "prompt": "p",
+    "file": "f",
+    "system-prompt": "sys",
+    "system-prompt-file": "sysf",
+    "typical-p": "typical",
+    "top-n-sigma": "top-nsigma",
+    "sampler-seq": "sampling-seq",
+    "rope-scaling": "rope-scaling-type",
+    "model-url": "mu",
+    "docker-repo": "dr",
     "flash-attn": "fa",
     "n-gpu-layers": "ngl gpu-layers",
     "n-cpu-moe": "ncmoe",
@@ -88,6 +101,12 @@ def _text(text: str) -> str:
     return text
 
 
+def _file(text: str) -> Path:
+    if not isfile(path := expanduser(text)):  # noqa: PTH111, PTH113 (Path's own may raise)
+        raise ValueError("the path of a file that exists")
+    return Path(path)
+
+
 READERS: dict[str, Callable[[str], Any]] = {
     "model": _text,
     "hf-repo": _text,
@@ -111,6 +130,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "presence-penalty": _number(float),
     "frequency-penalty": _number(float),
     "chat-template-kwargs": _json_object,
+    "chat-template-file": _file,
     "reasoning": lambda text: None if text.lower() in ("auto", "-1") else _switch(text),
     "reasoning-effort": _text,
     "reasoning-budget": _number(int, -1),

@@ -3,20 +3,25 @@
 from typing import Any
 
 from ..engine.options import MAX_DEPTH
-from .keys import KV_BITS, MTP_NAMES
+from ..files import read_small_text
+from ..sampling import ONLY_THE_BEST
+from .keys import KV_BITS
 
 Values = dict[str, Any]
 
 _SAME = {key: key.replace("-", "_") for key in ("temp", "top-k", "top-p", "min-p", "logit-bias")}
 _SAME |= {"ubatch-size": "prefill_step_size"}
 _PENALTIES = {"repeat": "repetition", "presence": "presence", "frequency": "frequency"}
-_RANDOM_SEEDS = (-1, 2**32 - 1)
+_WINDOW = 64  # tokens that llama.cpp's penalties count by default
+RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed is unsigned
 
 
 def take_options(values: Values, notes: list[str]) -> Values:
     """Keywords of `stream_generate`. `notes` gets a line for each that is only close."""
     options = {name: values.pop(key) for key, name in _SAME.items() if key in values}
-    if (seed := values.pop("seed", -1)) not in _RANDOM_SEEDS:
+    if options.get("top_p") == 0:
+        options["top_p"] = ONLY_THE_BEST
+    if (seed := values.pop("seed", -1)) not in RANDOM_SEEDS:
         options["seed"] = seed
     if values.get("n-predict"):  # 0, which only fills llama.cpp's cache, stays behind
         options["max_tokens"] = max(values.pop("n-predict"), -1)
@@ -37,10 +42,13 @@ def _penalties(values: Values) -> Values:
         for theirs, ours in _PENALTIES.items()
         if f"{theirs}-penalty" in values
     }
-    window = values.pop("repeat-last-n", 64 if given else 0)
-    if window == 0:  # off in llama.cpp, whose -1 is the whole text, as mlx-lm's 0 is
-        return {}
-    return given | {f"{ours}_context_size": max(window, 0) for ours in _PENALTIES.values()}
+    if "repeat-last-n" not in values:
+        used = [name.removesuffix("_penalty") for name, penalty in given.items() if penalty]
+        return given | {f"{kind}_context_size": _WINDOW for kind in used}
+    if (window := values.pop("repeat-last-n")) == 0:  # off, whatever the checkpoint recommends
+        return {f"{kind}_penalty": 0 for kind in _PENALTIES.values()}
+    # llama.cpp's -1 is the whole text, as mlx-lm's 0 is.
+    return given | {f"{kind}_context_size": max(window, 0) for kind in _PENALTIES.values()}
 
 
 def _kv(values: Values, notes: list[str]) -> Values:
@@ -58,7 +66,7 @@ def _drafts(values: Values, notes: list[str]) -> Values:
         return {"depth": 0}
     drafters = set()
     for kind in kinds:
-        if kind in MTP_NAMES or kind.startswith("ngram-"):
+        if kind == "draft-mtp" or kind.startswith("ngram-"):
             drafters.add("ngram" if kind.startswith("ngram-") else "mtp")
         elif kind != "none":
             notes.append(f"spec-type {kind} has no match on MLX, which drafts by MTP and n-grams")
@@ -72,6 +80,8 @@ def _drafts(values: Values, notes: list[str]) -> Values:
 
 def take_template_kwargs(values: Values) -> Values:
     kwargs = dict(values.pop("chat-template-kwargs", {}))
+    if file := values.pop("chat-template-file", None):
+        kwargs["chat_template"] = read_small_text(file)
     if (thinks := values.pop("reasoning", None)) is not None:
         kwargs["enable_thinking"] = thinks
     if values.get("reasoning-budget", -1) <= 0 and values.pop("reasoning-budget", -1) == 0:

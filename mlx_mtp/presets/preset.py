@@ -10,8 +10,16 @@ from ..errors import MTPError
 from .ini import UNNAMED, Entry, read_sections
 from .keys import canonical, read_value
 from .meanings import take_gguf, take_options, take_template_kwargs
+from .unsupported import changes_answer
 
 _log = logging.getLogger(__name__)
+
+_CURES = {
+    "chat-template": "put the template in a file, and name that as chat-template-file",
+    **dict.fromkeys(("lora", "lora-scaled"), "remove the line, and use --adapter-path"),
+    **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and use --api-key"),
+    **dict.fromkeys(("json-schema", "json-schema-file"), "send it as a request's response_format"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,17 @@ class Preset:
     options: dict[str, Any] = field(default_factory=dict)  # keywords of `stream_generate`
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     context_size: int | None = None
-    gguf: str | None = None  # for llama.cpp only
+    gguf: str | None = None
     values: dict[str, Any] = field(default_factory=dict)  # every key, by llama.cpp's long name
+
+    @property
+    def model(self) -> str | None:
+        """The model that the section names, in any of llama.cpp's ways."""
+        return self.gguf or self.values.get("model-url") or self.values.get("docker-repo")
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template_kwargs.get("chat_template")
 
     def tokens_left(self, prompt_tokens: int, max_tokens: int) -> int:
         """`max_tokens`, lowered if need be so that the prompt and the reply fit the context."""
@@ -39,7 +56,10 @@ class Preset:
 
 
 def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Preset]:
-    """The file's presets, or those in `names`. Warns once of each key that MLX cannot honour."""
+    """The file's presets, or those in `names`.
+
+    A key that MLX cannot honour is refused if it would change the answer, else named in a warning.
+    """
     path = Path(path).expanduser()
     sections = read_sections(path)
     if not sections:
@@ -48,12 +68,19 @@ def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Pre
     sections = sections or {UNNAMED: []}
     presets, unused, notes = {}, list[str](), list[str]()
     for name in [_section(path, name, sections) for name in names] or sections:
-        values, spelt = _values(path, shared + sections[name])
+        values, entries = _values(path, shared + sections[name])
         rest = dict(values)
         options, template_kwargs = take_options(rest, notes), take_template_kwargs(rest)
         size, gguf = rest.pop("ctx-size", 0) or None, take_gguf(rest)
         presets[name] = Preset(name, options, template_kwargs, size, gguf, values)
-        unused += [spelt[key] for key in rest]
+        for key, value in rest.items():
+            spelt, _, line = entries[key]
+            if changes_answer(key, value):
+                raise MTPError(
+                    f"{path}, line {line}: {spelt} is not supported on MLX, and [{name}] would "
+                    f"run wrongly without it; {_CURES.get(key, 'remove the line')}"
+                )
+            unused.append(spelt)
     if unused:
         notes.append(f"these keys have no effect on MLX: {', '.join(dict.fromkeys(unused))}")
     for note in dict.fromkeys(notes):
@@ -82,13 +109,14 @@ def _section(path: Path, name: str, sections: Collection[str]) -> str:
     return name if name in sections else alike[0]
 
 
-def _values(path: Path, entries: list[Entry]) -> tuple[dict[str, Any], dict[str, str]]:
-    """By long name: the last value of each key, and how the file spells that key."""
-    values, spelt = {}, {}
-    for key, text, line in entries:
+def _values(path: Path, entries: list[Entry]) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """By long name: the last value of each key, and the entry that gave it."""
+    values, sources = {}, {}
+    for entry in entries:
+        key, text, line = entry
         try:
             name, value = read_value(canonical(key), text)
         except ValueError as wanted:
             raise MTPError(f"{path}, line {line}: {key} is {text[:60]!r}; use {wanted}") from None
-        values[name], spelt[name] = value, key
-    return values, spelt
+        values[name], sources[name] = value, entry
+    return values, sources

@@ -19,6 +19,20 @@ Processor = Callable[[mx.array, mx.array], mx.array]
 SAMPLER_KEYWORDS = tuple(inspect.signature(sample_utils.make_sampler).parameters)
 PROCESSOR_KEYWORDS = tuple(inspect.signature(sample_utils.make_logits_processors).parameters)
 
+# What a top-p of 0 means elsewhere; to mlx-lm it is no filter. The best token always has more.
+ONLY_THE_BEST = 1e-6
+
+
+@dataclass(frozen=True)
+class ReplyPenalty:
+    """One of mlx-lm's penalties, over the whole reply and none of the prompt, as OpenAI's."""
+
+    penalty: Processor
+    prompt_length: int
+
+    def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
+        return self.penalty(tokens[self.prompt_length :], logits)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -36,8 +50,9 @@ class Settings:
 
 
 def is_pure(processor: Processor) -> bool:
-    """Whether mlx-lm made it, so that it may be run on rows that are later rejected."""
-    return getattr(processor, "__globals__", None) is vars(sample_utils)
+    """Whether it keeps no state, so that it may be run on drafts that are later rejected."""
+    from_mlx_lm = getattr(processor, "__globals__", None) is vars(sample_utils)
+    return from_mlx_lm or isinstance(processor, ReplyPenalty)
 
 
 def make_settings(
@@ -45,9 +60,13 @@ def make_settings(
     sampler: Callable[[mx.array], mx.array] | None = None,
     logits_processors: Sequence[Processor] | None = None,
     seed: int | None = None,
+    penalty_start: int | None = None,
     **keywords: Any,
 ) -> Settings:
-    """`keywords` are those of mlx-lm's `make_sampler` and `make_logits_processors`."""
+    """`keywords` are those of mlx-lm's `make_sampler` and `make_logits_processors`.
+
+    A presence or frequency penalty with no context size counts from `penalty_start`, if given.
+    """
     if unknown := keywords.keys() - {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in keywords.items() if value is not None}
@@ -58,7 +77,10 @@ def make_settings(
         if (recognised := _recognised(sampler)) is not None:
             sampler, sampling = None, recognised
     rule, xtc = _checked_rule(sampling, vocab_size)
-    processors = (*_checked_processors(given, vocab_size), *(logits_processors or ()))
+    processors = (
+        *_checked_processors(given, vocab_size, penalty_start),
+        *(logits_processors or ()),
+    )
     if seed is not None:
         require_number("seed", seed, whole=True)
         if sampler is not None:  # the caller's sampler draws from MLX's own generator
@@ -104,7 +126,9 @@ def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingPa
     return rule, xtc if xtc.probability and rule.temp else None
 
 
-def _checked_processors(given: dict[str, Any], vocab_size: int) -> list[Processor]:
+def _checked_processors(
+    given: dict[str, Any], vocab_size: int, penalty_start: int | None
+) -> list[Processor]:
     for name, value in given.items():
         if name.endswith("_context_size"):
             require_number(name, value, 0, whole=True)
@@ -115,4 +139,10 @@ def _checked_processors(given: dict[str, Any], vocab_size: int) -> list[Processo
             raise MTPError(f"logit_bias names token {token!r}; use ids from 0 to {vocab_size - 1}")
         if bias != -math.inf:
             require_number(f"the logit_bias of token {token}", bias)
-    return sample_utils.make_logits_processors(**given)
+    over_reply: list[Processor] = []
+    for kind in ("presence", "frequency"):
+        name, size = f"{kind}_penalty", f"{kind}_context_size"
+        if penalty_start is not None and given.get(name) and size not in given:
+            (penalty,) = sample_utils.make_logits_processors(**{name: given.pop(name), size: 0})
+            over_reply.append(ReplyPenalty(penalty, penalty_start))
+    return [*sample_utils.make_logits_processors(**given), *over_reply]

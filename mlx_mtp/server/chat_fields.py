@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from ..chat import Message
-from .fields import MAX_TOOLS, Common, Fields, Top
+from .fields import MAX_TOOLS, Common, Fields, Thinking, Top
 from .guard import parse_json
 
 
@@ -90,6 +90,10 @@ class ChatFields(Common):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = Field(
+        None, validation_alias=AliasChoices("enable_thinking", "think")
+    )
+    reasoning: Thinking = Field(Thinking(), validation_alias=AliasChoices("reasoning", "thinking"))
     thinking_budget_tokens: Literal[-1, 0] = Field(
         -1, validation_alias=AliasChoices("thinking_budget_tokens", "reasoning_budget_tokens")
     )
@@ -121,7 +125,6 @@ class ChatFields(Common):
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
-        effort = self.reasoning_effort
-        if effort == "none" or self.thinking_budget_tokens == 0:
-            return {"enable_thinking": False} | self.chat_template_kwargs
-        return ({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs
+        enabled = self.thinking_budget_tokens != 0 and self.enable_thinking
+        own = Thinking(enabled=enabled, effort=self.reasoning_effort)
+        return self.reasoning.template_kwargs | own.template_kwargs | self.chat_template_kwargs

@@ -1,6 +1,7 @@
 """Who may use the server, and how much they may send."""
 
 import ipaddress
+import os
 import re
 import secrets
 from codecs import BOM_UTF8
@@ -67,8 +68,10 @@ def _wrong_key(headers: Headers, access: Access) -> Failure | None:
     if access.api_key is None:
         return None
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-    if secrets.compare_digest(given.encode("latin-1"), access.api_key.encode()):
+    # Some clients send a placeholder in one header beside the key in the other.
+    given = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    key = os.fsencode(access.api_key)
+    if any(secrets.compare_digest(each.encode("latin-1"), key) for each in given):
         return None
     message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
     return Failure(401, message, "invalid_api_key")

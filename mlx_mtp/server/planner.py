@@ -5,12 +5,12 @@ from typing import Any
 
 from ..chat import Engine, Prompt, Reply, Tool
 from ..presets import Preset
-from .asked import asked_keywords, asked_schema
 from .chat_fields import ChatFields
 from .constraint import Constraint, Vocabulary
 from .failures import Failure, bad_field
 from .fields import Common, TextFields, read_fields
 from .grammar import STYLES, Grammar
+from .parameters import request_keywords, request_schema
 
 
 @dataclass
@@ -41,10 +41,13 @@ class Planner:
 
     def text(self, body: bytes) -> Plan:
         fields = read_fields(TextFields, body)
-        preset, prompt = self.preset(fields.model), Prompt(self._ids(fields.prompt))
-        keywords = self.engine.admit(prompt, preset, asked_keywords(self.engine, fields, preset))
+        preset, prompt = (
+            self.preset(fields.model),
+            Prompt(self._ids(fields.prompt, fields.add_special_tokens)),
+        )
+        keywords = self.engine.admit(prompt, preset, request_keywords(self.engine, fields, preset))
         keywords["keep_leading_space"] = True
-        if (schema := asked_schema(fields)) is not None:
+        if (schema := request_schema(fields)) is not None:
             keywords |= self._constrained(fields, None, schema, [], False, False)
         return Plan(fields, preset.name, prompt, keywords, fields.logprobs)
 
@@ -56,9 +59,9 @@ class Planner:
         kwargs = preset.template_kwargs | fields.template_kwargs
         prompt = engine.template.chat([turn.message for turn in fields.messages], offered, kwargs)
         # Tools that may not be called stay in the prompt, which keeps its prefix.
-        opener = engine.template.encode(style.start, special=False) if offered and not tools else []
-        asked = asked_keywords(engine, fields, preset, opener if len(opener) == 1 else [])
-        keywords, schema = engine.admit(prompt, preset, asked), asked_schema(fields)
+        opener = engine.template.encode(style.start) if offered and not tools else []
+        given = request_keywords(engine, fields, preset, opener if len(opener) == 1 else [])
+        keywords, schema = engine.admit(prompt, preset, given), request_schema(fields)
         if fields.begun and schema is not None:
             raise bad_field("response_format", "it needs a whole reply; drop the last message")
         if fields.begun is None and not fields.add_generation_prompt:
@@ -84,13 +87,13 @@ class Planner:
         lark = Grammar(self.vocabulary.special, self.engine.template.tool_style).lark(*wanted)
         return {"logits_processors": [Constraint(self.vocabulary, lark, prompt_thinks)]}
 
-    def _ids(self, prompt: Any) -> list[int]:
+    def _ids(self, prompt: Any, with_bos: bool) -> list[int]:
         match prompt:
             case [str() | list() as only]:
                 prompt = only
         if isinstance(prompt, str):
-            bos = self.engine.tokenizer.bos_token
-            return self.engine.template.encode(prompt, special=not (bos and prompt.startswith(bos)))
+            template = self.engine.template
+            return template.raw(prompt) if with_bos else template.encode(prompt)
         size = self.engine.vocab_size
         if isinstance(prompt, list) and all(type(t) is int and 0 <= t < size for t in prompt):
             return prompt

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MTPError, first_line
+from ..tokenizing import ChatEncoder, encode_raw
 from .topics import SLOTS
 
 MAX_LINE = 1 << 24  # characters
@@ -36,16 +37,18 @@ def built_in(tokenizer: Any, rng: random.Random) -> Iterator[list[int]]:
     def filled(text: str) -> str:
         return re.sub(r"{(\w+)}", lambda slot: filled(rng.choice(slots[slot[1]])), text)
 
+    encoder = ChatEncoder(tokenizer)
     while True:
-        yield _encode(tokenizer, _asked(filled("{prompt}")))
+        yield _encode(tokenizer, encoder, _asked(filled("{prompt}")))
 
 
 def from_files(tokenizer: Any, files: Sequence[Path], skip: int) -> Iterator[list[int]]:
     """The files' prompts in order, again and again. Only one is in memory at a time."""
     endless = chain.from_iterable(map(read_prompts, repeat(files)))
+    encoder = ChatEncoder(tokenizer)
     for where, prompt in islice(endless, skip, None):
         try:
-            ids = _encode(tokenizer, prompt)
+            ids = _encode(tokenizer, encoder, prompt)
         except Exception as error:  # a template may raise anything
             raise MTPError(
                 f"{where} does not suit this model ({first_line(error)}); correct or remove it"
@@ -106,10 +109,10 @@ def _asked(text: str) -> Prompt:
     return [{"role": "user", "content": text}], None
 
 
-def _encode(tokenizer: Any, prompt: Prompt) -> list[int]:
+def _encode(tokenizer: Any, encoder: ChatEncoder, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
+        return encode_raw(tokenizer, prompt)
     messages, tools = prompt
     if not tokenizer.has_chat_template:
-        return tokenizer.encode("\n\n".join(str(message["content"]) for message in messages))
-    return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
+        return encode_raw(tokenizer, "\n\n".join(str(message["content"]) for message in messages))
+    return encoder.encode(encoder.render(messages, tools=tools))

@@ -1,6 +1,8 @@
 """`mlx_mtp chat`."""
 
+import json
 import re
+import shutil
 import sys
 from itertools import count
 
@@ -66,3 +68,27 @@ def test_at_a_terminal_a_refusal_and_ctrl_c_end_only_their_turn(llama_folder, mo
     monkeypatch.setattr(sys.modules["mlx_mtp.cli.chat"], "_at_terminal", lambda: True)
     result = mlx_mtp("chat", "--model", llama_folder, "-c", 150, *FLAGS)
     assert (result.status, len(result.out.strip())) == (0, 3 + 8) and "context size" in result.err
+
+
+HOT = {"do_sample": True, "temperature": 3, "top_k": 9}
+
+
+@pytest.mark.parametrize(
+    ("published", "typed", "same_as"),
+    [
+        (HOT, "", "--temp 3 --top-k 9"),
+        (HOT, "--temp 2", "--temp 2 --top-k 9"),
+        (HOT | {"do_sample": False}, "", ""),
+        ({"temperature": 1.2, "top_p": None}, "", "--temp 1.2"),
+        ({"do_sample": True}, "", "--temp 1"),
+        ({"repetition_penalty": 9}, "", "--repetition-penalty 9 --repetition-context-size 0"),
+    ],
+)
+def test_the_publishers_sampling_is_the_default(llama_folder, tmp_path, published, typed, same_as):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(published))
+    flags = "--model", folder, "-m", 24, "--seed", 1
+    result = mlx_mtp("chat", *flags, *typed.split(), stdin=b"hello")
+    assert result.out == mlx_mtp("generate", *flags, *same_as.split()).out
+    assert ("generation_config.json" in result.err) == bool(same_as)
+    assert (result.out == mlx_mtp("generate", *flags).out) == (not same_as)

@@ -91,7 +91,7 @@ def test_stock_kernels(generate):
     "flags",
     [
         [],
-        ["--system-prompt", "Be brief.", "-p", r"one\ntwo\tthree"],
+        ["--system-prompt", "Be brief.", "-p", "one\ntwo\tthree"],
         ["--prefill-response", "Well"],
         ["--chat-template-config", '{"opening": "So"}', "--use-default-chat-template"],
         ["--extra-eos-token", "<|start|>", "T", "120", "--ignore-chat-template", "-p", PROMPT],

@@ -7,6 +7,7 @@ import logging
 
 import pytest
 from command import mlx_mtp
+from scripted import run
 
 from mlx_mtp import MTPError
 from mlx_mtp.presets import choose_preset, read_presets
@@ -33,6 +34,7 @@ spec-draft-n-max = 3
 reasoning = off
 """
 WINDOWS = {f"{kind}_context_size": 64 for kind in ("repetition", "presence", "frequency")}
+PENALTIES = [name.replace("context_size", "penalty") for name in WINDOWS]
 
 
 @pytest.fixture
@@ -63,17 +65,18 @@ def test_a_section_lies_on_top_of_the_shared_one(written):
         ('Temp="-1"', {"temp": 0}),
         ("s = 7\nn = 9\nub = 64", {"seed": 7, "max_tokens": 9, "prefill_step_size": 64}),
         ("seed = -1\nn-predict = -2", {"max_tokens": -1}),
-        ("repeat-penalty = 1.1", {"repetition_penalty": 1.1} | WINDOWS),
-        ("presence-penalty = 1\nrepeat-last-n = 0", {}),
+        ("repeat-penalty = 1.1", {"repetition_penalty": 1.1, "repetition_context_size": 64}),
+        ("presence-penalty = 1\nrepeat-last-n = 0", dict.fromkeys(PENALTIES, 0)),
         ("repeat-last-n = -1", dict.fromkeys(WINDOWS, 0)),
         ("xtc-probability = 0.5\nxtc-threshold = 1", {}),
         ("logit-bias = 42-1.5\nr = END", {"logit_bias": {42: -1.5}, "stop": ("END",)}),
         ("ctk = Q4_0\nctv = q8_0", {"kv_bits": 8, "quantized_kv_start": 0}),
         ("ctk = q8_0", {}),
         ("spec-type = none\nspec-draft-n-max = 3", {"depth": 0}),
-        ("spec-type = mtp\ndraft-max = 16", {"drafter": "mtp", "depth": 15}),
+        ("spec-type = draft-mtp\nspec-draft-n-max = 16", {"drafter": "mtp", "depth": 15}),
         ("spec-default = 1", {"drafter": "ngram"}),
         ("spec-default = false", {}),
+        ("mirostat = 0\ntypical = 1.0\nignore-eos = off\nsampler-seq = edskypmxt\nlora =", {}),
     ],
 )
 def test_keys_mean_what_they_do_in_llama_cpp(written, lines, options):
@@ -95,10 +98,10 @@ def test_reasoning_reaches_the_template(written, line, name, value):
 
 
 def test_what_mlx_cannot_honour_is_named_once(written, caplog):
-    extra = "no-mmap = 1\nreasoning-budget = 99\nctk = q8_0\nspec-type = draft-eagle3\ntop-pp = 1\n"
+    extra = "no-mmap = 1\nctk = q8_0\nspec-type = draft-eagle3\ntop-pp = 1\n"
     with caplog.at_level(logging.WARNING):
         read_presets(written(FILE + extra))
-    for word in ("flash-attn", "no-mmap", "reasoning-budget", "differ", "eagle3", "top-pp"):
+    for word in ("flash-attn", "no-mmap", "differ", "eagle3", "top-pp"):
         assert caplog.text.count(word) == 1, word
     assert "top-k" not in caplog.text
 
@@ -132,6 +135,16 @@ def test_a_file_reads_the_same_however_it_was_saved(written, saved):
         ("chat-template-kwargs = " + "[" * 99_999, None, "use a JSON object"),
         ("[a]\ntemp 0.6", "a", "line 2: 'temp 0.6' is not a setting"),
         ("[a]\ns = 1\n[a]", "a", r"\[a\] comes twice"),
+        ("r = Réponse:".encode("cp1252"), None, "not UTF-8"),
+        ("chat-template-file = /no/such/file", None, "a file that exists"),
+        *(
+            (f"[a]\n{line}", "a", f"line 2: {line.split()[0]} is not supported")
+            for line in (
+                *("grammar = root ::= x", "j = {}", "lora = a.gguf", "chat-template = chatml"),
+                *("mirostat = 2", "rope-scale = 4", "reasoning-budget = 99", "ignore-eos = 1"),
+                *("sampler-seq = tk", "api-key = secret"),
+            )
+        ),
         ("", None, "holds no preset"),
         ("#" * 1_000_001, None, "is over 1.0 MB"),
         (FILE, "code", "no preset 'code'; use one of coder, chat"),
@@ -160,3 +173,26 @@ def test_generate_takes_a_preset_as_it_takes_flags(written, llama_folder):
     too_long = mlx_mtp("generate", "--model", llama_folder, *preset, "b", "-p", "x" * 30)
     too_long.assert_refused("ctx-size of 27", "shorten")
     mlx_mtp("generate", "--preset", "a").assert_refused("no file", "--models-preset")
+
+
+def test_a_top_p_of_0_keeps_only_the_best_token(written, llama):
+    options = choose_preset(written("temp = 50\ntop-p = 0"), None).options
+    assert run(llama, 12, **options).tokens == run(llama, 12).tokens
+
+
+def test_a_presets_own_model_and_template_answer(written, llama_folder, tmp_path):
+    (tmp_path / "own.jinja").write_text("é{{ messages[0].content }}")
+    file = written(f"model = {llama_folder}\nchat-template-file = {tmp_path}/own.jinja\nn = 4")
+    result = mlx_mtp("generate", "--models-preset", file)
+    raw = "--model", llama_folder, "--ignore-chat-template", "-p", "éhello", "-m", 4
+    assert result.out == mlx_mtp("generate", *raw).out
+    assert result.out == mlx_mtp("chat", "--models-preset", file, stdin=b"hello").out
+
+
+def test_no_other_model_answers_in_a_presets_name(written):
+    file = written(FILE)
+    for command in ("generate", "chat"):
+        result = mlx_mtp(command, "--models-preset", file, "--preset", "coder")
+        last = result._replace(err=result.err.splitlines()[-1])
+        last.assert_refused("[coder] does not load", "--model")
+    assert "different models" in mlx_mtp("serve", "--port", 0, "--models-preset", file).err

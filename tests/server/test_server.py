@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import agent_models
+import mlx.core as mx
 import mlx_lm
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -111,12 +113,26 @@ def test_chat_log_probabilities_spell_the_reply(server):
 
 
 @pytest.mark.parametrize("kind", ["presence", "frequency", "repetition"])
-def test_penalties_are_mlx_lms(server, reference, kind):
-    processors = mlx_lm.sample_utils.make_logits_processors(**{f"{kind}_penalty": 1.9})
+def test_penalties_over_a_window_are_mlx_lms(server, reference, kind):
+    fields = {f"{kind}_penalty": 1.9, f"{kind}_context_size": 25}
+    processors = mlx_lm.sample_utils.make_logits_processors(**fields)
     prompt = run_mlx_lm(reference, 20, "a").text
     expected = run_mlx_lm(reference, 20, prompt + "a", logits_processors=processors).text
-    reply = server.complete(prompt + "a", max_tokens=20, extra_body={f"{kind}_penalty": 1.9})
+    reply = server.complete(prompt + "a", max_tokens=20, extra_body=fields)
     assert reply.choices[0].text == expected != run_mlx_lm(reference, 20, prompt + "a").text
+
+
+@pytest.mark.parametrize("kind", ["presence", "frequency"])
+def test_openais_penalties_count_the_whole_reply_and_none_of_the_prompt(server, reference, kind):
+    prompt = run_mlx_lm(reference, 20, "a").text + "a"
+
+    def by_openais_formula(tokens, logits):
+        counts = np.bincount(np.array(tokens)[len(prompt) :], minlength=logits.shape[-1])
+        return logits - 2 * mx.array(counts if kind == "frequency" else counts > 0)
+
+    expected = run_mlx_lm(reference, 60, prompt, logits_processors=[by_openais_formula]).text
+    reply = server.complete(prompt, max_tokens=60, **{f"{kind}_penalty": 2})
+    assert reply.choices[0].text == expected and reply.timings["draft_n_accepted"] > 0
 
 
 def test_a_seed_repeats_a_reply_and_nothing_else_does(server):
@@ -184,6 +200,9 @@ def test_template_arguments_reach_the_template(server):
     off = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
     assert size(**off) == size(**PLAIN) == size() + 3
     assert size(extra_body={"reasoning_budget_tokens": 0}) == size(**off)
+    for spelling in ({"enable_thinking": False}, {"thinking": {"type": "disabled"}}):
+        assert size(extra_body=spelling) == size(**off)
+    assert size(extra_body={"reasoning": {"effort": "high"}}) == size(reasoning_effort="high")
     assert size(reasoning_effort="high") == size() + len("high")
 
 
@@ -241,6 +260,15 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
         ("role", {"messages": [{"role": "narrator", "content": "a"}]}),
         ("arguments", {"messages": [user("a"), BAD_CALL]}),
         ("temperature", {"temperature": "hot"}),
+        ("temperature", {"temperature": -3}),
+        ("top_p", {"top_p": 95}),
+        ("samplers", {"samplers": ["temperature", "top_k"]}),
+        ("guided_choice", {"guided_choice": ["a"]}),
+        ("structured_outputs", {"structured_outputs": {"regex": "a"}}),
+        ("bad_words", {"bad_words": ["a"]}),
+        ("adapters", {"adapters": "some/folder"}),
+        ("budget_tokens", {"thinking": {"type": "enabled", "budget_tokens": 9}}),
+        ("two different schemas", {"json_schema": {"const": 1}, "guided_json": {"const": 2}}),
         ("thinking_budget_tokens", {"thinking_budget_tokens": 100}),
         ("adaptive_target", {"adaptive_target": 0.5}),
         ("add_generation_prompt", {"add_generation_prompt": False}),
@@ -275,7 +303,7 @@ def content(server, **fields):
         dict.fromkeys(("stop", "seed", "tools", "tool_choice", "n", "logit_bias", "grammar")),
         {"logit_bias": [], "stop": [None, ""], "response_format": {}, "function_call": "none"},
         {"top_n_sigma": 0, "xtc_threshold": 1, "xtc_probability": 1},
-        {"temperature": -1, "top_p": 1.5, "top_k": 2**53, "n_predict": 2**53},
+        {"top_k": 2**53, "n_predict": 2**53, "samplers": "edskypmxt", "bad_words": []},
         {"temperature": 99, "top_p": 0},
     ],
 )
@@ -295,6 +323,7 @@ def test_a_schema_may_stand_beside_its_format_and_an_empty_one_is_an_object(serv
     beside = {"response_format": {"type": "json_object"}, "json_schema": {"const": 7}}
     eager = {"logit_bias": {"[": 100, "{": 50, "7": 50, "}": 20, "<|end|>": 80}}
     assert json.loads(content(server, **beside, **eager)) == 7
+    assert content(server, guided_json='{"const": 7}', **eager) == "7"
     assert content(server, json_schema={}, **eager)[0] == "{"
 
 

@@ -84,6 +84,8 @@ def test_the_key_guards_every_route_but_health(server):
             assert refusal(server.raw(path=path, headers=headers)) == 401
         assert server.raw(path="/health", headers=headers).status == 200
     assert server.raw(HELLO, headers={"Authorization": None, "X-Api-Key": "secret"}).status == 200
+    both = {"Authorization": "Bearer none", "X-Api-Key": "secret"}
+    assert server.raw(HELLO, headers=both).status == 200
 
 
 def test_only_the_allowed_page_may_use_it(server):
@@ -173,3 +175,9 @@ def test_a_port_in_use_is_named(llama_folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = mlx_mtp("serve", "--model", llama_folder, "--port", taken.getsockname()[1])
     result.assert_refused("cannot listen", "--port")
+
+
+def test_an_empty_key_in_the_environment_starts_no_server(monkeypatch):
+    monkeypatch.setenv("MLX_MTP_API_KEY", "")
+    result = mlx_mtp("serve", "--model", "/no/such/model", "--port", 0)
+    result.assert_refused("MLX_MTP_API_KEY is empty", "unset it")

@@ -1,0 +1,52 @@
+"""Loads the model that a command's flags and presets name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import MTPError
+from ..loading.load import load
+from ..loading.target import model_folder
+from ..presets import Preset
+from .options import DEFAULT_MODEL
+
+LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "kernels")
+
+
+def load_model(
+    flags: dict[str, Any],
+    presets: Sequence[Preset],
+    tokenizer_config: dict[str, Any] | None = None,
+    model_config: dict[str, Any] | None = None,
+) -> tuple[Any, ...]:
+    """The model and its tokenizer. It takes the flags of loading out of `flags`."""
+    loading = {key: flags.pop(key) for key in LOADING_FLAGS}
+    trusted = loading["trust_remote_code"]
+    tokenizer_config = (tokenizer_config or {}) | {"trust_remote_code": trusted}
+    # At load, since the style of tool calls is inferred from the template then.
+    templates = [preset.chat_template for preset in presets]
+    if template := _shared(templates, "chat templates; serve one of them with --preset"):
+        tokenizer_config["chat_template"] = template
+    if (name := loading.pop("model")) is None:
+        name = _named_by(presets, trusted)
+    return load(name, tokenizer_config, model_config, **loading)
+
+
+def _named_by(presets: Sequence[Preset], trust_remote_code: bool) -> str:
+    """The default model never answers in the name of a preset's own."""
+    names = [preset.model for preset in presets]
+    if (name := _shared(names, "models; choose one with --preset or --model")) is None:
+        return DEFAULT_MODEL
+    try:
+        model_folder(name, None, trust_remote_code)
+    except MTPError as error:
+        raise MTPError(
+            f"the model of [{presets[0].name}] does not load ({str(error).rpartition('; ')[0]}); "
+            "name its MLX form with --model"
+        ) from None
+    return name
+
+
+def _shared(values: Sequence[str | None], refusal: str) -> str | None:
+    if len(set(values)) > 1:
+        raise MTPError(f"the presets have different {refusal}")
+    return values[0]

@@ -1,0 +1,47 @@
+"""llama.cpp's settings that would change the answer, and that nothing here can honour."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# The samplers that MLX lacks, each with the values that turn it off. Requests name them too.
+SAMPLERS_OFF: dict[str, tuple[float, ...]] = {
+    "typical-p": (1,),
+    "top-n-sigma": (-1, 0),
+    "adaptive-target": (-1,),
+    **dict.fromkeys(("mirostat", "dry-multiplier", "dynatemp-range"), (0,)),
+}
+
+_OFF = ("off", "disabled", "false", "0")
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    **SAMPLERS_OFF,
+    **dict.fromkeys(("grammar", "grammar-file", "json-schema", "json-schema-file"), ("",)),
+    **dict.fromkeys(("lora", "lora-scaled", "control-vector", "control-vector-scaled"), ("",)),
+    **dict.fromkeys(("prompt", "file", "system-prompt", "system-prompt-file"), ("",)),
+    **dict.fromkeys(("chat-template", "override-kv", "api-key", "api-key-file"), ("",)),
+    **dict.fromkeys(("rope-scaling", "rope-freq-base", "yarn-orig-ctx"), ("", 0)),
+    **dict.fromkeys(("rope-scale", "rope-freq-scale"), (0, 1)),
+    **{f"yarn-{name}": (-1,) for name in ("ext-factor", "attn-factor", "beta-slow", "beta-fast")},
+    **dict.fromkeys(("ignore-eos", "no-prefill-assistant", "skip-chat-parsing"), _OFF),
+    "prefill-assistant": ("on", "enabled", "true", "1"),
+    # These two are honoured, and so are gone by now, unless they ask for a budget or for no token.
+    **dict.fromkeys(("reasoning-budget", "n-predict"), ()),
+}
+_ORDER = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
+
+
+def is_usual_order(samplers: str | Sequence[str]) -> bool:
+    """Whether llama.cpp's `samplers`, as names or as letters, has all of ours in their order."""
+    names = [_ORDER.get(name, name.replace("-", "_")) for name in samplers]
+    return [name for name in names if name in _ORDER.values()] == [*_ORDER.values()]
+
+
+def changes_answer(name: str, value: Any) -> bool:
+    """Whether a preset's key that is not honoured must be refused, rather than passed over."""
+    if name in ("samplers", "sampler-seq"):
+        return not is_usual_order(value.split(";") if name == "samplers" else value)
+    if name not in _HARMLESS or (text := str(value).lower()) in _HARMLESS[name]:
+        return False
+    try:
+        return float(text) not in _HARMLESS[name]
+    except ValueError:
+        return True
