@@ -10,7 +10,6 @@ from typing import Any
 
 KV_BITS = {"f32": None, "f16": None, "bf16": None, "f8_e4m3": 8, "q8_0": 8}
 KV_BITS |= {"q5_0": 5, "q5_1": 5, "q4_0": 4, "q4_1": 4, "iq4_nl": 4}
-MTP_NAMES = ("draft-mtp", "mtp")  # the spec-type, and its name in early builds
 
 _ALIASES = {
     "model": "m",

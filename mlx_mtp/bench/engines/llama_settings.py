@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import device
 from ...presets import Preset
-from ...presets.keys import MTP_NAMES, READERS
+from ...presets.keys import READERS
 from ..results.row import PLAIN
 from .base import Job
 from .llama_build import Build
@@ -72,7 +72,7 @@ def _mtp(build: Build, preset: Preset, depths: list[int | str]) -> dict[str, lis
 def head_apart(preset: Preset) -> list[str]:
     """Gemma's head is a file of its own. Under another spec-type, that file is a whole model."""
     path = preset.values.get("spec-draft-model")
-    is_head = any(kind in MTP_NAMES for kind in preset.values.get("spec-type", ()))
+    is_head = "draft-mtp" in preset.values.get("spec-type", ())
     return ["--model-draft", path] if path and is_head else []
 
 
