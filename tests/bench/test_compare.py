@@ -357,7 +357,7 @@ def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
     assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None))
 
 
-@pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod mtp", True)])
+@pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod draft-mtp", True)])
 def test_a_draft_model_is_a_head_only_under_mtp(kinds, is_head):
     preset = Preset(values={"spec-draft-model": "a.gguf", "spec-type": kinds.split()})
     found = settings(build(), not is_head, preset, [2])
