@@ -2,24 +2,30 @@
 
 from .chat import Chat, summary
 from .engine import Engine, split_keywords
-from .reply import Piece, Reply
+from .events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from .reply import Reply, keeps_leading_space, take_stops
 from .room import TooLong
 from .template import Message, Prompt, Template
-from .tools import Call, Tool, ToolStyle, plain_schema
+from .tools import Tool, ToolStyle
 
 __all__ = [
-    "Call",
+    "Arguments",
+    "CallEnd",
+    "CallStart",
     "Chat",
     "Engine",
+    "Event",
     "Message",
-    "Piece",
     "Prompt",
+    "Reasoning",
     "Reply",
     "Template",
+    "Text",
     "TooLong",
     "Tool",
     "ToolStyle",
-    "plain_schema",
+    "keeps_leading_space",
     "split_keywords",
     "summary",
+    "take_stops",
 ]

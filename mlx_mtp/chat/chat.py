@@ -6,7 +6,8 @@ from contextlib import closing
 from ..api import Response
 from ..presets import Preset
 from .engine import Engine
-from .reply import Piece, Reply
+from .events import Reasoning, Text
+from .reply import Reply, keeps_leading_space, take_stops
 from .template import Message
 
 
@@ -26,23 +27,26 @@ class Chat:
     def summary(self) -> str:
         return summary(self._last) if self._last else ""
 
-    def say(self, text: str) -> Generator[Piece, None, None]:
+    def say(self, text: str) -> Generator[Reasoning | Text, None, None]:
         """A reply that is cut short stays in the conversation. A refused message does not."""
         engine, asked = self._engine, {"role": "user", "content": text}
         messages = [*self._opening, *self._turns, asked]
         prompt = engine.template.chat(messages, [], self._preset.template_kwargs)
         keywords = engine.admit(prompt, self._preset, {})
-        reply, answer = (
-            Reply(engine.tokenizer, prompt.thinking),
-            {"role": "assistant", "content": ""},
-        )
+        keywords["keep_leading_space"] = keeps_leading_space(engine.tokenizer)
+        reply = Reply(engine.tokenizer, prompt.thinking, stops=take_stops(keywords))
+        answer = {"role": "assistant", "content": ""}
         self._turns += [asked, answer]
         with closing(engine.generate(prompt, keywords)) as responses:
             for response in responses:
                 self._last = response
-                for piece in reply.add(response.text, last=bool(response.finish_reason)):
-                    answer[piece.kind] = answer.get(piece.kind, "") + piece.text
-                    yield piece
+                for event in reply.add(response.text, response.finish_reason):
+                    assert isinstance(event, Reasoning | Text)  # no tool was offered
+                    field = "content" if isinstance(event, Text) else "reasoning_content"
+                    answer[field] = answer.get(field, "") + event.text
+                    yield event
+                if reply.ended:
+                    break
 
 
 def summary(last: Response) -> str:

@@ -43,7 +43,10 @@ class Template:
         self._takes_system = self._shows("probed", turns[2:], [])
         self._takes_late_system = self._shows("probed", turns, [])
         own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
-        self.tool_style = ToolStyle(*own) if self.takes_tools else ToolStyle()
+        call = {"id": "probed123", "function": {"name": "probed", "arguments": {"a": True}}}
+        called = [_said("user"), _said("assistant") | {"tool_calls": [call]}]
+        python_words = self.takes_tools and self._shows("\nTrue\n", called, [])
+        self.tool_style = ToolStyle(*own, python_words) if self.takes_tools else ToolStyle()
 
     def chat(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
         """A last message from the assistant is the start of the reply."""

@@ -100,14 +100,16 @@ def _piped() -> Iterator[str]:
 
 
 def _answer(conversation: "Chat", text: str, verbose: bool) -> None:
+    from ..chat import Reasoning
+
     kind = None
     try:
-        with closing(conversation.say(text)) as pieces:
-            for piece in pieces:
-                if kind not in (None, piece.kind):
+        with closing(conversation.say(text)) as events:
+            for event in events:
+                if kind not in (None, type(event)):
                     click.echo("\n", err=True)
-                kind, aside = piece.kind, piece.kind != "content"
-                click.secho(_CONTROLS.sub("", piece.text), nl=False, err=aside, dim=aside or None)
+                kind, aside = type(event), isinstance(event, Reasoning)
+                click.secho(_CONTROLS.sub("", event.text), nl=False, err=aside, dim=aside or None)
     except (MTPError, KeyboardInterrupt) as error:
         if not _at_terminal():  # later lines were written for a conversation that had this turn
             raise

@@ -1,5 +1,6 @@
 """The fields of a chat request, and its messages as templates take them."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
@@ -25,14 +26,15 @@ def _text(content: Any) -> Any:
 
 
 def _arguments(given: Any) -> Any:
-    try:
-        return (parse_json(given.strip() or "{}") or {}) if isinstance(given, str) else given
-    except ValueError as error:
-        raise ValueError(f"they are not JSON ({error}); send an object, as text") from None
+    """A call that the model got wrong comes back with every later turn, so it must pass."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = parse_json(given.strip().encode() or b"null")
+    return given if isinstance(given, dict) else {} if given is None else {"arguments": given}
 
 
 class Invocation(Fields):
-    name: str
+    name: str = ""
     arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = Field({})
 
 

@@ -66,7 +66,7 @@ def _usual_order(samplers: str | list[str]) -> str | list[str]:
 
 
 def _parsed(given: Any) -> Any:
-    return parse_json(given) if isinstance(given, str) else given
+    return parse_json(given.encode()) if isinstance(given, str) else given
 
 
 def _as_stops(given: Any) -> Any:

@@ -3,15 +3,38 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from ..chat import Tool, ToolStyle, plain_schema
+from ..chat import Tool, ToolStyle
+from ..chat.schema import Schema, alternatives, member, properties, required
+from ..chat.tool_parsers import QUOTE
 from ..errors import MTPError
+from .json_schema import check_depth, for_llguidance
 
-# White space is bounded, or a weak model could fill its reply with it.
+MAX_ARGUMENTS = 256  # of one tool
+_GEMMA_DEPTH = 6  # deeper values are written as JSON, which its parser reads too
+
+# White space between calls is bounded, or a weak model could fill its reply with it.
 _SPACE = r"/[ \n\t]{1,8}/?"
-_JSON = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": True}
+# JSON has one layout, so no token is spent on white space, and keys need no choice.
+_JSON = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
 _ANY = "/(?s:.*)/"
+_WORDS = {"null": [None], "boolean": [True, False]}
+# The keywords that only llguidance's JSON can enforce, or not even that.
+_JSON_ONLY = {
+    "string": {"pattern", "format", "not", "if"},
+    "array": {"prefixItems", "uniqueItems", "contains", "enum", "not", "if"},
+    "object": {"patternProperties", "propertyNames", "minProperties", "maxProperties", "enum"}
+    | {"dependentRequired", "dependentSchemas", "not", "if"},
+}
+
+Member = Callable[[str, Any], str]  # from a key's grammar and a value's schema
 
 
 class Grammar:
@@ -19,15 +42,19 @@ class Grammar:
 
     def __init__(self, special: Callable[[str], int | None], style: ToolStyle) -> None:
         self._special, self._style = special, style
-        self._rules: list[str] = []
-        self._root: dict[str, Any] = {}  # the schema that references point into
+        self._rules: dict[tuple[str, str], str] = {}  # names, by kind and body
+        self._root: Schema = {}  # the schema that references point into
         self._lenient = False
+        self._gemma_values: dict[tuple[str, int], str] = {}
 
     def lark(
-        self, schema: dict[str, Any] | None, tools: Sequence[Tool], forced: bool, parallel: bool
+        self, schema: Schema | None, tools: Sequence[Tool], forced: bool, parallel: bool
     ) -> str:
         """Calls of the `tools`, or unless those are `forced`, an answer: JSON, or else any text."""
-        answers = [] if forced or schema is None else [f"{_SPACE} {self._json(schema)}"]
+        answers = []
+        if schema is not None and not forced:
+            self._enter(schema, lenient=False)
+            answers.append(rf"/\n{{1,2}}/? {self._json(schema)}")
         if tools:
             start, end = self._style.start, self._style.end
             calls = [self._call(tool["function"], forced) for tool in tools]
@@ -36,110 +63,187 @@ class Grammar:
             if forced or schema is not None:
                 answers.append(f"{_SPACE} {self._text(start)} {body} {more}")
             else:
-                answers += [self._without(start), f"{self._until(start)} {body} {more}"]
-        return "\n".join([f"start: {' | '.join(answers)}", *self._rules])
+                text = self._without(_escaped(start))
+                answers += [text, f"{self._closed(text, start)} {body} {more}"]
+        rules = (f"{name}: {body}" for (_, body), name in self._rules.items())
+        return "\n".join([f"start: {' | '.join(answers)}", *rules])
+
+    def _enter(self, root: Schema, lenient: bool) -> None:
+        check_depth(root)
+        self._root, self._lenient, self._gemma_values = root, lenient, {}
 
     def _call(self, function: dict[str, Any], forced: bool) -> str:
         # Agents offer many strict tools, and one odd keyword must not cost them every request.
-        self._root, self._lenient = function["parameters"], not (forced and function.get("strict"))
+        self._enter(function["parameters"], lenient=not (forced and function.get("strict")))
         if (style := self._style.name) not in STYLES:
             raise MTPError(f'calls in the {style} style cannot be enforced; use tool_choice "auto"')
         return self._rule(STYLES[style](self, function["name"]))
 
     def _as_json(self, name: str) -> str:
-        opening = self._text(f'{{"name": {json.dumps(name)}, "arguments": ')
-        return f'{_SPACE} {opening} {self._json({"type": "object"} | self._root)} "}}" {_SPACE}'
+        opening = self._text(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ')
+        arguments = self._json(self._root, ["object"])
+        return f'{_SPACE} {opening} {arguments} "}}" {_SPACE}'
 
     def _as_qwen(self, name: str) -> str:
         def parameter(key: str, schema: Any) -> str:
-            opening = self._text(f"<parameter={key}>\n")
-            return opening + self._bare(schema, "</parameter>", "\n") + ' "\\n"'
+            opening = self._rule(f'"<parameter=" {key} ">\\n"', "TEXT")
+            value = self._bare(schema, "</parameter>", "\n")
+            return f'{opening} {value} "\\n"'
 
         opening, closing = self._text(f"\n<function={name}>\n"), self._text("</function>\n")
-        return f"{opening} {self._members(self._root, parameter)} {closing}"
+        return f"{opening} {self._arguments(parameter)} {closing}"
 
     def _as_glm(self, name: str) -> str:
         def argument(key: str, schema: Any) -> str:
-            named = " ".join(map(self._text, ("<arg_key>", key, "</arg_key>")))
+            named = f"{self._text('<arg_key>')} {key} {self._text('</arg_key>')}"
             value = f"{self._text('<arg_value>')} {self._bare(schema, '</arg_value>')}"
             return f'{named} "\\n"? {value} "\\n"?'
 
-        return f'{self._text(name)} "\\n"? {self._members(self._root, argument)}'
+        return f'{_literal(name)} "\\n"? {self._arguments(argument)}'
 
     def _as_gemma(self, name: str) -> str:
-        def mapping(schema: dict[str, Any], depth: int) -> str:
-            def member(key: str, inner: Any) -> str:
-                return f"{self._text(key + ':')} {value(inner, depth + 1)}"
+        members = self._arguments(partial(self._gemma_member, 1), comma='","')
+        return f'{_literal("call:" + name)} "{{" {members} "}}"'
 
-            # Its template sorts the keys, so that is the order that the model has learnt.
-            ordered = schema | {"properties": dict(sorted(schema.get("properties", {}).items()))}
-            return '"{" ' + self._members(ordered, member, '","') + ' "}"'
+    def _gemma_member(self, depth: int, key: str, schema: Any) -> str:
+        opening = self._rule(f'{key} ":"', "TEXT")
+        return f"{opening} {self._gemma_value(schema, depth)}"
 
-        def value(schema: Any, depth: int) -> str:
-            plain, quote = plain_schema(schema, self._root), '<|"|>'
-            if plain.get("type") == "string":
-                return f"{self._text(quote)} {self._bare(plain, quote)}"
-            if depth < 4 and isinstance(plain.get("properties"), dict):
-                return mapping(plain, depth)
-            if depth < 4 and "items" in plain and not plain.keys() & {"minItems", "maxItems"}:
-                item = self._rule(value(plain["items"], depth + 1))
-                return f'"[" ({item} ("," {item})*)? "]"'
-            return self._json(schema)  # which its parser reads too
+    def _gemma_value(self, schema: Any, depth: int) -> str:
+        if (known := (json.dumps(schema), depth)) in self._gemma_values:
+            return self._gemma_values[known]
+        ways, as_json = [], set()
+        for option in alternatives(schema, self._root):
+            kind = option["type"]
+            if kind not in _JSON_ONLY or option.keys() & _JSON_ONLY[kind] or depth > _GEMMA_DEPTH:
+                as_json.add(kind)
+            elif kind == "string":
+                ways.append(f"{self._text(QUOTE)} {self._string([option], [], QUOTE)}")
+            elif kind == "object":
+                members = self._members(option, partial(self._gemma_member, depth + 1), '","')
+                ways.append(f'"{{" {members} "}}"')
+            else:
+                item = self._gemma_value(option.get("items", True), depth + 1)
+                ways.append(f'"[" {_sequence(item, *_bounds(option, "Items"))} "]"')
+        ways += [self._json(schema, sorted(as_json))] if as_json or not ways else []
+        return self._gemma_values.setdefault(known, self._rule(" | ".join(ways)))
 
-        return f"{self._text('call:' + name)} {mapping(self._root, 0)}"
+    def _arguments(self, write: Member, comma: str = "") -> str:
+        options = [o for o in alternatives(self._root, self._root) if o["type"] == "object"]
+        if not options:
+            raise MTPError("a tool's parameters admit no object; give them the type 'object'")
+        return self._rule(" | ".join(self._members(self._met(o), write, comma) for o in options))
 
-    def _members(
-        self, schema: dict[str, Any], write: Callable[[str, Any], str], comma: str = ""
-    ) -> str:
+    def _members(self, schema: Schema, write: Member, comma: str) -> str:
         """An object's members in their order, of which only the required must come."""
+        keys = [*dict.fromkeys([*properties(schema), *required(schema)])]
+        if len(keys) > MAX_ARGUMENTS:
+            raise MTPError(f"an object has over {MAX_ARGUMENTS} properties; split the tool")
         first = rest = '""'
-        for key, inner in reversed(schema.get("properties", {}).items()):
-            member, needed = self._rule(write(key, inner)), key in (schema.get("required") or ())
-            first = self._rule(f"{member} {rest}" + ("" if needed else f" | {first}"))
-            rest = self._rule(f"({comma} {member}){'' if needed else '?'} {rest}")
+        # Beside declared keys, others need the schema's word: a model would take them for a way
+        # to write its keys in another order.
+        if (others := schema.get("additionalProperties", not properties(schema))) is not False:
+            name = r'/[^\s<>{}\[\],:"]([^\n<>{}\[\],:"]{0,126}[^\s<>{}\[\],:"])?/'
+            name += f" & ~({' | '.join(map(_literal, keys))})" if keys else ""
+            other = self._rule(write(self._rule(name, "TEXT"), others))
+            rest = self._rule(f"({comma} {other})*")
+            first = self._rule(f"({other} {rest})?")
+        # Gemma's template sorts the keys, so that is the order that the model has learnt.
+        for key in reversed(sorted(keys, key=str.lower) if comma else keys):
+            if member(schema, key) is False:
+                continue
+            one, needed = (
+                self._rule(write(_literal(key), member(schema, key))),
+                key in required(schema),
+            )
+            first = self._rule(f"{one} {rest}" + ("" if needed else f" | {first}"))
+            rest = self._rule(f"({comma} {one}){'' if needed else '?'} {rest}")
         return first
 
     def _bare(self, schema: Any, closer: str, gap: str = "") -> str:
         """A value and its `closer`. A string has no quotes, and anything else is JSON."""
-        plain = plain_schema(schema, self._root)
-        words = [plain["const"]] if "const" in plain else plain.get("enum")
-        if isinstance(words, list) and (words := [w for w in words if isinstance(w, str)]):
-            value = f"({' | '.join(map(self._text, words))})"
-        elif plain.get("type") == "string":
-            if not self._lenient and (unmet := plain.keys() & {"pattern", "format"}):
-                raise MTPError(f"{min(unmet)} cannot be enforced on this model; leave out strict")
-            low, high = plain.get("minLength", 0), plain.get("maxLength", "")
-            bounded = isinstance(low, int) and (high == "" or isinstance(high, int))
-            return self._until(closer, gap, f"/(?s:.{{{low},{high}}})/" if bounded else _ANY)
-        else:
-            value = self._json(schema)
-        return f"{value} {self._text(gap)} {self._text(closer)}"
+        options = alternatives(schema, self._root)
+        strings = [self._met(option) for option in options if option["type"] == "string"]
+        ending = f"{self._text(gap)} {self._text(closer)}"
+        if not strings:
+            return f"{self._json(schema)} {ending}"
+        # The lexer cannot go back to a word once it has begun to read on as for a string.
+        words = [
+            json.dumps(w)
+            for o in options
+            if o["type"] in _WORDS
+            for w in o.get("enum", _WORDS[o["type"]])
+        ]
+        ways = [self._string(strings, words, closer, gap)]
+        others = sorted({option["type"] for option in options} - {"string", *_WORDS})
+        if others and all(option.keys() & {"enum", "minLength", "maxLength"} for option in strings):
+            ways.append(f"{self._json(schema, others)} {ending}")
+        return self._rule(" | ".join(ways))
 
-    def _until(self, closer: str, gap: str = "", text: str = _ANY) -> str:
-        text = self._without(closer, text)
+    def _string(self, options: list[Schema], words: list[str], closer: str, gap: str = "") -> str:
+        """Text without quotes, and its `closer`."""
+        texts = [*map(_literal, words)]
+        for option in options:
+            low, high = _bounds(option, "Length")
+            free = [f"/(?s:.{{{low},{'' if high is None else high}}})/"]
+            texts += map(_literal, option["enum"]) if "enum" in option else free
+        # It may mention its closer, but not where the parser or the lexer would take it for one.
+        banned = rf"{_escaped(closer)}\s*[<,}}\]]"
+        banned += f"|{_escaped(gap + closer)}" if self._special(closer) is None else ""
+        return self._closed(self._without(banned, f"({' | '.join(texts)})"), closer, gap)
+
+    def _closed(self, text: str, closer: str, gap: str = "") -> str:
         if self._special(closer) is not None:
             return f"{text} {self._text(gap)} {self._text(closer)}"
         # One terminal, since the lexer would not give back the closer's first characters.
-        return self._rule(f"{text} {self._text(gap + closer)}", "TEXT")
+        return self._rule(f"{text} {_literal(gap + closer)}", "TEXT")
 
-    def _without(self, marker: str, text: str = _ANY) -> str:
-        escaped = re.escape(marker).replace("/", r"\/")
-        return self._rule(f"{text} & ~/(?s:.*){escaped}(?s:.*)/", "TEXT")
+    def _without(self, banned: str, text: str = _ANY) -> str:
+        return self._rule(f"{text} & ~/(?s:.*)({banned})(?s:.*)/", "TEXT")
 
-    def _json(self, schema: Any) -> str:
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        own = schema if isinstance(schema, dict) else {}
+    def _met(self, option: Schema) -> Schema:
+        if not self._lenient and (unmet := option.keys() & _JSON_ONLY[option["type"]]):
+            raise MTPError(f"{min(unmet)} cannot be enforced on this model; leave out strict")
+        return option
+
+    def _json(self, schema: Any, types: list[str] | None = None) -> str:
+        """A part of the root schema, narrowed to the `types`."""
+        if schema is self._root and types in (None, [schema.get("type")]):
+            document = for_llguidance(schema, self._lenient)
+        else:
+            moved = partial(for_llguidance, lenient=self._lenient, root_at="#/$defs/root")
+            document = {"allOf": [moved(schema), {"type": types} if types else True]}
+            if '"$ref"' in json.dumps(schema):
+                document["$defs"] = {"root": moved(self._root)}
         options = {"x-guidance": _JSON | {"lenient": self._lenient}}
-        return self._rule(f"%json {json.dumps(shared | own | options)}")
+        return self._rule(f"%json {json.dumps(document | options)}")
 
     def _text(self, text: str) -> str:
         token = self._special(text) if text.startswith("<") else None
-        return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+        return _literal(text) if token is None else f"<[{token}]>"
 
     def _rule(self, body: str, kind: str = "rule") -> str:
-        name = f"{kind}{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
+        return self._rules.setdefault((kind, body), f"{kind}{len(self._rules)}")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _escaped(text: str) -> str:
+    return re.escape(text).replace("/", r"\/").replace("\\\n", r"\n")
+
+
+def _bounds(schema: Schema, what: str) -> tuple[int, int | None]:
+    low, high = schema.get(f"min{what}"), schema.get(f"max{what}")
+    return low if isinstance(low, int) else 0, high if isinstance(high, int) else None
+
+
+def _sequence(item: str, low: int, high: int | None) -> str:
+    if high == 0:
+        return ""
+    more = "" if high == 1 else f'("," {item}){{{max(0, low - 1)},{high - 1 if high else ""}}}'
+    return f"({item} {more}){'' if low else '?'}"
 
 
 # By the name of mlx-lm's parser.

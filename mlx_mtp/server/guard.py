@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .failures import Failure
 
 MAX_BODY = 16 * 2**20  # bytes: about four million tokens of text
+_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,11 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_json(text: bytes | str) -> Any:
-    """Raises ValueError, also for nesting beyond 200 levels and for half a surrogate pair."""
-    text = text.removeprefix(BOM_UTF8) if isinstance(text, bytes) else text
+def parse_json(text: bytes) -> Any:
+    """Raises ValueError, also for nesting beyond 200 levels."""
+    text = text.removeprefix(BOM_UTF8)
+    # A JavaScript client that cuts a text inside an emoji sends half of its surrogate pair, and
+    # would send it again with every later turn.
+    if re.search(rb"\\u[dD]", text):
+        text = _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
     return from_json(text, allow_inf_nan=False, cache_strings=False)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat import Engine, Prompt, Reply, Tool
+from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
 from ..presets import Preset
 from .chat_fields import ChatFields
 from .constraint import Constraint, Vocabulary
@@ -21,7 +21,6 @@ class Plan:
     keywords: dict[str, Any]
     top_logprobs: int | None
     reply: Reply | None = None  # None for a plain completion
-    one_call: bool = False
 
 
 class Planner:
@@ -73,10 +72,18 @@ class Planner:
         if bound := forced or strict or schema is not None:
             thinks = prompt.thinking or (False if kwargs.get("enable_thinking", True) else None)
             keywords |= self._constrained(fields, thinks, schema, tools, forced, parallel)
-        keywords["keep_leading_space"] = bool(fields.begun)
-        reply = Reply(engine.tokenizer, prompt.thinking, style, tools, not bound)
+        keywords["keep_leading_space"] = bool(fields.begun) or keeps_leading_space(engine.tokenizer)
+        reply = Reply(
+            engine.tokenizer,
+            prompt.thinking,
+            style,
+            tools,
+            stops=take_stops(keywords),
+            parallel_calls=parallel,
+            calls_in_reasoning=not bound,
+        )
         top = fields.top_logprobs if fields.logprobs else None
-        return Plan(fields, preset.name, prompt, keywords, top, reply, one_call=not parallel)
+        return Plan(fields, preset.name, prompt, keywords, top, reply)
 
     def _constrained(
         self, fields: Common, prompt_thinks: bool | None, *wanted: Any

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..api import Response
-from ..chat import Piece, summary
+from ..chat import Event, Text, summary
 from .planner import Plan, Planner
 
 log = logging.getLogger(__name__)
@@ -27,25 +27,24 @@ class Ending(NamedTuple):
 class Step(NamedTuple):
     """What one token adds."""
 
-    pieces: list[Piece]
+    events: list[Event]
     logprobs: dict[str, Any] | None
     ending: Ending | None
 
 
 def steps(planner: Planner, plan: Plan, check: Callable[[], None]) -> Iterator[Step]:
     """`check` raises once nobody waits for the reply."""
-    engine, reply, calls, thought = planner.engine, plan.reply, 0, 0
+    engine, reply, thought = planner.engine, plan.reply, 0
     with closing(engine.generate(plan.prompt, plan.keywords, check)) as responses:
         for response in responses:
             check()
             text, reason = response.text, response.finish_reason
-            thought += reply is not None and reply.part == "reasoning_content"
-            plain = [Piece("content", text)] if text else []
-            pieces = reply.add(text, last=bool(reason)) if reply else plain
-            called = [index for index, piece in enumerate(pieces) if piece.call]
-            if called and plan.one_call:
-                pieces, reason = pieces[: called[0] + 1], "stop"
-            calls += len(called)
+            thought += reply is not None and reply.thinking
+            events: list[Event] = reply.add(text, reason) if reply else [Text(text)] if text else []
+            if reply and reply.ended:
+                reason = (
+                    "length" if reply.incomplete else "stop" if reply.stop else reason or "stop"
+                )
             logprobs = None
             if (
                 plan.top_logprobs is not None
@@ -54,10 +53,10 @@ def steps(planner: Planner, plan: Plan, check: Callable[[], None]) -> Iterator[S
                 logprobs = _logprobs(planner, response, plan.top_logprobs)
             if reason:
                 break
-            yield Step(pieces, logprobs, None)
-    reason = "tool_calls" if calls and reason == "stop" else reason
+            yield Step(events, logprobs, None)
+    reason = "tool_calls" if reply and reply.calls and reason == "stop" else reason
     log.info("%s %s: %s; %s", time.strftime("%X"), plan.model, summary(response), reason)
-    yield Step(pieces, logprobs, Ending(reason, _usage(response, thought), _timings(response)))
+    yield Step(events, logprobs, Ending(reason, _usage(response, thought), _timings(response)))
 
 
 def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..chat import Call
+from ..chat import Arguments, CallStart, Event, Reasoning, Text
 from .planner import Plan
 from .steps import Step
 
@@ -42,7 +42,7 @@ class Wire:
             opening = {"delta": {"role": "assistant", "content": ""}}
             yield self._object(kind, [self._choice([]) | opening])
         self._begun = True
-        if step.pieces or step.logprobs:
+        if step.events or step.logprobs:
             yield self._object(kind, [self._choice([step._replace(ending=None)])])
         if ending := step.ending:
             last = self._object(kind, [self._choice([Step([], None, ending)])])
@@ -56,25 +56,33 @@ class Wire:
         return self._head | {"object": kind, "choices": choices}
 
     def _choice(self, steps: list[Step]) -> Json:
-        pieces = [piece for step in steps for piece in step.pieces]
+        events = [event for step in steps for event in step.events]
         entries = [step.logprobs for step in steps if step.logprobs]
         ending = steps[-1].ending if steps else None
         choice: Json = {"index": 0, "finish_reason": ending and ending.reason}
         if not self._chat:
-            text = "".join(piece.text for piece in pieces)
+            text = "".join(event.text for event in events if isinstance(event, Text))
             return choice | {"text": text, "logprobs": self._columns(entries) if entries else None}
         delta: Json = {}
-        for kind in ("reasoning_content", "content"):
-            if text := "".join(piece.text for piece in pieces if piece.kind == kind):
-                delta[kind] = text
-        if calls := [self._call(piece.call) for piece in pieces if piece.call]:
+        for field, kind in (("reasoning_content", Reasoning), ("content", Text)):
+            if text := "".join(event.text for event in events if isinstance(event, kind)):
+                delta[field] = text
+        if calls := self._call_deltas(events):
             delta["tool_calls"] = calls
         return choice | {"delta": delta, "logprobs": {"content": entries} if entries else None}
 
-    def _call(self, call: Call) -> Json:
-        self._calls += 1
-        names = {"index": self._calls - 1, "id": f"call_{secrets.token_hex(12)}"}
-        return names | {"type": "function", "function": call._asdict()}
+    def _call_deltas(self, events: list[Event]) -> list[Json]:
+        deltas: list[Json] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                self._calls += 1
+                names = {"index": self._calls - 1, "id": f"call_{secrets.token_hex(12)}"}
+                function = {"name": event.name, "arguments": ""}
+                deltas.append(names | {"type": "function", "function": function})
+            elif isinstance(event, Arguments):
+                deltas = deltas or [{"index": self._calls - 1, "function": {"arguments": ""}}]
+                deltas[-1]["function"]["arguments"] += event.text
+        return deltas
 
     def _columns(self, entries: list[Json]) -> Json:
         """Log-probabilities as the older route has them."""

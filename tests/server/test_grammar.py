@@ -1,4 +1,4 @@
-"""What a grammar lets a random model write, mlx-lm's parsers read and jsonschema accepts."""
+"""What a grammar lets a random model write, the parsers read and jsonschema accepts."""
 
 import json
 
@@ -6,11 +6,13 @@ import agent_models
 import jsonschema
 import pytest
 import tiny
-from agent_models import ARGUMENTS, END_THINK, JSON_CALL, READ, THINK, XML_CALL, tool, user
+from agent_models import ARGUMENTS, END_THINK, JSON_CALL, READ, THINK, XML_CALL, tool, user, written
 
 from mlx_mtp import load
 from mlx_mtp.chat import Engine
+from mlx_mtp.errors import MTPError
 from mlx_mtp.presets import Preset
+from mlx_mtp.server.grammar import Grammar
 from mlx_mtp.server.planner import Planner
 from mlx_mtp.server.steps import steps
 from mlx_mtp.server.wire import Wire
@@ -84,6 +86,68 @@ def test_the_grammar_allows_what_models_write_and_no_less_than_is_required(plann
         assert allows(planner, "a < b", **fields) == (fields is strict)
         assert allows(planner, f"Well: {call}", **fields) == (fields is strict)
         assert allows(planner, '{"a": 1}', **fields) == (fields is not forced)
+
+
+def forced(parameters, **more):
+    function = {"name": "f", "parameters": parameters, **more}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+def one(schema, **root):
+    return {"properties": {"a": schema}, "required": ["a"], "additionalProperties": False, **root}
+
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+SCHEMAS = [
+    {"type": "object"},
+    {"additionalProperties": INTEGER},
+    {"properties": {"a": INTEGER}, "additionalProperties": {"type": "array"}, "required": ["b"]},
+    {"$ref": "#/$defs/root", "$defs": {"root": one(INTEGER)}},
+    {"anyOf": [one(INTEGER), one({"type": "array", "items": STRING, "minItems": 1})]},
+    one({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}),
+    one({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}),
+    one({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+    one({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}),
+    one({"enum": ["word", 7, None]}),
+    one({"type": ["string", "null"], "minLength": 5}),
+    one({"allOf": [STRING, {"maxLength": 4}]}),
+    one({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
+    one({"type": "object"}),
+]
+VALUES = [0, 7, 0.25, -0.25, 1234567890123456789, None, "word", 'END = "</parameter>"', [], ["x"]]
+VALUES += [{"k": [True]}, [{"a": []}], [{"a": []}] * 2, [{"a": 1}]]
+
+
+@pytest.mark.parametrize("planner", agent_models.STYLES, indirect=True)
+def test_the_grammar_of_a_call_is_its_schema(planner):
+    style = planner.engine.template.tool_style.name
+    for schema in SCHEMAS:
+        (constraint,) = plan(planner, **forced(schema)).keywords["logits_processors"]
+        valid = jsonschema.Draft202012Validator(schema).is_valid
+        for arguments in [{}, *({key: value} for key in "ab" for value in VALUES)]:
+            ids = planner.engine.tokenizer.encode(written(style, "f", arguments) + "<|end|>")
+            allowed = constraint._matcher.validate_tokens(ids) == len(ids)
+            # Without quotes, any value can also be read as the string that spells it.
+            spelt = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+            as_text = style in ("qwen3_coder", "glm47") and valid(spelt)
+            assert allowed == (valid(arguments) or as_text), (schema, arguments)
+
+
+@pytest.mark.parametrize("planner", ["qwen3_coder"], indirect=True)
+def test_a_schema_that_cannot_be_enforced_is_refused(planner):
+    def chain(length, last):
+        links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+        return one({"$ref": "#/$defs/d0"}, **{"$defs": links | {f"d{length}": last}})
+
+    assert allows(planner, '{"a": [[]]}', json_schema=chain(90, INTEGER))
+    for schema, cause in [
+        (chain(1000, INTEGER), "nests over"),
+        (chain(1000, {"$ref": "#/$defs/d0"}), "nests over"),
+        (one({"const": 1234567890123456789}), "over 2"),
+    ]:
+        for wanted in ((schema, [], False), (None, forced(schema, strict=True)["tools"], True)):
+            with pytest.raises(MTPError, match=cause):
+                Grammar(lambda _: None, planner.engine.template.tool_style).lark(*wanted, False)
 
 
 @pytest.mark.parametrize("planner", ["json_tools"], indirect=True)

@@ -243,8 +243,31 @@ def test_tool_choice_forces_and_forbids(server):
         assert ("<tool_call>" in reply.choices[0].message.content) == (tool_choice == "auto")
 
 
+def test_a_stop_string_ends_only_the_answer_which_keeps_its_indent(server):
+    order = say("Question: why?\n</think>\n\n    total += 1\nQuestion: more")
+    for ask in (server.chat, lambda *a, **k: streamed(server, *a, **k)):
+        (choice,) = ask(order, stop=["Question:"]).choices
+        assert said(choice.message) == ("Question: why?", "    total += 1\n", [])
+        assert choice.finish_reason == "stop"
+    assert server.chat(say("    x"), **PLAIN).choices[0].message.content == "    x"
+
+
+def test_a_call_that_the_model_breaks_off_is_no_success(server):
+    (choice,) = server.chat(say(XML_CALL[:47]), tools=[READ], **PLAIN).choices
+    assert choice.finish_reason == "length"
+    assert choice.message.tool_calls[0].function.arguments == '{"path": "12'
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "12', "[1]", '{"a": NaN}', '{"a": "\\ud83c"}'])
+def test_no_flaw_in_the_history_blocks_a_conversation(server, arguments):
+    calls = [{"id": "a", "function": {"name": "read", "arguments": arguments}}]
+    result = {"role": "tool", "content": "built \ud83c [cut] \\ud83c \U0001f98a" + say("ok")}
+    messages = [user("Hi"), {"role": "assistant", "tool_calls": calls}, result]
+    response = server.raw({"messages": messages, **PLAIN})
+    assert json.loads(response.text)["choices"][0]["message"]["content"] == "ok"
+
+
 IMAGE = [user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])]
-BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 HALF = {"role": "assistant", "content": '{"a":'}
 UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
 
@@ -258,7 +281,6 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
         ("grammar", {"grammar": 'root ::= "a"'}),
         ("messages", {"messages": []}),
         ("role", {"messages": [{"role": "narrator", "content": "a"}]}),
-        ("arguments", {"messages": [user("a"), BAD_CALL]}),
         ("temperature", {"temperature": "hot"}),
         ("temperature", {"temperature": -3}),
         ("top_p", {"top_p": 95}),

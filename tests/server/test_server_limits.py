@@ -115,7 +115,7 @@ def test_bodies_beyond_the_limits_are_refused(server):
     assert (
         refusal(server.raw(iter([b" " * MAX_BODY, b" "]))) == 413
     )  # chunked, so of no stated size
-    for body in (b"", b"{", b"[" * 100_000, b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a": "\xff"}'):
+    for body in (b"", b"{", b"[" * 100_000, b'{"a": NaN}', b'{"a": "\xff"}'):
         assert refusal(server.raw(body)) == 400
     assert server.raw(b"[]").status == 400
     assert refusal(server.raw(path="/v1/embeddings")) == 404

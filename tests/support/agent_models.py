@@ -53,7 +53,7 @@ def write(folder, style, write_model=tiny.write_qwen, **config):
     return folder
 
 
-def tool(name, required=(), **properties):
+def tool(name, /, required=(), **properties):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
@@ -75,3 +75,29 @@ XML_CALL = (
 )
 JSON_CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "12", "lines": 3}}\n</tool_call>'
 ARGUMENTS = {"path": "12", "lines": 3}
+
+
+def written(style, name, arguments):
+    """A call as the family's published templates write it."""
+    if style == "json_tools":
+        return f"<tool_call>\n{_json({'name': name, 'arguments': arguments})}\n</tool_call>"
+    if style == "gemma4":
+        return f"<|tool_call>call:{name}{_as_gemma(arguments)}<tool_call|>"
+    bare = {k: v if isinstance(v, str) else _json(v) for k, v in arguments.items()}
+    if style == "glm47":
+        tags = (f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in bare.items())
+        return f"<tool_call>{name}{''.join(tags)}</tool_call>"
+    tags = (f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in bare.items())
+    return f"<tool_call>\n<function={name}>\n{''.join(tags)}</function>\n</tool_call>"
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}:{_as_gemma(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_as_gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)

@@ -1,0 +1,150 @@
+"""What the parsers share, above all the rule for where an unescaped string ends.
+
+Qwen, GLM and Gemma 4 write a string as it is, so it may hold its own closing tag. A tag ends the
+string only if the next argument or the end of the call follows it. Even then it may be part of a
+quoted example. If the string has an opening tag that is still unclosed, or if prose follows the
+call, the rest of the reply decides: a later closing tag that nothing opened is the real one.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
+from typing import Any, ClassVar
+
+from ..events import Arguments, CallEnd, CallStart, Event
+from ..scanner import CUT, END, Match, Pattern, Scanner, Waiting, one_of, pattern
+from ..tools import Tool, ToolStyle
+
+MAX_KEY = 1024  # characters of an argument's name
+
+
+class IncompleteCall(Exception):
+    """A call has begun, and is cut short, malformed or open to two readings."""
+
+
+class ToolParser(ABC):
+    # Each pattern finds the opening tags, as its group `open`, and the closing tags of one level.
+    levels: ClassVar[tuple[Pattern, ...]] = ()
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        style: ToolStyle,
+        tools: Sequence[Tool],
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.scanner, self.style, self._emit = scanner, style, emit
+        self.schemas = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
+        # A made-up name is still a call, which the client can correct. Prose is no such name.
+        self.offered = one_of(*self.schemas)
+        self.any_name = rf"(?:{self.offered}|\w[\w.:/-]{{0,{MAX_KEY}}})"
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The markers at which a call may begin."""
+        return (self.style.start,)
+
+    @property
+    def header(self) -> str:
+        """A pattern for enough of a call to tell it from a mention of its marker."""
+        return one_of(self.style.start)
+
+    @abstractmethod
+    def read(self) -> Waiting[bool]:
+        """Reads the call at an opener. If there is none, it consumes nothing and returns False."""
+
+    def start(self, name: str) -> None:
+        self._emit(CallStart(name))
+
+    def write(self, text: str) -> None:
+        self._emit(Arguments(text))
+
+    def write_escaped(self, text: str) -> None:
+        self.write(to_json(text)[1:-1])
+
+    def write_key(self, key: str, seen: set[str]) -> None:
+        if key in seen:  # either a slip, or an earlier string held what looked like this argument
+            raise IncompleteCall
+        self.write(f"{', ' if seen else ''}{to_json(key)}: ")
+        seen.add(key)
+
+    def end(self, text: str = "}") -> None:
+        self.write(text)
+        self._emit(CallEnd())
+
+    def expect(self, wanted: Pattern) -> Waiting[Match]:
+        if found := (yield from self.scanner.accept(wanted)):
+            return found
+        raise IncompleteCall
+
+    def read_string(
+        self,
+        closers: tuple[str, ...],
+        follower: Pattern,
+        write: Callable[[str], object],
+        plausible: Callable[[str, Match], bool] = lambda closer, following: True,
+    ) -> Waiting[None]:
+        """Writes a string's text, and moves past its closer.
+
+        `follower` matches what may come next. Its group `last` is set if that ends the call.
+        """
+        scanner, start = self.scanner, self.scanner.position
+        while closer := (yield from scanner.until(closers, write)):
+            following = yield from scanner.peek(follower, scanner.position + len(closer))
+            if (
+                following
+                and plausible(closer, following)
+                and (yield from self._closes(start, following))
+            ):
+                scanner.take(len(closer))
+                return
+            write(scanner.take(len(closer)))
+        raise IncompleteCall
+
+    def _closes(self, start: int, following: Match) -> Waiting[bool]:
+        scanner, last = self.scanner, following["last"] is not None
+        nested = any(
+            _unclosed(level, scanner.text[start : scanner.position]) for level in self.levels
+        )
+        after = following.start("rest") if last else following.start()
+        if not nested:
+            no_prose = pattern(rf"\s*(?:{END}|{CUT}|{self.header})")
+            if not last or (yield from scanner.peek(no_prose, after)):
+                return True
+        yield from scanner.finish()
+        # Unless the call has ended, its own closing tag is still to come.
+        spare = [0] * (len(self.levels) - 1) + [not last]
+        for level, allowed in zip(self.levels, spare, strict=True):
+            tags = level.finditer(scanner.text, after)
+            if any(depth < -allowed for depth in accumulate(1 if t["open"] else -1 for t in tags)):
+                return False
+        return not (nested and scanner.text.endswith(CUT))
+
+
+def _unclosed(level: Pattern, text: str) -> bool:
+    depth = 0
+    for tag in level.finditer(text):
+        depth = depth + 1 if tag["open"] else max(0, depth - 1)
+    return depth > 0
+
+
+def declared_spelling(key: str, declared: Collection[str]) -> str:
+    """Models now and then pad a name with white space."""
+    return key.strip() if key not in declared and key.strip() in declared else key
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def from_json(text: str) -> Any:
+    """Raises ValueError for all but standard JSON."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
