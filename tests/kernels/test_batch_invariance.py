@@ -19,6 +19,8 @@ F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 FORMATS = [
     *((dtype, 0, 0) for dtype in (F32, F16, BF16)),
     *((dtype, bits, 64) for dtype in (F32, F16, BF16) for bits in (4, 8)),
+    (BF16, 5, 64),
+    (F16, 6, 64),
     (BF16, 4, 32),
     (BF16, 4, 128),
 ]

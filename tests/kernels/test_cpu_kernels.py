@@ -10,19 +10,55 @@ import pytest
 from emulator.calls import normal, weight
 
 from mlx_mtp import MTPError
+from mlx_mtp.kernels import Weight
 from mlx_mtp.kernels.cpu import BuildError, CpuKernels, build
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
 
 
-@pytest.mark.parametrize(("bits", "group"), [(4, 64), (4, 128), (8, 64), (8, 128)])
-def test_rounding_the_inputs_to_integers_adds_little_to_the_results_own_rounding(bits, group):
-    """Among the rows are one with an outlier, one of zeros, and one with a NaN."""
-    x, matrix = normal(0, (5, 1152), mx.float16), weight(1, 50, 1152, mx.float16, bits, group)
-    x[1, 7], x[2], x[4, 700] = 3000, 0, mx.nan
-    ours, exact = (CpuKernels().matmul(rows, matrix) for rows in (x, x.astype(mx.float32)))
-    assert (mx.abs(ours - exact).max(axis=1) <= 2**-10 * mx.abs(exact).max(axis=1))[:4].all()
-    assert mx.isnan(ours[4]).all()
+BITS = [3, 4, 5, 6, 8]
+TARGETS = [build.NATIVE, *(["-march=x86-64-v2"] if platform.machine() == "x86_64" else [])]
+
+
+def exact_product(x, matrix):
+    scales, biases = (part.astype(mx.float32) for part in (matrix.scales, matrix.biases))
+    weights = mx.dequantize(matrix.matrix, scales, biases, matrix.group_size, matrix.bits)
+    return x.astype(mx.float32) @ weights.T
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(mx.float32, 2e-6), (mx.float16, 4e-4), (mx.bfloat16, 8e-3)], ids=str
+)
+def test_quantised_products_stay_near_the_results_own_rounding(target, bits, dtype, tolerance):
+    """Among the tokens are one of zeros and one with a NaN."""
+    for group in 32, 64, 128:
+        x, matrix = normal(0, (5, 9 * group), dtype), weight(1, 50, 9 * group, dtype, bits, group)
+        x[2], x[4, 70] = 0, mx.nan
+        ours, exact = CpuKernels(target).matmul(x, matrix), exact_product(x, matrix)
+        assert mx.linalg.norm((ours - exact)[:4]) <= tolerance * mx.linalg.norm(exact[:4])
+        assert not ours[2].any() and mx.isnan(ours[4]).all()
+
+
+@pytest.mark.parametrize("group", [32, 64])
+def test_outliers_cost_their_neighbours_no_precision(group):
+    """The outliers meet weights of zero, so that the result is their neighbours' alone."""
+    x, dense = normal(0, (3, 256), mx.bfloat16), normal(1, (40, 256), mx.bfloat16)
+    x[:, 5::32], dense[:, 5::32] = mx.array([[200], [-200], [90]]), 0
+    packed, scales, biases = mx.quantize(dense, group, 4)
+    matrix = Weight(packed, None, scales, biases, 4, group)
+    ours, exact = CpuKernels().matmul(x, matrix), exact_product(x, matrix)
+    assert mx.linalg.norm(ours - exact) <= 0.012 * mx.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_the_largest_products_do_not_overflow(bits, dtype):
+    ones = mx.ones((16, 1), dtype)
+    matrix = Weight(mx.full((16, 2 * bits), 2**32 - 1, mx.uint32), None, ones, 0 * ones, bits, 64)
+    x = mx.array([[1] * 64, [-1] * 64], dtype)
+    assert mx.allclose(CpuKernels().matmul(x, matrix), exact_product(x, matrix), rtol=4e-3)
 
 
 def test_more_threads_than_cores_and_several_callers(monkeypatch):
@@ -40,9 +76,11 @@ def test_more_threads_than_cores_and_several_callers(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-def test_the_sources_compile_for_avx512():
-    command = ["c++", *build.COMMON_FLAGS, "-march=skylake-avx512", "-fsyntax-only"]
-    done = subprocess.run([*command, *build.KERNEL_SOURCES], capture_output=True, text=True)
+@pytest.mark.parametrize("chip", ["skylake-avx512", "icelake-server", "alderlake"])
+def test_the_sources_compile_for_avx512_and_vnni(chip):
+    sources = [build.HERE / "quantised.cpp"] if "avx512" not in chip else build.KERNEL_SOURCES
+    command = ["c++", *build.COMMON_FLAGS, f"-march={chip}", "-fsyntax-only"]
+    done = subprocess.run([*command, *sources], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -50,10 +50,11 @@ def _takes_norm(dtype: mx.Dtype, width: int, gain: mx.Dtype, gain_shape: tuple[i
 
 
 def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: tuple[Any, ...]) -> bool:
-    kind, bits, _ = packing = weights[0][:3]
+    kind, bits, group_size = packing = weights[0][:3]
     return (
         _promotes_to(dtype, kind)
-        and bits in (0, 4, 8)
+        and bits in (0, 3, 4, 5, 6, 8)
+        and group_size in (0, 32, 64, 128)
         and width % BLOCK == 0 < width
         and (not norm or _takes_norm(dtype, width, *norm))
         and all(w[:3] == packing and w[4:] == (width * (bits or 32) // 32,) for w in weights)

@@ -31,19 +31,6 @@ struct BFloat16 {
     return {Floats(both << 16), Floats(both & 0xffff0000u)};
   }
 };
-struct Affine8 {
-  static constexpr int bits = 8;
-  static constexpr bool split = false;
-  static INLINE Pair decode(const char* p) { return {to_floats(load_bytes(p)), to_floats(load_bytes(p + LANES))}; }
-};
-struct Affine4 {
-  static constexpr int bits = 4;
-  static constexpr bool split = true;
-  static INLINE Pair decode(const char* p) {
-    Ints both = load_bytes(p);
-    return {to_floats(both & 15), to_floats(both >> 4)};
-  }
-};
 
 template <class Function> void with_float_format(Type type, Function run) {
   if (type == Type::f32) run(Float32{});
@@ -64,39 +51,36 @@ template <class Format, bool undo = false> void arrange(float* x, int64_t count)
     }
 }
 
-// Consecutive matrix rows of `width` weights. Quantised ones have a scale and a bias per group.
+// Consecutive matrix rows of `width` weights.
 struct Matrix {
   const char* weights;
-  int64_t width, group = width;
-  const float *scales = nullptr, *biases = nullptr;
+  int64_t width;
+};
+
+// A tile reads N rows side by side, which the hardware prefetcher follows badly.
+struct Prefetcher {
+  const char* next;
+  int64_t pace;  // bytes fetched for each 64 that are multiplied
+
+  template <int BYTES> INLINE void advance() {
+    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(next + line / 64 * pace);
+    next += BYTES * uint64_t(pace) / 64;
+  }
 };
 
 template <class Format, int M, int N>
-INLINE void tile(const float* x, const Matrix& w, int64_t first, float* out, int64_t out_stride) {
-  constexpr bool quantised = Format::bits < 16;
+INLINE void tile(const float* x, const Matrix& w, int64_t first, Prefetcher& prefetcher, float* out, int64_t out_stride) {
   constexpr int block_bytes = BLOCK * Format::bits / 8;
   const int64_t width = w.width, row_bytes = width * Format::bits / 8;
-  const int64_t group = quantised ? w.group : width, groups = quantised ? uint32_t(width) / uint32_t(group) : 1;
   const char* block = w.weights + first * row_bytes;
-  // The tile reads N rows side by side, which the hardware prefetcher follows badly.
-  const char* ahead = block + std::max<int64_t>(N * row_bytes, 4096);
-
   Floats sums[M][N] = {};
-  for (int64_t g = 0; g < groups; g++) {
-    Floats scale[N], bias[N];
-    if constexpr (quantised) UNROLL for (int n = 0; n < N; n++) {
-      scale[n] = splat(w.scales[(first + n) * groups + g]);
-      bias[n] = splat(w.biases[(first + n) * groups + g]);
-    }
-    for (const float* end = x + group; x < end; x += BLOCK, block += block_bytes, ahead += N * block_bytes) {
-      UNROLL for (int line = 0; line < N * block_bytes; line += 64) __builtin_prefetch(ahead + line);
-      UNROLL for (int n = 0; n < N; n++) {
-        auto [a, b] = Format::decode(block + n * row_bytes);
-        if constexpr (quantised) a = a * scale[n] + bias[n], b = b * scale[n] + bias[n];
-        UNROLL for (int m = 0; m < M; m++) {
-          sums[m][n] += a * load(x + m * width);
-          sums[m][n] += b * load(x + m * width + LANES);
-        }
+  for (const float* end = x + width; x < end; x += BLOCK, block += block_bytes) {
+    prefetcher.advance<N * block_bytes>();
+    UNROLL for (int n = 0; n < N; n++) {
+      auto [a, b] = Format::decode(block + n * row_bytes);
+      UNROLL for (int m = 0; m < M; m++) {
+        sums[m][n] += a * load(x + m * width);
+        sums[m][n] += b * load(x + m * width + LANES);
       }
     }
   }
@@ -105,17 +89,22 @@ INLINE void tile(const float* x, const Matrix& w, int64_t first, float* out, int
 }
 
 template <class Format, int M>
-__attribute__((noinline)) void tiles(const float* x, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
+__attribute__((noinline)) void tiles(const float* x, Matrix w, int64_t count, Prefetcher prefetcher, float* out, int64_t out_stride) {
   constexpr int N = M <= 2 ? 4 : 2 * ROOM;  // 8 sums hide an FMA's latency and fit 16 registers
   int64_t n = 0;
-  for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, out, out_stride);
-  for (; n < count; n++) tile<Format, M, 1>(x, w, n, out, out_stride);
+  for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, prefetcher, out, out_stride);
+  for (; n < count; n++) tile<Format, M, 1>(x, w, n, prefetcher, out, out_stride);
 }
 
-// out[m][n] = x[m] . w[n], for `rows` arranged rows of x and `count` rows of w.
+// out[m][n] = x[m] . w[n], for `tokens` arranged rows of x and `count` rows of w.
 template <class Format>
-void dots(const float* x, int64_t rows, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
-  constexpr decltype(&tiles<Format, 1>) by_rows[] = {tiles<Format, 1>, tiles<Format, 2>, tiles<Format, 3>, tiles<Format, 4>};
-  for (int64_t m = 0; m < rows; m += TILE_ROWS)
-    by_rows[std::min<int64_t>(TILE_ROWS, rows - m) - 1](x + m * w.width, w, count, out + m * out_stride, out_stride);
+void dots(const float* x, int64_t tokens, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
+  constexpr decltype(&tiles<Format, 1>) by_tokens[] = {tiles<Format, 1>, tiles<Format, 2>, tiles<Format, 3>, tiles<Format, 4>};
+  const int64_t row_bytes = w.width * Format::bits / 8, passes = (tokens + TILE_ROWS - 1) / TILE_ROWS;
+  // One pass fetches just ahead of itself. Several share the fetching of the next `count` rows, or
+  // the first would wait for memory and the others would leave it idle.
+  const int64_t lead = passes == 1 ? std::max<int64_t>(4 * row_bytes, 4096) : count * row_bytes;
+  Prefetcher prefetcher = {w.weights + lead, (64 + passes - 1) / passes};
+  for (int64_t m = 0; m < tokens; m += TILE_ROWS, prefetcher.next += count * row_bytes * prefetcher.pace / 64)
+    by_tokens[std::min<int64_t>(TILE_ROWS, tokens - m) - 1](x + m * w.width, w, count, prefetcher, out + m * out_stride, out_stride);
 }

@@ -1,17 +1,14 @@
-// RMS norm, linear and SwiGLU. x is (rows, inputs), with inputs a multiple of 32.
+// RMS norm, linear and SwiGLU. x is (tokens, inputs), with inputs a multiple of 32.
 //
-// The rows are normed and widened once. A task is then a chunk of one matrix's outputs for all rows,
-// which stays in the first-level cache while the rows pass over it.
+// The tokens are normed and encoded once. A task is then a chunk of one matrix's outputs for all
+// tokens, so the weights are read from memory once.
+#include "dots.h"
+#include "matmul.h"
 #include "pool.h"
-#include "rounded.h"
 
 namespace {
 
-constexpr int CHUNK = 32;       // outputs per task
-constexpr int BATCH_ROWS = 64;  // rows per job in a prefill, so that they stay in cache
-
-// The four input slots of a weight.
-struct Weight { Tensor matrix, bias, scales, biases; };
+constexpr int BATCH_TOKENS = 64;  // per job in a prefill, so that they stay in cache
 
 void read_normed(const Tensor& x, int64_t row, const Tensor& gain, float eps, float* to) {
   read(x, row, 0, x.cols, to);
@@ -31,56 +28,55 @@ void add(const Tensor& t, int64_t row, int64_t col, int count, float* to) {
   for (int i = 0; i < count; i++) to[i] += addend[i];
 }
 
-// Some consecutive rows of x, and the function that multiplies them by a matrix.
-template <class Times> struct Batch {
-  int64_t first, rows, width;
-  Times times;
+template <class Format> Matmul float_matmul() {
+  return {[](const float* values, int64_t token, const Encoded& x) {
+            float* to = static_cast<float*>(x.data) + token * x.width;
+            std::copy_n(values, x.width, to);
+            arrange<Format>(to, x.width);
+          },
+          [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
+            dots<Format>(static_cast<float*>(x.data), x.tokens, {w.matrix.at(first), x.width}, count, out[0], CHUNK);
+          }};
+}
+
+Matmul matmul_for(const Tensor& x, const Weight& w) {
+  if (w.scales) return quantised_matmul(x.type, w.matrix.cols * 32 / x.cols, x.cols / w.scales.cols);
+  Matmul found;
+  with_float_format(w.matrix.type, [&]<class Format>(Format) { found = float_matmul<Format>(); });
+  return found;
+}
+
+// Some consecutive tokens of x, ready to be multiplied.
+struct Batch {
+  Matmul matmul;
+  Encoded x;
+  int64_t first;
 
   // Computes one chunk of outputs, and returns how many it holds.
   int project(const Weight& w, int64_t start, float (*out)[CHUNK]) const {
-    int count = std::min<int64_t>(CHUNK, w.matrix.rows - start);
-    Matrix matrix = {w.matrix.at(start), width};
-    if (w.scales) {
-      thread_local Scratch scratch;
-      int64_t groups = count * w.scales.cols;
-      float* both = scratch.take(2 * groups + LANES);
-      store(both + 2 * groups, Floats{});
-      read(w.scales, start, 0, groups, both);
-      read(w.biases, start, 0, groups, both + groups);
-      for (int64_t g = groups; g < 2 * groups; g += 32)  // the next chunk's
-        __builtin_prefetch(w.scales.at(start, g)), __builtin_prefetch(w.biases.at(start, g));
-      matrix = {matrix.weights, width, width / w.scales.cols, both, both + groups};
-    }
-    times(matrix, count, out[0]);
-    if (w.bias) for (int m = 0; m < rows; m++) add(w.bias, 0, start, count, out[m]);
+    const int count = std::min<int64_t>(CHUNK, w.matrix.rows - start);
+    matmul.multiply(x, w, start, count, out);
+    if (w.bias) for (int m = 0; m < x.tokens; m++) add(w.bias, 0, start, count, out[m]);
     return count;
   }
 };
 
-// Calls `run` with each batch of rows. The first two inputs are x and the norm's gain.
+// Calls `run` with each batch of tokens. The first two inputs are x and the norm's gain.
 template <class Function> void for_each_batch(const Call& call, const Weight& like, Function run) {
   const Tensor& x = call.in[0];
-  const int64_t width = x.cols;
-  auto in_format = [&]<class Format>(Format) {
-    thread_local Scratch scratch;
-    for (int64_t first = 0; first < x.rows; first += BATCH_ROWS) {
-      int64_t rows = std::min<int64_t>(BATCH_ROWS, x.rows - first);
-      float* wide = scratch.take(rows * width);
-      for (int64_t m = 0; m < rows; m++) read_normed(x, first + m, call.in[1], call.args[0], wide + m * width);
-      auto run_with = [&](auto times) { run(Batch<decltype(times)>{first, rows, width, times}); };
-      if constexpr (Format::bits < 16)
-        if (int64_t group = width / like.scales.cols; x.type != Type::f32 && group % RUN == 0) {
-          const RoundedRows<Format::bits> rounded(wide, rows, width, group);
-          run_with([&](const Matrix& w, int count, float* out) { rounded.times(w, count, out, CHUNK); });
-          continue;
-        }
-      arrange<Format>(wide, rows * width);
-      run_with([&](const Matrix& w, int count, float* out) { dots<Format>(wide, rows, w, count, out, CHUNK); });
-    }
-  };
-  if (!like.scales) with_float_format(like.matrix.type, in_format);
-  else if (like.matrix.cols * 8 == width) in_format(Affine4{});
-  else in_format(Affine8{});
+  thread_local Scratch encoded;
+  for (int64_t first = 0, left = (x.rows + BATCH_TOKENS - 1) / BATCH_TOKENS; left; left--) {
+    const int64_t tokens = (x.rows - first) / left;  // even shares, since each reads all the weights
+    const Batch batch = {matmul_for(x, like), {encoded.take(tokens * x.cols * ENCODED_BYTES / 4), tokens, x.cols}, first};
+    pool().run(tokens < 4 ? 1 : call.threads, tokens, [&](int64_t m) {
+      thread_local Scratch scratch;
+      float* values = scratch.take(x.cols);
+      read_normed(x, first + m, call.in[1], call.args[0], values);
+      batch.matmul.encode(values, m, batch.x);
+    });
+    run(batch);
+    first += tokens;
+  }
 }
 
 int64_t chunks(const Weight& w) { return (w.matrix.rows + CHUNK - 1) / CHUNK; }
@@ -104,13 +100,13 @@ KERNEL linear(const Call& call) {
   auto* weights = reinterpret_cast<const Weight*>(call.in + 3);
   int64_t tasks = 0;
   for (int i = 0; i < call.outputs; i++) tasks += chunks(weights[i]);
-  for_each_batch(call, weights[0], [&](const auto& batch) {
+  for_each_batch(call, weights[0], [&](const Batch& batch) {
     pool().run(call.threads, tasks, [&](int64_t task) {
       int which = 0;
       while (task >= chunks(weights[which])) task -= chunks(weights[which++]);
-      float out[BATCH_ROWS][CHUNK];
+      alignas(64) float out[BATCH_TOKENS][CHUNK];
       int count = batch.project(weights[which], task * CHUNK, out);
-      for (int m = 0; m < batch.rows; m++) {
+      for (int m = 0; m < batch.x.tokens; m++) {
         if (residual) add(residual, batch.first + m, task * CHUNK, count, out[m]);
         write(call.out[which], batch.first + m, task * CHUNK, count, out[m]);
       }
@@ -121,12 +117,12 @@ KERNEL linear(const Call& call) {
 // In: x, gain?, then the gate and up weights, in one format. Arguments: eps.
 KERNEL swiglu(const Call& call) {
   auto* weights = reinterpret_cast<const Weight*>(call.in + 2);
-  for_each_batch(call, weights[0], [&](const auto& batch) {
+  for_each_batch(call, weights[0], [&](const Batch& batch) {
     pool().run(call.threads, chunks(weights[0]), [&](int64_t task) {
-      float gate[BATCH_ROWS][CHUNK], up[BATCH_ROWS][CHUNK];
+      alignas(64) float gate[BATCH_TOKENS][CHUNK], up[BATCH_TOKENS][CHUNK];
       int count = batch.project(weights[0], task * CHUNK, gate);
       batch.project(weights[1], task * CHUNK, up);
-      for (int m = 0; m < batch.rows; m++) {
+      for (int m = 0; m < batch.x.tokens; m++) {
         for (int i = 0; i < count; i += LANES) {
           Floats g = load(gate[m] + i);
           store(up[m] + i, g / (1 + exp(-g)) * load(up[m] + i));

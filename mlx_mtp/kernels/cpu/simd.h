@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #if defined(__x86_64__)
@@ -13,10 +14,11 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define LAMBDA_INLINE __attribute__((always_inline))
+#define INLINE inline LAMBDA_INLINE
+#define UNROLL _Pragma("GCC unroll 32")
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -56,18 +58,9 @@ INLINE float load_half(const void* from) { return *static_cast<const Half*>(from
 INLINE void store_half(void* to, float x) { *static_cast<Half*>(to) = x; }
 #endif
 
-// One byte, or one float16, per lane. GCC finds no good code for these unless it is named.
-INLINE Ints load_bytes(const void* from) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
-#else
-  return (load<int32_t>(from) + Ints{}) >> Ints{0, 8, 16, 24} & 255;
-#endif
-}
+// One float16 per lane. GCC finds no good code for this unless it is named.
 INLINE Floats load_halves(const void* from) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
@@ -80,20 +73,35 @@ INLINE Floats load_halves(const void* from) {
 #endif
 }
 
-// Each lane is the sum of two neighbouring products of signed 16-bit numbers.
-INLINE Ints pair_products(Shorts a, Shorts b) {
-#if defined(__AVX512BW__)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__x86_64__) && !defined(__AVX2__)
-  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#elif defined(__aarch64__)
-  int16x8_t x = int16x8_t(a), y = int16x8_t(b);
-  return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+// Within each 128 bits: a[FIRST], b[FIRST], a[FIRST + 1], b[FIRST + 1].
+template <int FIRST> INLINE Words interleave(Words a, Words b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (i / 4 * 4 + FIRST + i % 4 / 2 + i % 2 * LANES)...);
 #else
-  return (Ints(a) >> 16) * (Ints(b) >> 16) + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
+    return __builtin_shuffle(a, b, Words{(i / 4 * 4 + FIRST + i % 4 / 2 + i % 2 * LANES)...});
 #endif
+  }(std::make_integer_sequence<int, LANES>());
+}
+
+// Four words from each of LANES rows, as four vectors whose lanes are the rows.
+INLINE void load_columns(const char* from, int64_t row_bytes, Words* columns) {
+  Words rows[4];  // each 128 bits of these are a 4 x 4 matrix to transpose
+  UNROLL for (int i = 0; i < 4; i++) {
+    auto quad = [&](int part) { return load<Quad>(from + (4 * part + i) * row_bytes); };
+#if defined(__AVX512BW__)
+    const __m512 half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+    rows[i] = Words(_mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3));
+#elif defined(__AVX2__)
+    rows[i] = Words(_mm256_set_m128(quad(1), quad(0)));
+#else
+    rows[i] = Words(quad(0));
+#endif
+  }
+  const Words a = interleave<0>(rows[0], rows[2]), b = interleave<0>(rows[1], rows[3]);
+  const Words c = interleave<2>(rows[0], rows[2]), d = interleave<2>(rows[1], rows[3]);
+  columns[0] = interleave<0>(a, b), columns[1] = interleave<2>(a, b);
+  columns[2] = interleave<0>(c, d), columns[3] = interleave<2>(c, d);
 }
 
 INLINE float sum(Floats x) {

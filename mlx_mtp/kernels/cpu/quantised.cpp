@@ -1,0 +1,261 @@
+// x times a matrix in MLX's affine quantisation, read where it lies.
+//
+// A lane is one output. A panel of LANES matrix rows is transposed in registers, a block of 32 or 64
+// inputs at a time, and then meets every token, whose numbers are broadcast. So a block is unpacked
+// once for all tokens, its scale is applied once for LANES outputs, and no sum crosses lanes. Each
+// token runs the same instructions, and so has the same bits among any others.
+#include "integer.h"
+#include "matmul.h"
+#include "rows.h"
+
+namespace {
+
+constexpr uint32_t low_bits(int count) { return (1u << count) - 1; }
+INLINE Words broadcast(const void* word) { return Words{} + load<uint32_t>(word); }
+INLINE uint32_t magnitude(float x) { return std::bit_cast<uint32_t>(x) & 0x7fffffff; }  // NaN is largest
+INLINE int32_t nearest(float x) { return int16_t(std::bit_cast<uint32_t>(x + 12582912.f)); }  // 1.5 * 2^23
+
+// A block of one token. It holds x[i] = step * (its number i), and `total` is the sum of the x[i].
+// `dot` multiplies those numbers by the vectors `weights(k)`, which have PER_LANE weights in each
+// lane, and which lie in `kept` once they have been asked for.
+
+// Float32 activations are not rounded.
+template <int SIZE> struct FloatBlock {
+  static constexpr int size = SIZE, PER_LANE = 1;
+  static constexpr float step = 1;
+  float values[SIZE], total;
+
+  void encode(const float* x) {
+    Floats totals = {};
+    for (int i = 0; i < SIZE; i += LANES) store(values + i, load(x + i)), totals += load(x + i);
+    total = sum(totals);
+  }
+
+  template <int bits> INLINE Floats dot(auto weights, const Words*) const {
+    Floats sums[4] = {};
+    UNROLL for (int k = 0; k < SIZE; k++) sums[k % 4] += Floats(weights(k)) * values[k];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+};
+
+// 16-bit integers, whose error is below that of a float16 result's own rounding.
+template <int SIZE> struct ShortBlock {
+  static constexpr int size = SIZE, PER_LANE = 2;
+  int16_t values[SIZE];
+  float step, total;
+
+  void encode(const float* x) {
+    uint32_t top = magnitude(1e-30f);
+    for (int i = 0; i < SIZE; i++) top = std::max(top, magnitude(x[i]));
+    const float unit = std::bit_cast<float>(top) / 32767, per_unit = 1 / unit;
+    int32_t whole = 0;
+    for (int i = 0; i < SIZE; i++) whole += values[i] = nearest(x[i] * per_unit);
+    step = unit, total = whole * unit;
+  }
+
+  template <int bits> INLINE Floats dot(auto weights, const Words*) const {
+    Ints sums[4] = {};
+    UNROLL for (int k = 0; k < SIZE / 2; k++) {
+      const Words w = weights(k);
+      sums[k % 4] = pinned(add_short_products(sums[k % 4], w, broadcast(values + 2 * k)));
+    }
+    if (bits == 4) sums[1] >>= 4, sums[2] >>= 8;  // `unpack` left those weights where they lay
+    return to_floats(sums[0] + sums[1] + sums[2] + sums[3]);
+  }
+};
+
+// 8-bit integers, for bfloat16 activations. A few outliers would set the step and leave the other
+// numbers almost no precision, so the largest sets of four get a second, high byte.
+template <int SIZE> struct ByteBlock {
+  static constexpr int size = SIZE, PER_LANE = 4, QUADS = SIZE / 4, OUTLIERS = SIZE / 32;
+  int8_t low[SIZE], high[OUTLIERS][4];
+  uint16_t offsets[2];  // of the outliers' weights, in bytes
+  float step, total;
+
+  void encode(const float* x) {
+    uint32_t tops[OUTLIERS + 1] = {};  // the largest magnitudes, each with its quad in the low bits
+    for (int quad = 0; quad < QUADS; quad++) {
+      uint32_t top = magnitude(1e-30f);
+      UNROLL for (int i = 0; i < 4; i++) top = std::max(top, magnitude(x[4 * quad + i]));
+      top = top / QUADS * QUADS + quad;
+      UNROLL for (uint32_t& rank : tops) {
+        const uint32_t less = std::min(rank, top);
+        rank = std::max(rank, top), top = less;
+      }
+    }
+    const float unit = std::max(std::bit_cast<float>(tops[0]) / (127 * 256), std::bit_cast<float>(tops[OUTLIERS]) / 127);
+    const float per_unit = 1 / unit;
+    int32_t values[SIZE], whole = 0;
+    for (int i = 0; i < SIZE; i++) whole += values[i] = nearest(x[i] * per_unit);
+    for (int i = 0; i < SIZE; i++) low[i] = values[i];
+    for (int n = 0; n < OUTLIERS; n++) {
+      const int quad = tops[n] % QUADS;
+      offsets[n] = quad * sizeof(Words);
+      for (int i = 0; i < 4; i++) high[n][i] = (values[4 * quad + i] + 128) >> 8;  // the low byte is signed
+    }
+    step = unit, total = whole * unit;
+  }
+
+  template <int bits> INLINE Floats dot(auto weights, const Words* kept) const {
+    const Ints lows = byte_products<bits, QUADS>(weights, [&](int k) { return broadcast(low + 4 * k); });
+    const Ints highs = byte_products<bits, OUTLIERS>(
+        [&](int n) { return load<Words>(reinterpret_cast<const char*>(kept) + offsets[n]); },
+        [&](int n) { return broadcast(high[n]); });
+    return to_floats(highs * 256 + lows);
+  }
+};
+
+// Where `bits` divides 32, one shift and one mask take every STRIDE-th weight of a word, and x is
+// encoded in that order. Other widths cross words, and are spread out in their own order.
+template <int bits, int PER_LANE> constexpr int STRIDE = 32 % bits ? 1 : 32 / bits / PER_LANE;
+
+// The `k`th vector of weights, from packed words.
+template <int bits, int PER_LANE> INLINE Words unpack(const Words* words, int k) {
+  constexpr int stride = STRIDE<bits, PER_LANE>;
+  constexpr uint32_t one = low_bits(bits), two = low_bits(2 * bits);
+  Words v;
+  if constexpr (32 % bits == 0 && PER_LANE == 2) {  // a mask or a shift, never both
+    const Shorts both = Shorts(words[k / stride]);
+    v = Words(k % stride == stride - 1 ? both >> (16 - bits) : both & uint16_t(one << k % stride * bits));
+  } else if constexpr (32 % bits == 0) {
+    v = words[k / stride] >> (k % stride * bits) & one * (PER_LANE == 4 ? 0x1010101 : 1);
+  } else {
+    const int word = k * PER_LANE * bits / 32, shift = k * PER_LANE * bits % 32;
+    v = words[word] >> shift;
+    if (shift + PER_LANE * bits > 32) v |= words[word + 1] << (32 - shift);
+    if (PER_LANE == 1) v &= one;
+    if (PER_LANE == 2) v = (v & one) | (v << (16 - bits) & one << 16);
+    if (PER_LANE == 4) {
+      v = (v & two) | (v << (16 - 2 * bits) & two << 16);
+      v = (v & one * 0x10001) | (v << (8 - bits) & one * 0x1000100);
+    }
+  }
+  return PER_LANE == 1 ? Words(to_floats(Ints(v))) : v;
+}
+
+// Blocks are stored by their place in the row, then by token, which is the order of their use.
+template <class Block, int stride> void encode(const float* values, int64_t token, const Encoded& x) {
+  static_assert(sizeof(Block) <= Block::size * ENCODED_BYTES);
+  constexpr int per_word = stride * Block::PER_LANE;
+  Block* block = static_cast<Block*>(x.data) + token;
+  for (const float* end = values + x.width; values < end; values += Block::size, block += x.tokens) {
+    float ordered[Block::size];
+    for (int word = 0; word < Block::size; word += per_word)
+      UNROLL for (int i = 0; i < per_word; i++) ordered[word + i % stride * Block::PER_LANE + i / stride] = values[word + i];
+    block->encode(ordered);
+  }
+}
+
+INLINE Floats widen_halves(Words lows) {
+  typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+  const Halves halves = __builtin_convertvector(lows, Halves);
+  return load_halves(&halves);
+}
+
+// A panel's scales or biases, as a vector for each group. It may fill up to 7 vectors more.
+template <Type type> INLINE void read_by_group(const char* from, int64_t groups, Floats* to) {
+  constexpr int bytes = type == Type::f32 ? 4 : 2;
+  const int64_t row_bytes = groups * bytes;
+  const char* ahead = from + LANES * row_bytes + 512;
+  for (const char* end = from + row_bytes; from < end; from += 16, ahead += 16 * LANES) {
+    UNROLL for (int line = 0; line < 16 * LANES; line += 64) __builtin_prefetch(ahead + line);
+    Words columns[4];
+    load_columns(from, row_bytes, columns);
+    UNROLL for (const Words column : columns) {
+      if (type == Type::f32) *to++ = Floats(column);
+      if (type == Type::bf16) *to++ = Floats(column << 16), *to++ = Floats(column & 0xffff0000u);
+      if (type == Type::f16) *to++ = widen_halves(column), *to++ = widen_halves(column >> 16);
+    }
+  }
+}
+
+struct Panel {
+  const char* weights;
+  const Floats *scales, *biases;
+  int group_shift;  // from a place in the row to its group
+};
+
+template <class Block, int bits> void multiply_panel(const Encoded& x, Panel panel, float* out) {
+  constexpr int WORDS = Block::size * bits / 32, VECTORS = Block::size / Block::PER_LANE;
+  const int64_t tokens = x.tokens, width = x.width, row_bytes = width * bits / 8;
+  const Block* block = static_cast<const Block*>(x.data);
+  const char* packed = panel.weights;
+  // The hardware prefetcher follows rows read side by side badly, so the next panel is fetched in order.
+  const char* ahead = packed + LANES * row_bytes + 1024;
+  for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
+
+  for (int64_t input = 0; input < width; input += Block::size, packed += 4 * WORDS, ahead += LANES * 4 * WORDS) {
+    UNROLL for (int line = 0; line < LANES * 4 * WORDS; line += 64) __builtin_prefetch(ahead + line);
+    Words words[WORDS + 3], weights[VECTORS];
+    UNROLL for (int i = 0; i < WORDS; i += 4) load_columns(packed + 4 * i, row_bytes, words + i);
+
+    const Floats scale = panel.scales[input >> panel.group_shift], bias = panel.biases[input >> panel.group_shift];
+    auto add_token = [&](float* sums, auto vectors) LAMBDA_INLINE {
+      Floats& total = *reinterpret_cast<Floats*>(sums);
+      const Floats biased = total + bias * block->total;
+      total = biased + block->template dot<bits>(vectors, weights) * (scale * block->step);
+      block++;
+    };
+    // The first token meets each vector as it is unpacked. Keeping them all is dear if none follows.
+    if (tokens == 1 && Block::PER_LANE == 2) {
+      add_token(out, [&](int k) LAMBDA_INLINE { return unpack<bits, Block::PER_LANE>(words, k); });
+      continue;
+    }
+    add_token(out, [&](int k) LAMBDA_INLINE { return weights[k] = unpack<bits, Block::PER_LANE>(words, k); });
+    for (float *sums = out + CHUNK, *end = out + tokens * CHUNK; sums < end; sums += CHUNK) {
+      if (LANES == 8) asm("" : "+m"(weights));  // or GCC copies those that 16 registers cannot hold
+      add_token(sums, [&](int k) { return weights[k]; });
+    }
+  }
+}
+
+// Calls `kernel` with each panel of a chunk. `uneven` says that its blocks are no multiple of 16 bytes.
+void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, const Encoded& x, const Weight& w,
+                    int64_t first, int count, float* out) {
+  const int64_t groups = w.scales.cols;
+  thread_local Scratch scratch;
+  Floats* scales = reinterpret_cast<Floats*>(scratch.take(LANES * (2 * (groups + 8) + w.matrix.cols + 4)));
+  Floats *biases = scales + groups + 8, *spare = biases + groups + 8;
+  // A panel is read whole and 16 bytes at a time. One that would be read past the end is copied.
+  auto rows_of = [&](const Tensor& t, bool uneven) -> const char* {
+    if (t.at(first + LANES) + (uneven ? 16 : 0) <= t.at(t.rows)) return t.at(first);
+    const int64_t rows = std::min<int64_t>(LANES, t.rows - first);
+    return static_cast<char*>(std::memcpy(spare, t.at(first), rows * t.cols * t.item_size()));
+  };
+  auto read = [&](const Tensor& t, Floats* to) {
+    if (t.type == Type::bf16) read_by_group<Type::bf16>(rows_of(t, true), groups, to);
+    else if (t.type == Type::f16) read_by_group<Type::f16>(rows_of(t, true), groups, to);
+    else read_by_group<Type::f32>(rows_of(t, true), groups, to);
+  };
+  const int group_shift = std::countr_zero(uint32_t(x.width) / uint32_t(groups));
+  for (int done = 0; done < count; done += LANES, first += LANES) {
+    read(w.scales, scales), read(w.biases, biases);
+    kernel(x, {rows_of(w.matrix, uneven), scales, biases, group_shift}, out + done);
+  }
+}
+
+template <class Block, int bits> Matmul matmul() {
+  return {encode<Block, STRIDE<bits, Block::PER_LANE>>,
+          [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
+            for_each_panel(multiply_panel<Block, bits>, Block::size * bits % 128, x, w, first, count, out[0]);
+          }};
+}
+
+template <int bits> Matmul matmul(Type activations, int group_size) {
+  if (activations == Type::f32) return matmul<FloatBlock<32>, bits>();
+  if constexpr (bits <= BYTE_PRODUCT_BITS)
+    if (activations == Type::bf16) return group_size == 32 ? matmul<ByteBlock<32>, bits>() : matmul<ByteBlock<64>, bits>();
+  return group_size == 32 ? matmul<ShortBlock<32>, bits>() : matmul<ShortBlock<64>, bits>();
+}
+
+}  // namespace
+
+Matmul quantised_matmul(Type activations, int bits, int group_size) {
+  switch (bits) {
+    case 3: return matmul<3>(activations, group_size);
+    case 4: return matmul<4>(activations, group_size);
+    case 5: return matmul<5>(activations, group_size);
+    case 6: return matmul<6>(activations, group_size);
+    default: return matmul<8>(activations, group_size);
+  }
+}
