@@ -11,9 +11,12 @@ _CURES = {
     "cuda": 'it needs Linux, an NVIDIA GPU with its driver, and the extra "cuda12" or "cuda13"',
 }
 # MLX reads these when it first needs them. The user's own values stand.
-_CUDA_ENVIRONMENT = {
-    # With TF32, float32 would round otherwise in a pass of several rows than in a pass of one.
+_ENVIRONMENT = {
+    # With TF32, as on NVIDIA's GPUs and Apple's from M5, float32 would round otherwise in a pass of
+    # several tokens than in a pass of one.
     "MLX_ENABLE_TF32": "0",
+}
+_CUDA_ENVIRONMENT = {
     # Each depth has its own graphs, and MLX raises an error once it has built twice as many in all
     # as it keeps.
     "MLX_CUDA_GRAPH_CACHE_SIZE": "2000",
@@ -42,6 +45,6 @@ def use_device(name: str = "auto") -> None:
         )
     if name not in ("auto", current()):
         mx.set_default_device(mx.Device(mx.cpu if name == "cpu" else mx.gpu))
-    if current() == "cuda":
-        for variable, value in _CUDA_ENVIRONMENT.items():
-            os.environ.setdefault(variable, value)
+    environment = _ENVIRONMENT | (_CUDA_ENVIRONMENT if current() == "cuda" else {})
+    for variable, value in environment.items():
+        os.environ.setdefault(variable, value)

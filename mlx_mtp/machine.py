@@ -42,7 +42,7 @@ def memory_bytes() -> int:
 
 @contextmanager
 def wired() -> Iterator[None]:
-    """On a Mac, keep the weights resident as a generation does, so that timings match its own."""
+    """On a Mac, keep the weights resident, as a generation does only for its own length."""
     previous = maybe_set_recommended_wired_limit()
     try:
         yield

@@ -7,11 +7,12 @@ import stand_in_hub
 import tiny
 
 import mlx_mtp
+from mlx_mtp.device import use_device
 
 # Checking and timing the kernels on first use has tests of its own.
 os.environ["MLX_MTP_CHECK"] = "0"
-# On some GPUs MLX would multiply float32 matrices at lower precision.
-os.environ["MLX_ENABLE_TF32"] = "0"
+# Tests that load no model get the settings that `load` gives MLX.
+use_device()
 # A shell starts background jobs deaf to Ctrl-C, which several tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

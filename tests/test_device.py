@@ -12,6 +12,8 @@ from command import mlx_mtp as command
 import mlx_mtp
 from mlx_mtp import MTPError, api, device
 from mlx_mtp.kernels import select_kernels
+from mlx_mtp.kernels.backend import Case
+from mlx_mtp.kernels.metal import MetalKernels
 
 ABSENT = "cuda" if mx.metal.is_available() else "metal"
 
@@ -46,12 +48,40 @@ def test_a_gpu_before_ampere_runs_stock(machine):
     assert select_kernels().name == "stock"
 
 
+@pytest.mark.parametrize("build", ["metal", "cuda"])
+def test_float32_stays_float32_on_any_gpu(machine, build):
+    machine(build)
+    del os.environ["MLX_ENABLE_TF32"]
+    device.use_device()
+    assert os.environ["MLX_ENABLE_TF32"] == "0"
+
+
 def test_cuda_gets_its_settings_unless_the_user_has_others(machine):
     machine("cuda")
-    del os.environ["MLX_ENABLE_TF32"]
     os.environ["MLX_CUDA_GRAPH_CACHE_SIZE"] = "7"
     device.use_device()
-    assert (os.environ["MLX_ENABLE_TF32"], os.environ["MLX_CUDA_GRAPH_CACHE_SIZE"]) == ("0", "7")
+    assert os.environ["MLX_ENABLE_CACHE_THRASHING_CHECK"] == "0"
+    assert os.environ["MLX_CUDA_GRAPH_CACHE_SIZE"] == "7"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "offered"),
+    [
+        ("applegpu_g13s", "Apple M1 Max", True),
+        ("applegpu_g16g", "Apple M4", True),
+        ("applegpu_g17g", "Apple M5", False),
+        ("air64_v27", "Apple Paravirtual device", False),
+    ],
+)
+def test_matrix_kernels_are_offered_from_m1_to_m4(monkeypatch, architecture, name, offered):
+    facts = {"architecture": architecture, "device_name": name}
+    monkeypatch.setattr(mx, "device_info", lambda: facts)
+    kernels, product = MetalKernels(), (mx.float16, 4, 64, 1024, 1024, True)
+    assert bool(kernels.withheld) != offered
+    assert bool(kernels.launches(Case("matmul", product, 8))) == offered
+    assert {launch[0] for launch in kernels.launches(Case("matmul", product, 4))} == {0, offered}
+    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, True), 4, 256)
+    assert bool(kernels.launches(heads)) == offered
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
         | {p: machine.version(p) for p in (*PACKAGES, *builds)},
         "backend": target.kernels.name,
         "kernels": _kernels(target),
+        "not_run": getattr(target.kernels, "withheld", ""),
     }
     if model is not None:
         report["forecast"] = _forecast(measure_curve(model), target)
@@ -63,6 +64,8 @@ def describe(report: dict[str, Any]) -> str:
         speed = f"; {gains}x stock's speed" if gains else ""
         left = f"; {kernel['unchecked']} cases left to check" if kernel["unchecked"] else ""
         lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}{left}")
+    if report["not_run"]:
+        lines.append(f"  not run: {report['not_run']}")
     if forecast := report.get("forecast"):
         lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]
         source = "measured" if forecast["has_head"] else "assumed, as the model has no head"

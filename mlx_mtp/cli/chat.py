@@ -36,9 +36,12 @@ def chat(
     """Chat in the terminal. Replies go to standard output, and all else to standard error."""
     require_mlx()
     from ..chat import Chat
+    from ..machine import wired
     from ..presets import choose_preset
 
     engine, (chosen,) = open_session(flags, [choose_preset(models_preset, preset)])
+    # Or each reply would end by unwiring the weights.
+    click.get_current_context().with_resource(wired())
     conversation = Chat(engine, chosen, system_prompt)
     commands = {"/reset": conversation.reset, "/undo": conversation.undo, "/help": _help}
     for text in _messages():

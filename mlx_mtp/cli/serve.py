@@ -68,6 +68,7 @@ def serve(
     require_mlx()
     require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance")
     from .. import server
+    from ..machine import wired
     from ..presets import Preset, choose_preset, read_presets
 
     if preset is not None:
@@ -80,4 +81,5 @@ def serve(
     access = server.Access(api_key and api_key.strip(), allow_origin, hosts)
     with server.listen(host, port) as listener:
         engine, presets = open_session(flags, presets)
-        server.serve(listener, engine, {each.name: each for each in presets}, access, max_queue)
+        with wired():  # or each request would end by unwiring the weights
+            server.serve(listener, engine, {each.name: each for each in presets}, access, max_queue)

@@ -38,6 +38,7 @@ class Backend(Kernels):
 
     # Changes with the kernels' sources, so that results on older ones lapse.
     version: str
+    withheld = ""  # which of its kernels are not even tried on this device, and why
 
     def __init__(self) -> None:
         self.plan: dict[Case, Launch | None] = {}

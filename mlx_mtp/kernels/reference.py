@@ -246,7 +246,8 @@ def _delta_rule(queries: mx.array, rows: DeltaRows, state: mx.array) -> tuple[mx
     on_metal = mx.default_device() == mx.gpu and mx.metal.is_available()
     if on_metal and queries.shape[-1] % 32 == 0:
         return gated_delta.gated_delta_kernel(queries, *rows, state)
-    return gated_delta.gated_delta_ops(queries, *rows, state)
+    out, state = mx.fast.gated_delta_update(queries, *rows, state)  # one launch on CUDA
+    return out, state
 
 
 def _attend_with_prefix(

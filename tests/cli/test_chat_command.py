@@ -6,6 +6,7 @@ import shutil
 import sys
 from itertools import count
 
+import mlx.core as mx
 import pytest
 from agent_models import user
 from command import mlx_mtp
@@ -92,3 +93,11 @@ def test_the_publishers_sampling_is_the_default(llama_folder, tmp_path, publishe
     assert result.out == mlx_mtp("generate", *flags, *same_as.split()).out
     assert ("generation_config.json" in result.err) == bool(same_as)
     assert (result.out == mlx_mtp("generate", *flags).out) == (not same_as)
+
+
+def test_the_weights_stay_wired_between_replies(llama_folder, monkeypatch):
+    limits, facts = [0], mx.device_info() | {"max_recommended_working_set_size": 2**40}
+    monkeypatch.setattr(mx, "device_info", lambda *_: facts)
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or limits[-2])
+    assert mlx_mtp("chat", "--model", llama_folder, "-m", 2, stdin=b"one\ntwo\n").status == 0
+    assert len(limits) > 3 and set(limits[1:-1]) == {2**40} and limits[-1] == 0

@@ -1,6 +1,7 @@
 """What the head remembers, and which tokens it scores."""
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 import tiny
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
@@ -104,3 +105,15 @@ def test_a_head_that_names_its_tokens(llama, llama_folder, tmp_path, options):
     ours, whole = run(loaded, 20, **options), run(llama, 20, **options)
     assert loaded[0].mtp.draft_output.weight.matrix.shape[0] == 94
     assert ours.mixed and (ours.tokens, ours.drafts) == (whole.tokens, whole.drafts)
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
+def test_an_output_layer_in_any_format_is_trimmed(llama_folder, tmp_path, mode):
+    folder = tmp_path / mode
+    mlx_lm.convert(str(llama_folder), str(folder), quantize=True, q_mode=mode)
+    tensors = tiny.head_tensors(llama_folder) | {"mtp.draft_vocab": mx.arange(126, 32, -1)}
+    mx.save_safetensors(str(folder / "mtp.safetensors"), tensors)
+    loaded = mlx_mtp.load(folder)
+    weight = loaded[0].mtp.draft_output.weight
+    assert (weight.mode, len(weight.matrix)) == (mode, 94)
+    assert run(loaded, 20).mixed

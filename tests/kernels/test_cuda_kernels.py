@@ -72,8 +72,9 @@ def test_a_row_has_the_same_bits_at_any_row_count_and_weights_are_read_once():
     ["causal", None, mx.random.bernoulli(0.7, (4, 30), key=mx.random.key(0))],
     ids=["causal", "none", "array"],
 )
-def test_stock_attention_gets_one_row_at_a_time(mask, monkeypatch):
-    call, rows = calls.attend(F32, 0, 0, 4, (4, 2, 64), 30, mask), []
+@pytest.mark.parametrize(("size", "lengths"), [(128, [1] * 4), (256, [4])])
+def test_attention_is_split_only_for_cudnn(mask, size, lengths, monkeypatch):
+    call, rows = calls.attend(F16, 0, 0, 4, (4, 2, size), 30, mask), []
     expected, attention = call.on(Kernels()), reference.scaled_dot_product_attention
 
     def counted(queries, *rest):
@@ -82,8 +83,8 @@ def test_stock_attention_gets_one_row_at_a_time(mask, monkeypatch):
 
     monkeypatch.setattr(reference, "scaled_dot_product_attention", counted)
     with gpu_backend("cuda") as kernels:
-        calls.assert_close(call.on(kernels), expected)
-    assert rows == [1] * 4
+        assert mx.allclose(call.on(kernels)[0], expected[0], atol=1e-2)
+    assert rows == lengths
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -10,6 +10,7 @@ from ..gpu import GpuKernels, grids, row_split
 from ..gpu.linear import Kernel
 from ..gpu.sources import CUDA
 
+_LARGEST_CUDNN_HEAD = 128
 _MOST_OUTPUTS = 65535 * 16  # CUDA's limit on blocks along y
 _MOST_WEIGHTS = 2**32 * 8  # runs of 16 bytes are counted in 32 bits
 
@@ -39,8 +40,10 @@ class CudaKernels(GpuKernels):
         scale: float,
         mask: mx.array | str | None,
     ) -> mx.array:
-        """A row at a time: for more, MLX has cuDNN plan anew at each length, so in each cycle."""
-        if isinstance(keys, mx.array) and 1 < queries.shape[2] <= min(16, keys.shape[2]):
+        """A token at a time where cuDNN would take more, as it plans anew for each context."""
+        _, _, tokens, size = queries.shape
+        planned = size <= _LARGEST_CUDNN_HEAD and queries.dtype != mx.float32
+        if planned and isinstance(keys, mx.array) and 1 < tokens <= min(16, keys.shape[2]):
             parts = row_split.split(queries, keys, values, mask, 1)
             return self.attend_in_parts(parts, cache, scale)
         return super().attend(queries, keys, values, cache, scale, mask)

@@ -1,5 +1,6 @@
 """The Metal backend: the shared GPU operations, attention, and the fusions."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -19,6 +20,20 @@ _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
 }
 
 
+def _why_no_matrices() -> str:
+    """Why the kernels that use `simdgroup_matrix` are not to run on this GPU, if they are not."""
+    facts = mx.device_info()
+    generation = re.match(r"applegpu_g(\d+)", str(facts.get("architecture")))
+    if "Paravirtual" in str(facts.get("device_name")):
+        cause = "a virtual GPU has none"
+    elif generation and int(generation[1]) >= 17:
+        # Another project saw stalls of minutes from such kernels, which no short check shows.
+        cause = "they may stall a GPU from M5 on"
+    else:
+        return ""
+    return f"attention and products of over 4 tokens use SIMD-group matrices, and {cause}"
+
+
 class MetalKernels(GpuKernels):
     name = "metal"
     sources = METAL
@@ -26,6 +41,7 @@ class MetalKernels(GpuKernels):
 
     def __init__(self) -> None:
         super().__init__()
+        self.withheld = _why_no_matrices()
         self._attend = self.kernel("attend"), self.kernel("attend_merge")
         self._delta_layer = self.kernel("gated_delta_layer")
 
@@ -33,7 +49,7 @@ class MetalKernels(GpuKernels):
         return cast(Kernel, mx.fast.metal_kernel(**spec))
 
     def launches(self, case: Case) -> Sequence[Launch]:
-        if case.tokens > 16:
+        if case.tokens > 16 or (case.op == "attend" and self.withheld):
             return ()
         return _LAUNCHES.get(case.op, super().launches)(case)
 
@@ -43,7 +59,8 @@ class MetalKernels(GpuKernels):
         return super().expected_saving(case)
 
     def linear_launches(self, case: Case) -> Sequence[Launch]:
-        return linear.launches(case)
+        forms = (linear.VECTOR,) if self.withheld else (linear.VECTOR, linear.MATRIX)
+        return [launch for launch in linear.launches(case) if launch[0] in forms]
 
     def settings(self, case: Case, launch: Launch) -> Settings:
         return linear.settings(case, launch)

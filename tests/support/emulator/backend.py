@@ -64,6 +64,23 @@ class LoggedKernels(GpuKernels):
 class LoggedMetal(LoggedKernels, MetalKernels):
     emulator = EmulatedKernel
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.lacks_matrices = "virtual" in self.withheld
+        self.withheld = ""
+
+    def build(self, **spec: Any) -> Kernel:
+        """A test that needs what this GPU lacks is reported as not run, from that launch on."""
+        kernel = super().build(**spec)
+
+        def guarded(**call: Any) -> list[mx.array]:
+            template = dict(call.get("template") or ())
+            if self.lacks_matrices and ("TILES" in template or template.get("ROWS", 0) > 4):
+                pytest.xfail(f"not run: {spec['name']} needs SIMD-group matrices")
+            return kernel(**call)
+
+        return guarded
+
 
 class LoggedCuda(LoggedKernels, CudaKernels):
     emulator = EmulatedCudaKernel
