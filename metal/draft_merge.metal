@@ -13,15 +13,5 @@ for (uint at = simd * 32 + lane; at < uint(scores_shape[0]); at += SIMDS * 32) {
   const Candidate next = {scores[at], columns[at]};
   best = better_of(best, next);
 }
-best = best_of_lanes(best);
-if (lane == 0) {
-  simd_scores[simd] = best.score;
-  simd_columns[simd] = best.column;
-}
-threadgroup_barrier(mem_flags::mem_threadgroup);
-
-if (simd == 0) {
-  const Candidate own = {simd_scores[lane % SIMDS], simd_columns[lane % SIMDS]};
-  const uint column = best_of_lanes(own).column;
-  if (lane == 0) token[0] = TRIMMED ? uint(ids[column]) : column;
-}
+const uint column = best_of_group<SIMDS>(best, simd_scores, simd_columns, simd, lane).column;
+if (simd == 0 && lane == 0) token[0] = TRIMMED ? uint(ids[column]) : column;

@@ -25,7 +25,7 @@ if (my.simd == 0) {
   if (temp > 0.0f) {
     score = score / temp + gumbel_noise(TRIMMED ? uint(ids[column]) : column, key[0], key[1]);
   }
-  const Candidate own = {metal::isnan(score) ? -INFINITY : score, column};
+  const Candidate own = {number_or_lowest(score), column};
   const Candidate best = best_of_lanes(own);
   if (my.lane == 0) {
     scores[group] = best.score;

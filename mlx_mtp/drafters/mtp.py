@@ -63,7 +63,7 @@ class HeadDrafter(MtpDrafter):
         if copier := _copier(target, head, [0, 0]):
             for offers in filter(None, (copier.offers(output, 1) for output in outputs)):
                 logits, ids = offers.scores(state, [])
-                target.kernels.sample(logits, SamplingParams(), [0], ids)
+                target.kernels.sample(logits, SamplingParams(1.0), [0], ids)
         return state, outputs
 
     def prefill(self, hidden: mx.array | None, following: list[int]) -> None:

@@ -19,7 +19,7 @@ from .operands import (
     Weight,
     next_position,
 )
-from .sampling import filtered, gumbel
+from .sampling import filtered, gumbel, log_probabilities
 
 Rope = Callable[..., mx.array]
 
@@ -212,8 +212,7 @@ class Kernels:
         `keys` has a 64-bit noise key per row. `ids` (uint32) names the columns of a trimmed
         vocabulary. Returns uint32 token ids, and the unfiltered log-probabilities in float32.
         """
-        scores = logits.astype(mx.float32)
-        logprobs = scores - mx.logsumexp(scores, axis=-1, keepdims=True)
+        scores, logprobs = logits, log_probabilities(logits)
         if rule.temp > 0:
             columns = mx.arange(logits.shape[-1], dtype=mx.uint32) if ids is None else ids
             scores = filtered(logprobs, rule) / rule.temp + gumbel(columns, keys)

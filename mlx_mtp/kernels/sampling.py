@@ -42,6 +42,12 @@ def gumbel(ids: mx.array, keys: Sequence[int]) -> mx.array:
     return _gumbel(ids, *mx.split(key_words(keys), 2, axis=1))
 
 
+def log_probabilities(logits: mx.array) -> mx.array:
+    """In float32."""
+    logits = logits.astype(mx.float32)
+    return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+
+
 def filtered(logprobs: mx.array, rule: SamplingParams) -> mx.array:
     """Set what top-p, min-p or top-k excludes to -inf. Ties with the last token kept stay in."""
     if not rule.filters:

@@ -17,6 +17,9 @@ from ..models import Target
 from ..sharding import group_of
 from .passes import CheckPasses, KvFormat
 
+# Greedy, plain and filtered sampling may each run on other kernels.
+_SAMPLING = SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, top_k=20)
+
 
 @dataclass
 class KernelCheck:
@@ -97,12 +100,12 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
             caches.begin(count, provisional=False)
             logits, hidden = target(tokens, caches)
             if count <= 16:
-                target.kernels.sample(logits, SamplingParams(), range(count), None)
+                target.kernels.sample(logits, SamplingParams(1.0), range(count), None)
             if target.attachment.head is not None and hidden is not None:
                 state, outputs = mtp_drafter(target).rehearse(target, caches, hidden)
                 for weight, ids in outputs:
-                    for temp in (0.0, 1.0):
-                        target.kernels.draft_sample(state, weight, SamplingParams(temp), 0, ids)
+                    for params in _SAMPLING:
+                        target.kernels.draft_sample(state, weight, params, 0, ids)
 
     return record(target.kernels, dummy_run)
 

@@ -100,4 +100,4 @@ def test_the_weights_stay_wired_between_replies(llama_folder, monkeypatch):
     monkeypatch.setattr(mx, "device_info", lambda *_: facts)
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or limits[-2])
     assert mlx_mtp("chat", "--model", llama_folder, "-m", 2, stdin=b"one\ntwo\n").status == 0
-    assert len(limits) > 3 and set(limits[1:-1]) == {2**40} and limits[-1] == 0
+    assert limits[-6:] == [2**40] * 5 + [0], "each reply sets the limit and restores it"

@@ -50,6 +50,7 @@ def tokens_of(loaded, prompt, **options):
     ("on_gpu", "options"),
     [
         *((name, options) for name in KERNELS for options in ({}, {"temp": 1.0, "seed": 3})),
+        ("metal", {"temp": 1.5, "top_k": 20, "top_p": 0.9, "seed": 3}),
         ("metal", {"kv_bits": 8, "quantized_kv_start": 0}),
     ],
     indirect=["on_gpu"],
@@ -93,12 +94,12 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
 
     kernels.decide = Profile(kernels).launch
     cases = [case for case in uses if case.tokens == (1 if case.op == "draft_sample" else 4)]
-    assert {case.op for case in cases} == KERNELS[kernels.name] | {"gated_delta"}
+    assert {case.op for case in cases} >= KERNELS[kernels.name] | {"gated_delta"}
     for case in (case for case in cases if case.context <= 4096):
         trial = Trial(kernels, case, uses[case].method, uses[case].calls)
         kernels.log.clear()
         outputs = trial.result(kernels.launches(case)[0])
-        assert kernels.log.kernels[0] == case.op
+        assert case.op in kernels.log.kernels
         assert trial.is_right(outputs), case
         assert not trial.is_right([(y + 1 if y.dtype == mx.uint32 else y * 1.1) for y in outputs])
         assert trial.seconds(None, 2) > 0

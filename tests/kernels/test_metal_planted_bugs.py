@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 from emulator import CompileError, KernelFault, calls, require_emulator, traffic
 
+from mlx_mtp.kernels import SamplingParams
 from mlx_mtp.kernels.gpu.sources import METAL
 
 F16, F32 = mx.float16, mx.float32
@@ -14,6 +15,7 @@ CALLS = {
     "attend": lambda: calls.attend(F32, 0, 0, 2, (2, 1, 64), 1031),
     "delta": lambda: calls.gated_delta(F32, 3, (2, 6, 24, 37), 2, False),
     "layer": lambda: calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False),
+    "sample": lambda: calls.sample(F32, 16, 600, SamplingParams(9.0, top_k=3), False),
     "draft": lambda: calls.draft_sample(F32, 4, 333, 64, 2.0, True),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
@@ -43,6 +45,10 @@ BUGS = {
     ),
     "window saved by every head": (
         "layer", "gated_delta_layer.metal", "head % group == 0", "true", "data race"
+    ),
+    "one too many": ("sample", "sample.metal", "< float(top_k", "<= float(top_k", "wrong"),
+    "sums overwritten early": (
+        "sample", "sampling.h", f"{BARRIER}\nreturn total", "return total", "race"
     ),
     "other noise": ("draft", "sampling.h", "id ^ low", "id + low", "wrong result"),
     "lanes disagree": (

@@ -14,6 +14,8 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 _PAIR = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
 _CACHE = "keys key_scales key_biases values value_scales value_biases"
 _ROWS = "keys past_keys values decay beta past_values past_decay past_beta"
+_SAMPLING = "logits ids keys temp trimmed"
+_FILTERS = "filters top_k top_p log_min_p min_tokens"
 _ARGUMENTS = {  # each kernel's inputs and outputs
     "matmul": ("x matrix scales biases", "y"),
     "swiglu": (f"x {_PAIR}", "y"),
@@ -26,6 +28,8 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     ),
     "draft_sample": ("x matrix scales biases ids key temp", "scores columns"),
     "draft_merge": ("scores columns ids", "token"),
+    "sample_chunks": (_SAMPLING, "tops masses winners"),
+    "sample": (f"{_SAMPLING} tops masses winners {_FILTERS}", "tokens"),
 }
 _STRIDED = {"gated_delta", "gated_delta_layer"}  # these read slices in place, by their strides
 

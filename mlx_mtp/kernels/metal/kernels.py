@@ -11,11 +11,13 @@ from ..gpu import GpuKernels
 from ..gpu.grids import Settings
 from ..gpu.linear import Kernel
 from ..gpu.sources import METAL
-from ..operands import DeltaInputs, DeltaWeights
-from . import attention, delta_layer, linear, stock_attention
+from ..operands import DeltaInputs, DeltaWeights, SamplingParams
+from ..sampling import log_probabilities
+from . import attention, delta_layer, linear, sample, stock_attention
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "attend": attention.launches,
+    "sample": sample.launches,
     "gated_delta_layer": delta_layer.launches,
 }
 
@@ -43,6 +45,7 @@ class MetalKernels(GpuKernels):
         super().__init__()
         self.withheld = _why_no_matrices()
         self._attend = self.kernel("attend"), self.kernel("attend_merge")
+        self._sample = self.kernel("sample_chunks"), self.kernel("sample")
         self._delta_layer = self.kernel("gated_delta_layer")
 
     def build(self, **spec: Any) -> Kernel:
@@ -64,6 +67,18 @@ class MetalKernels(GpuKernels):
 
     def settings(self, case: Case, launch: Launch) -> Settings:
         return linear.settings(case, launch)
+
+    def sample(
+        self,
+        logits: mx.array,
+        rule: SamplingParams,
+        keys: Sequence[int],
+        ids: mx.array | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        if (launch := self.choose(sample.case(logits, rule, ids))) is None:
+            return super().sample(logits, rule, keys, ids)
+        # The log-probabilities stay lazy, so a draft step never computes them.
+        return sample.run(self._sample, launch, logits, rule, keys, ids), log_probabilities(logits)
 
     def attend(
         self,

@@ -146,6 +146,13 @@ def draft_sample(
     )
 
 
+def sample(dtype: mx.Dtype, rows: int, size: int, params: SamplingParams, trimmed: bool) -> Call:
+    ids = mx.array(np.random.default_rng(2).permutation(248320)[:size], mx.uint32)
+    keys = [(row + 1) * 0x9E3779B97F4A7C15 % 2**64 for row in range(rows)]
+    logits = normal(0, (rows, size), dtype, 2.0)
+    return Call("sample", (logits, params, keys, ids if trimmed else None))
+
+
 def assert_close(got: list[mx.array], expected: list[mx.array], stock: bool = False) -> None:
     for ours, theirs in zip(got, expected, strict=True):
         assert ours.shape == theirs.shape
@@ -176,7 +183,7 @@ def check(call: Call, backend: str = "metal", **options: Any) -> None:
     ):
         for _ in each_launch(kernels, call):
             got = call.on(kernels)
-            assert kernels.log.kernels[0] == call.op
+            assert call.op in kernels.log.kernels
             assert not kernels.log.large_copies
             assert_close(got, expected)
             if not kernels.native:
