@@ -23,8 +23,8 @@ from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
 from .loading.load import give_head
-from .loading.target import load_tokenizer, load_trunk, model_folder
-from .models import FAMILIES, attach
+from .loading.target import load_target, load_tokenizer, model_folder
+from .models import attach
 
 log = logging.getLogger("mlx_mtp")
 
@@ -87,7 +87,7 @@ def convert(
     locate(name, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
     card = _inherited_card(folder)
     stored = _fitting_head(folder, head, trust_remote_code)
-    model, config = load_trunk(folder, trust_remote_code=trust_remote_code)
+    model, config = load_target(folder, trust_remote_code=trust_remote_code)
     tokenizer = load_tokenizer(folder, config, None, trust_remote_code)
     try:
         with redirect_stdout(sys.stderr):  # where progress belongs
@@ -150,21 +150,24 @@ def _licence_files(folder: Path) -> list[Path]:
 
 
 def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> StoredHead | None:
-    """Tried on a model whose weights are never read, and with its norms settled for good."""
-    model, config = load_trunk(folder, trust_remote_code=trust_remote_code)
+    """Tried on a model whose weights are never read, so norms that are in doubt stay so."""
+    model, config = load_target(folder, trust_remote_code=trust_remote_code)
     attach(model, select_kernels("stock"), None)
-    layout = give_head(model, folder, config, head)
-    if layout is None:
+    found = give_head(model, folder, config, head)
+    if found is None:
         log.warning("warning: the result will have no head: %s", model.mtp.why_no_head)
         return None
-    stored = read_layout(layout)
-    # Taken from the attached head, these are the gains that drafting would use.
-    loaded = dict(tree_flatten(model.mtp.head.parameters()))
-    gains = {name: loaded[name] for name in FAMILIES[type(model)].unshifted_below}
     # The result may be shared, so it names no path on this machine.
-    path = Path(layout.source)
-    source = (repo_of(path) or path.name) if path.exists() else layout.source
-    return replace(stored, source=source, tensors=stored.tensors | gains, shifted=True)
+    path = Path(found.layout.source)
+    source = (repo_of(path) or path.name) if path.exists() else found.layout.source
+    stored, norms = (
+        replace(read_layout(found.layout), source=source),
+        model.mtp.family.unshifted_below,
+    )
+    if norms and stored.shifted is None:
+        return stored
+    loaded = dict(tree_flatten(model.mtp.head.parameters()))
+    return replace(stored, tensors=stored.tensors | {n: loaded[n] for n in norms}, shifted=True)
 
 
 def _cast(model: nn.Module, dtype: mx.Dtype) -> None:

@@ -12,6 +12,7 @@ from .checkpoints import (
     check_model_folder,
     downloaded,
     local_path,
+    weight_files,
 )
 from .errors import MTPError
 from .files import readable_size
@@ -91,7 +92,7 @@ def _head(found: Found) -> Report:
 
 def _needed(checkpoint: Checkpoint, found: Found | None) -> int | None:
     """The weights and the head as stored. None if the Hub does not give the files' sizes."""
-    sizes = {file: checkpoint.size(file) or 0 for file in checkpoint.shards()}
+    sizes = {file: checkpoint.size(file) or 0 for file in weight_files(checkpoint)}
     if not all(sizes.values()):
         return None
     if found is None:

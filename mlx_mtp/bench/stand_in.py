@@ -30,8 +30,8 @@ CONFIG = {
 
 def stand_in_model() -> nn.Module:
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(CONFIG))
-    family, args = FAMILIES[type(model)], model.language_model.args
-    head = new_head(family, args)
+    family = FAMILIES[type(model)]
+    head = new_head(family, model.language_model)
     for module in (model, head):
         nn.quantize(module, group_size=64, bits=4)  # lazily: only the shapes are used
         module.update(tree_map(random_like, module.parameters()))

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm
 
 from ..api import stream_generate
-from ..checkpoints import locate, model_files
 from ..loading.load import load
+from ..loading.target import load_target, model_folder
 from .prompts import encode
 from .same_text import differences, verdict
 
@@ -37,9 +36,9 @@ def verify(
     del model  # a large model does not fit in memory twice
     gc.collect()
     mx.clear_cache()
-    trust = {"trust_remote_code": loading["trust_remote_code"]}
-    folder = str(locate(name, model_files()))
-    stock, _ = mlx_lm.load(folder, trust, adapter_path=loading["adapter_path"], **trust)
+    # mlx-lm's own modules, but built as the config describes them, which its loader may not do.
+    trust = loading["trust_remote_code"]
+    stock, _ = load_target(model_folder(name, None, trust), None, loading["adapter_path"], trust)
     sound = True
     for number, (prompt, ids, run) in enumerate(runs, 1):
         log.info("Prompt %d of %d on mlx-lm...", number, len(texts))

@@ -10,7 +10,7 @@ import mlx.core as mx
 from ..errors import MTPError, first_line
 from .config import Config
 from .header import Header, parse_header
-from .names import INDEX, head_names, is_shard, side_files, weight_map
+from .names import INDEX, head_names, is_shard, side_files, weight_files, weight_map
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def check_model_folder(path: Path) -> None:
         raise MTPError(f"{path} has no config.json with a model_type; name a model's folder")
     if not folder.shards():
         raise MTPError(f"{path} has no model*.safetensors; download the model's weights")
-    present = {name for shard in folder.shards() for name in folder.header(shard).entries}
+    present = {name for file in weight_files(folder) for name in folder.header(file).entries}
     listed = weight_map(folder.json(INDEX))
     wanted = listed.keys() - head_names(listed, config).keys() - present  # it runs without a head
     missing = [file for file in {listed[name] for name in wanted} if not folder.has(file)]
@@ -87,15 +87,23 @@ def check_model_folder(path: Path) -> None:
         raise MTPError(f"{path} lacks {min(missing)}; download the model again")
 
 
-def head_tensors_in_shards(path: Path) -> set[str]:
-    """The tensors that mlx-lm comes across, but that are no part of the trunk."""
+def target_tensors(path: Path) -> dict[str, mx.array]:
+    """The model's own tensors, without its head's. They are read only when used."""
     folder = Folder(path)
-    config = folder.json("config.json")
-    return {
-        name
-        for file in folder.shards()
-        for name in head_names(folder.header(file).entries, config, file in side_files(config))
-    }
+    config, listed = folder.json("config.json"), weight_map(folder.json(INDEX))
+    tensors: dict[str, mx.array] = {}
+    origins: dict[str, str] = {}
+    for file in weight_files(folder):
+        held = read_tensors(path / file)
+        for name in held.keys() - head_names(held, config, file in side_files(config)).keys():
+            if name in origins and listed.get(name) not in (file, origins[name]):
+                raise MTPError(
+                    f"{origins[name]} and {file} in {path} both hold {name}, and no index says "
+                    "which is the model's; move the other away"
+                )
+            if name not in origins or listed[name] == file:
+                tensors[name], origins[name] = held[name], file
+    return tensors
 
 
 def _only_gguf(folder: Folder) -> bool:

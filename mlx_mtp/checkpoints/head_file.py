@@ -8,8 +8,7 @@ from .config import Config
 from .folder import parse_json
 
 VERSION_KEY = "mlx_mtp_head"
-# A file has the lowest version that can hold it, so that older releases read what they can.
-BASIC_VERSION, COPYING_VERSION = "1", "2"
+VERSIONS = ("1", "2")  # the last is written; it added the copy rows
 PREFIX, COPY_ROWS = "mtp.", "copy_rows"
 _NORMS = {True: "shifted", False: "raw", None: "unknown"}
 
@@ -21,12 +20,11 @@ class Facts:
     shifted: bool | None = None  # whether the norms hold whole gains; None if the files do not tell
     config: Config | None = None  # a Gemma assistant's own
     made_for: dict[str, int] = field(default_factory=dict)  # the sizes of its model
-    version: str = BASIC_VERSION
 
     def as_metadata(self, source: str, commit: str | None = None) -> dict[str, str]:
         metadata = {
             "format": "mlx",
-            VERSION_KEY: self.version,
+            VERSION_KEY: VERSIONS[-1],
             "source": source,
             "commit": commit,
             "norms": _NORMS[self.shifted],
@@ -40,11 +38,11 @@ def read_facts(metadata: dict[str, str], where: str) -> Facts | None:
     """None for a file that is not in our format."""
     if VERSION_KEY not in metadata:
         return None
-    if metadata[VERSION_KEY] not in (BASIC_VERSION, COPYING_VERSION):
+    if metadata[VERSION_KEY] not in VERSIONS:
         raise MTPError(f"{where} is in a newer head format; upgrade mlx-mtp")
     config, made_for = (
         parse_json(metadata.get(key, "{}").encode(), f"the {key} in {where}")
         for key in ("config", "made_for")
     )
     shifted = {word: state for state, word in _NORMS.items()}.get(metadata.get("norms", ""))
-    return Facts(shifted, config or None, made_for, metadata[VERSION_KEY])
+    return Facts(shifted, config or None, made_for)

@@ -10,7 +10,7 @@ from ..files import atomic_path
 from .config import Config, target_sizes
 from .fetch import fetch
 from .folder import Folder, read_tensors
-from .head_file import BASIC_VERSION, COPY_ROWS, COPYING_VERSION, PREFIX, Facts
+from .head_file import PREFIX, Facts
 from .layouts import Layout
 
 
@@ -57,8 +57,7 @@ def local_files(layout: Layout) -> list[Path]:
 
 def write_head(path: Path, head: StoredHead, model_config: Config, **metadata: str) -> None:
     tensors = head.tensors | ({} if head.draft_vocab is None else {"draft_vocab": head.draft_vocab})
-    version = COPYING_VERSION if COPY_ROWS in tensors else BASIC_VERSION
-    facts = Facts(head.shifted, head.config, target_sizes(model_config), version)
+    facts = Facts(head.shifted, head.config, target_sizes(model_config))
     with atomic_path(path) as partial:
         named = {PREFIX + name: tensor for name, tensor in tensors.items()}
         mx.save_safetensors(str(partial), named, facts.as_metadata(str(head.source)) | metadata)

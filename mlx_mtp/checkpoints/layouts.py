@@ -15,7 +15,7 @@ from .repo import Repo
 
 Checkpoint = Folder | Repo
 
-# Trunk names that a conversion changes: Qwen3.5's, and Qwen3-Next's.
+# The target model's names that a conversion changes: Qwen3.5's, and Qwen3-Next's.
 UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
 
 
@@ -67,10 +67,18 @@ def _in_shards(checkpoint: Checkpoint, config: Config) -> Layout | None:
     files = {listed[name] for name, used in head_names(listed, config).items() if used}
     if missing := sorted(file for file in files if not checkpoint.has(file)):
         raise MTPError(f"{checkpoint} lacks {missing[0]}, which holds its head; download it again")
-    # A remote header costs two requests, so there the index is believed.
-    skipped = set(listed.values()) if isinstance(checkpoint, Repo) else set()
-    files |= set(shards) - skipped
-    return _in_files(checkpoint, sorted(files), config, str(checkpoint), trunk=list(listed))
+    if not listed:
+        files = set(shards)
+    elif not files:
+        # A remote header costs two requests, so there the index is believed.
+        if isinstance(checkpoint, Folder):
+            files = set(filter(checkpoint.has, listed.values())) - set(side_files(config))
+        # A file that the index omits may add a head. If it repeats the model, it is another run's.
+        omitted = set(shards) - set(listed.values())
+        files |= {
+            file for file in omitted if listed.keys().isdisjoint(checkpoint.header(file).entries)
+        }
+    return _in_files(checkpoint, sorted(files), config, str(checkpoint), indexed=list(listed))
 
 
 def _in_files(
@@ -79,7 +87,7 @@ def _in_files(
     config: Config,
     source: str,
     bare: bool = False,
-    trunk: Sequence[str] = (),
+    indexed: Sequence[str] = (),
 ) -> Layout | None:
     headers = {file: checkpoint.header(file) for file in files}
     entries = {name: e for header in headers.values() for name, e in header.entries.items()}
@@ -92,15 +100,15 @@ def _in_files(
         check_contract(config, checkpoint.json("mtplx_runtime.json"), str(checkpoint))
         embedded = section(text_config(config), "mtp_assistant_config") or None
         assistant = config if is_assistant(config) else embedded
-        facts = Facts(_shifted(config, entries, trunk), assistant, target_sizes(config))
+        facts = Facts(_shifted(config, entries, indexed), assistant, target_sizes(config))
     return Layout(checkpoint, source, headers, names, facts)
 
 
-def _shifted(config: Config, entries: dict[str, Entry], trunk: Sequence[str]) -> bool | None:
+def _shifted(config: Config, entries: dict[str, Entry], indexed: Sequence[str]) -> bool | None:
     if is_head_only(config):
         return True
-    # A head among an unconverted trunk's own tensors is as unconverted as they are.
+    # A head among an unconverted model's own tensors is as unconverted as they are.
     widths = [e.shape[-1:] for name, e in entries.items() if name.endswith("conv1d.weight")]
-    renamed = not any(name.startswith(UNCONVERTED) for name in (*trunk, *entries))
+    renamed = not any(name.startswith(UNCONVERTED) for name in (*indexed, *entries))
     converted = widths[0] == (1,) if widths else renamed
     return None if converted else False

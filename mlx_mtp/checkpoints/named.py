@@ -9,15 +9,14 @@ from .heads import StoredHead, read_layout
 from .hub import local_path
 from .layouts import Layout, in_file
 from .names import is_shard, side_files
-from .repo import Repo
-from .search import first_in, on_this_machine
+from .search import first_in, head_of_repo
 
 
 def named_head(name: str | Path) -> Layout:
     """The head in a file, a folder or a Hub repo."""
     path = local_path(name)
     if path is None:
-        layout = on_this_machine(str(name)) or first_in(Repo(str(name)))
+        layout = head_of_repo(str(name))
     elif path.is_dir():
         layout = first_in(Folder(path))
     elif path.suffix.lower() == ".gguf":

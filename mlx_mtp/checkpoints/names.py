@@ -4,8 +4,12 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from .config import Config, is_head_only, section, text_config
+
+if TYPE_CHECKING:
+    from .layouts import Checkpoint
 
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = (
@@ -44,8 +48,15 @@ def weight_map(index: Config) -> dict[str, str]:
     return {name: file for name, file in section(index, "weight_map").items() if stays_inside(file)}
 
 
+def weight_files(checkpoint: "Checkpoint") -> list[str]:
+    """The files that the index names, so that none left by another run is read. Else all shards."""
+    listed = set(weight_map(checkpoint.json(INDEX)).values())
+    # Some conversions carry their source's index, which names none of their own files.
+    return sorted(filter(checkpoint.has, listed)) or checkpoint.shards()
+
+
 def head_names(names: Collection[str], config: Config, bare: bool = False) -> dict[str, str | None]:
-    """Those of `names` that are not the trunk's, each with its name in the head if it is used.
+    """Those of `names` that are not the model's, each with its name in the head if it is used.
 
     With `bare`, they are a file's that may hold a head alone, without any prefix.
     """
@@ -57,7 +68,7 @@ def head_names(names: Collection[str], config: Config, bare: bool = False) -> di
 
 
 def _next_token_layers(names: Collection[str], config: Config) -> dict[str, str | None]:
-    """GLM and DeepSeek number theirs on from the trunk's layers. Only the first is used."""
+    """GLM and DeepSeek number theirs on from the model's layers. Only the first is used."""
     pattern, text = re.compile(r"model\.layers\.(\d{1,6})\.(.+)"), text_config(config)
     layers = {name: (int(m[1]), m[2]) for name in names if (m := pattern.fullmatch(name))}
     first = min((n for n, rest in layers.values() if rest == "eh_proj.weight"), default=None)

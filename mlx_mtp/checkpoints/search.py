@@ -14,7 +14,15 @@ from .folder import Folder
 from .heads import check_made_for
 from .hub import downloaded, repo_of
 from .layouts import Checkpoint, Layout, in_file, looks
-from .lineage import CARD, MAX_CARD_BYTES, ancestors, base_models, head_only_repos
+from .lineage import (
+    CARD,
+    MAX_ANCESTORS,
+    MAX_CARD_BYTES,
+    Card,
+    ancestors,
+    head_only_repos,
+    read_card,
+)
 from .names import named_side_file
 from .repo import NoSuchRepo, Repo, Unreachable
 
@@ -24,6 +32,7 @@ BUNDLED = Path(__file__).parent / "bundled"
 class Found(NamedTuple):
     place: str
     layout: Layout
+    rivals: tuple[str, ...] = ()  # the other sources of a merge, whose heads have as good a claim
 
 
 class Search:
@@ -76,13 +85,23 @@ class Search:
         if not (declares_head(self.config) or takes_assistant(self.config)):
             return
         tried = set()
-        for name in self._repos(lambda repo: base_models(folder_for(repo) / CARD)):
+        for name, rivals in self._repos(_cached_card):
             if layout := on_this_machine(name):
                 tried.add(name)
+                yield Found("cache", layout, rivals)
+        for name, rivals in self._repos(self._card_on_hub):
+            if name not in tried:
+                yield from self._on_hub(name, rivals)
+        # A source may be private or gone. Its own base is then the nearest relative.
+        for name in self._own_card(_cached_card).copied[:MAX_ANCESTORS]:
+            if layout := on_this_machine(name):
                 yield Found("cache", layout)
-        for name in self._repos(self._parents_on_hub):
-            if name not in tried and (repo := self._open(name)):
-                yield from (Found("hub", found.layout) for found in self._in(repo))
+            else:
+                yield from self._on_hub(name, ())
+
+    def _on_hub(self, name: str, rivals: tuple[str, ...]) -> Iterator[Found]:
+        if repo := self._open(name):
+            yield from (Found("hub", found.layout, rivals) for found in self._in(repo))
 
     def _in(self, checkpoint: Checkpoint) -> Iterator[Found]:
         with self.noting():
@@ -91,19 +110,26 @@ class Search:
                     if layout := look():
                         yield Found(place, layout)
 
-    def _repos(self, parents_of: Callable[[str], list[str]]) -> Iterator[str]:
+    def _repos(self, card_of: Callable[[str], Card]) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """Each repo that may hold the head, with its rivals."""
         if self.repo:
             if named_side_file(self.config):  # a download takes only those with the usual names
-                yield self.repo
-            yield from head_only_repos(self.repo, self.config)
-        parents = base_models(self.model.path / CARD) if isinstance(self.model, Folder) else []
-        if self.repo and not parents:  # mlx-lm does not download the card
-            parents = parents_of(self.repo)
-        for name in ancestors(parents, parents_of):
+                yield self.repo, ()
+            yield from ((name, ()) for name in head_only_repos(self.repo, self.config))
+        sources = self._own_card(card_of).sources[:MAX_ANCESTORS]
+        for name in ancestors(sources, lambda repo: card_of(repo).sources):
             if takes_assistant(self.config):
-                yield from head_only_repos(name, self.config)
+                yield from ((own, ()) for own in head_only_repos(name, self.config))
             else:
-                yield name
+                yield name, tuple(other for other in sources if name in sources and other != name)
+
+    def _own_card(self, card_of: Callable[[str], Card]) -> Card:
+        if isinstance(self.model, Folder):
+            card = read_card(self.model.path / CARD, self.repo or f"/{self.model.path.name}")
+            if card.sources or not self.repo:
+                return card
+        assert self.repo
+        return card_of(self.repo)  # mlx-lm does not download the card
 
     def _open(self, name: str) -> Repo | None:
         if self._online and name not in self._opened:
@@ -112,13 +138,21 @@ class Search:
                 self._opened[name] = Repo(name)
         return self._opened[name] if self._online else None
 
-    def _parents_on_hub(self, name: str) -> list[str]:
+    def _card_on_hub(self, name: str) -> Card:
         """The card is kept, so that the way to a cached head can be found without the network."""
         card = folder_for(name) / CARD
         if (repo := self._open(name)) and repo.has(CARD):
             with self.noting(), writing_to(card.parent), atomic_path(card) as partial:
                 partial.write_bytes(repo.read(CARD, MAX_CARD_BYTES))
-        return base_models(card)
+        return _cached_card(name)
+
+
+def _cached_card(repo: str) -> Card:
+    return read_card(folder_for(repo) / CARD, repo)
+
+
+def head_of_repo(repo: str) -> Layout | None:
+    return on_this_machine(repo) or first_in(Repo(repo))
 
 
 def on_this_machine(repo: str) -> Layout | None:

@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from ..checkpoints import (
     Folder,
-    Layout,
+    Found,
     Search,
     check_made_for,
     context_size,
@@ -20,9 +20,10 @@ from ..errors import MTPError
 from ..kernels import select_kernels
 from ..models import FAMILIES, attach, attach_head, can_take_head
 from ..sharding import group_of, launched, output_head, scoring_on, split
+from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .passes import CHECK_TEXT
-from .target import load_tokenizer, load_trunk, model_folder, require_splittable
+from .target import load_target, load_tokenizer, model_folder, require_splittable
 from .tuning import check_kernels
 
 _DIFFERENT_MODELS = "the ranks found different models under one name; give each the same files"
@@ -64,7 +65,7 @@ def load(
         folder = model_folder(
             name, revision, trust_remote_code, lambda size: watch.expect(size // shares), shares > 1
         )
-        model, config = load_trunk(folder, model_config, adapter_path, trust_remote_code)
+        model, config = load_target(folder, model_config, adapter_path, trust_remote_code)
         whole_output = output_head(model)
         if ranks and notes:
             require_splittable(name, type(model), config)  # a repo's own class is known only now
@@ -75,13 +76,17 @@ def load(
         attach(model, select_kernels(kernels), context_size(config))
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
         # The head comes before the trunk is read, so that what its quantisation leaves is freed.
+        # The head comes before the model is read, so that what its quantisation leaves is freed.
+        found = None
         if not ranks or ranks.first:
             with scoring_on(whole_output, model):
-                give_head(model, folder, config, head, watch)
+                found = give_head(model, folder, config, head, watch)
     del whole_output  # or reading this rank's share of it would keep it all
     if not lazy:
         evaluate_gradually(model)
         check_kernels(model)
+        if found and not ranks:  # a pass needs every rank, and only the first has a head
+            settle_head(model, tokenizer, config, found)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 
@@ -91,14 +96,14 @@ def give_head(
     config: dict[str, Any],
     head: str | Path | None,
     watch: MemoryWatch | None = None,
-) -> Layout | None:
+) -> Found | None:
     """Attach the named head, else the first one found that fits. Only the former can fail."""
 
-    def take(layout: Layout) -> Layout:
+    def take(found: Found) -> Found:
         if watch:
-            watch.expect(weight_bytes(model) + layout.size)
-        attach_head(model, read_layout(layout))
-        return layout
+            watch.expect(weight_bytes(model) + found.layout.size)
+        attach_head(model, read_layout(found.layout))
+        return found
 
     if head is not None:
         layout = named_head(head)
@@ -110,14 +115,14 @@ def give_head(
             )
         if not can_take_head(model):
             raise MTPError(f"{why_unsupported(config)}; leave out --head")
-        return take(layout)
+        return take(Found("named", layout))
     if type(model) not in FAMILIES:
         model.mtp.why_no_head = why_no_own_head(config)
         return None
     search = Search(Folder(folder), config)
     for found in search:
         with search.noting():
-            return take(found.layout)
+            return take(found)
     model.mtp.why_no_head = search.why_none()
     return None
 

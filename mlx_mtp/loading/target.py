@@ -5,23 +5,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import __version__, utils
 
 from ..checkpoints import (
     Folder,
     check_model_folder,
-    head_tensors_in_shards,
     is_head_only,
     locate,
     model_files,
+    target_tensors,
+    weight_files,
 )
 from ..errors import MTPError, first_line
 from ..models import FAMILIES
-
-Config = dict[str, Any]
+from ..models.config import Config, TextConfig, classes_of, overridden
+from ..models.fitting import Tensors
+from ..models.layouts import stack_experts
+from ..models.positions import set_positions
 
 _TRUST = "pass --trust-remote-code"
+_TIED = "tie_word_embeddings"
 _AGAIN = "download or convert the model again"
 
 
@@ -34,12 +39,15 @@ def model_class(name: str | Path, config: Config) -> type | None:
     if config.get("model_file") is not None:
         return None
     try:
-        return utils._get_classes(config)[0]
+        kind = classes_of(config)[0]
     except (ValueError, TypeError, AttributeError):
         raise MTPError(
             f"{name} is of the family {config['model_type']!r}, which mlx-lm {__version__} does "
             "not know; name a model that it supports"
         ) from None
+    with _explained(f"{name}"):
+        TextConfig(config).for_mlx_lm()
+    return kind
 
 
 def model_folder(
@@ -76,7 +84,7 @@ def require_splittable(name: str | Path, kind: type, config: Config) -> None:
         )
 
 
-def load_trunk(
+def load_target(
     folder: Path,
     model_config: Config | None = None,
     adapter_path: str | Path | None = None,
@@ -85,15 +93,9 @@ def load_trunk(
     """The model, with lazy weights, and its config."""
     if adapter_path is not None:
         require_adapters(adapter_path)
-    with _explained(f"{folder}"):
-        model, config = utils.load_model(
-            folder,
-            lazy=True,
-            model_config=model_config,
-            get_model_classes=lambda config: _blind_to_head(folder, config),
-            trust_remote_code=trust_remote_code,
-        )
-    vars(model).pop("sanitize", None)
+    Folder(folder).json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
+    with _explained(f"{folder}", Folder(folder).json("config.json")):
+        model, config = _from_safetensors(folder, model_config or {}, trust_remote_code)
     if adapter_path is not None:
         with _explained(f"{folder} with {adapter_path}"):
             model = utils.load_adapters(model, str(adapter_path)).eval()
@@ -111,25 +113,76 @@ def load_tokenizer(
 ) -> Any:
     # Left unset, transformers would ask on the terminal whether to run a repo's code.
     extra = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
+    files = Folder(folder)
+    template = files.json("chat_template.json").get("chat_template")  # where a processor saves it
+    own = files.has("chat_template.jinja") or files.json("tokenizer_config.json").get(
+        "chat_template"
+    )
+    if template and not own:
+        extra.setdefault("chat_template", template)
+    ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
     with _explained(f"the tokenizer of {folder}"):
-        return utils.load_tokenizer(folder, extra, eos_token_ids=config.get("eos_token_id"))
+        return utils.load_tokenizer(folder, extra, eos_token_ids=ends)
 
 
-def _blind_to_head(folder: Path, config: Config) -> tuple[Callable[[Any], nn.Module], type]:
-    """mlx-lm drops a head from only some places, and its strict load trips on the others."""
-    kind, arguments = utils._get_classes(config)
+def _from_safetensors(folder: Path, overrides: Config, trust: bool) -> tuple[nn.Module, Config]:
+    config = overridden(utils.load_config(folder), overrides)
+    if config.get("model_file") is not None:  # mlx-lm then reads every shard, whatever we say
+        if stray := sorted(set(Folder(folder).shards()) - set(weight_files(Folder(folder)))):
+            raise MTPError(f"{folder} holds {stray[0]}, which its index omits; move that file away")
+        return utils.load_model(folder, True, model_config=overrides, trust_remote_code=trust)
+    text, tensors = TextConfig(config), target_tensors(folder)
+    tied = _is_tied(text, tensors)
+    kind, arguments = classes_of(config)
 
     def build(args: Any) -> nn.Module:
-        model, heads = kind(args), head_tensors_in_shards(folder)
+        model = kind(args)
         sanitize = getattr(model, "sanitize", dict)
-        model.sanitize = lambda found: sanitize({k: v for k, v in found.items() if k not in heads})
+        # This is the one place where mlx-lm lets other tensors take the place of those it found.
+        model.sanitize = lambda _: _fitted(model, sanitize(tensors), tied)
         return model
 
-    return (build if kind in FAMILIES else kind), arguments
+    model, config = utils.load_model(
+        folder,
+        True,
+        model_config=text.for_mlx_lm(tied),
+        get_model_classes=lambda config: (build, arguments),
+    )
+    del model.sanitize
+    set_positions(model, text)
+    for path, module in model.named_modules():
+        if type(module) is nn.Linear and not mx.issubdtype(module.weight.dtype, mx.floating):
+            raise ValueError(f"{path} holds {module.weight.dtype} with no scales")
+    return model, config
+
+
+def _is_tied(text: TextConfig, tensors: Tensors) -> bool | None:
+    """As in transformers, a stored output matrix that differs from the embedding unties the two."""
+    stated = [own[_TIED] for own in (text.config, text.stored) if _TIED in own]
+    outputs = [name for name in tensors if name.endswith("lm_head.weight")]
+    if not outputs:
+        return any(stated) if stated else None
+    embeddings = [name for name in tensors if name.endswith("embed_tokens.weight")]
+    if not embeddings:
+        return None
+    if not any(stated) or not mx.array_equal(tensors[outputs[0]], tensors[embeddings[0]]):
+        return False
+    for part in ("weight", "scales", "biases"):
+        tensors.pop(outputs[0].removesuffix("weight") + part, None)
+    return True
+
+
+def _fitted(model: nn.Module, tensors: Tensors, tied: bool | None) -> Tensors:
+    if type(model) in FAMILIES:
+        stack_experts(tensors)
+    if tied and "lm_head" in model:  # some families have one whatever the config says
+        shared = {n: t for n, t in tensors.items() if n.startswith("model.embed_tokens.")}
+        tensors |= {n.replace("model.embed_tokens.", "lm_head."): t for n, t in shared.items()}
+    return tensors
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(what: str, config: Config | None = None) -> Iterator[None]:
     try:
         yield
     except MTPError:
@@ -139,6 +192,11 @@ def _explained(what: str) -> Iterator[None]:
         tensor = rest.partition("\n")[0].strip(" ,.")
         if "trust_remote_code" in str(error):
             message = f"{what} needs its own code to run; if you trust it, {_TRUST}"
+        elif method := _foreign_quantisation(config or {}):
+            message = (
+                f"{what} is quantised as {method}, in a form that mlx-lm cannot load "
+                f"({first_line(error)}); name the unquantised model, or an MLX conversion"
+            )
         elif said.startswith("Missing") and tensor:
             message = f"{what} lacks the tensor {tensor}; {_AGAIN}"
         elif said.startswith("Received") and tensor:
@@ -151,3 +209,9 @@ def _explained(what: str) -> Iterator[None]:
                 "check that the files are whole, and of a model that mlx-lm supports"
             )
         raise MTPError(message) from error
+
+
+def _foreign_quantisation(config: Config) -> Any:
+    """The name of a quantisation that was made for another runtime."""
+    stated = config.get("quantization_config")
+    return isinstance(stated, dict) and "quantization" not in config and stated.get("quant_method")

@@ -9,12 +9,13 @@ from mlx_lm.models import gemma4_text
 from ..cache import Caches
 from ..checkpoints import StoredHead
 from ..errors import first_line
+from .config import TextConfig
 from .fitting import Tensors, cast, fill
 
 SharedRows = dict[str, tuple[mx.array, mx.array]]  # keys and values, by layer type
 
 
-class _Trunk(nn.Module):
+class _Decoder(nn.Module):
     def __init__(self, args: Any) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)  # for output only
@@ -44,12 +45,12 @@ class Assistant(nn.Module):
 
     def __init__(self, config: dict[str, Any], target: nn.Module) -> None:
         super().__init__()
-        text = config["text_config"]
+        text = TextConfig(config).for_mlx_lm()["text_config"]
         sharing = {"num_kv_shared_layers": text["num_hidden_layers"]}
         args = gemma4_text.ModelArgs.from_dict(text | sharing | {"hidden_size_per_layer_input": 0})
         width = config["backbone_hidden_size"]
         self.pre_projection = nn.Linear(2 * width, args.hidden_size, bias=False)
-        self.model = _Trunk(args)
+        self.model = _Decoder(args)
         self.post_projection = nn.Linear(args.hidden_size, width, bias=False)
         if config.get("use_ordered_embeddings"):
             counts = config["num_centroids"], config["centroid_intermediate_top_k"]

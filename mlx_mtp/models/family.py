@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 @dataclass(frozen=True)
 class Family:
-    # The module that has `args`, `model` (the trunk) and, unless tied, `lm_head`.
+    # The module that has `args`, `model` (the decoder) and, unless tied, `lm_head`.
     text_model: Callable[[nn.Module], nn.Module]
     # Builds the head's decoder layer from that module's `args`. None if an assistant drafts.
     head_layer: Callable[..., nn.Module] | None
@@ -25,5 +25,7 @@ class Family:
     final_logits: Callable[[nn.Module, mx.array], mx.array] = lambda _, logits: logits
     # Prefixes of the `Head`'s parameters, and what the checkpoints have in their place.
     stored_prefixes: Mapping[str, str] = field(default_factory=dict)
-    # Where official files store a norm's gain minus 1: the mean below which a head's norm is so.
+    # Whether the head's layer uses the model's RoPE, and not one of its own.
+    shares_rope: bool = True
+    # Where official files store a norm's gain minus 1: the mean below which one is likely so.
     unshifted_below: Mapping[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""GLM-4.5 and its successors. The head is a next-token layer, stored after the trunk's last."""
+"""GLM-4.5 and its successors. The head is a next-token layer, stored after the model's last."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from ..checkpoints import COPY_ROWS, StoredHead
 from .family import Family
-from .fitting import cast, fill
+from .fitting import Tensors, cast, fill
 from .layouts import arranged
 
 # Eight bits cost no measurable acceptance, and make a draft step a small part of a pass.
@@ -51,26 +51,49 @@ class Head(nn.Module):
         return self.norm(self.layers[0](x, mask if x.shape[1] > 1 else None, cache))
 
 
-def new_head(family: Family, args: Any) -> Head:
+def new_head(family: Family, text: nn.Module) -> Head:
+    """An untrained head for the family's text model."""
     assert family.head_layer is not None
-    return Head(family.head_layer(args), args.hidden_size, args.rms_norm_eps)
+    layer = family.head_layer(text.args)
+    if family.shares_rope:
+        attending = [own for own in text.model.layers if "self_attn" in own]
+        layer.self_attn.rope = attending[-1].self_attn.rope
+    return Head(layer, text.args.hidden_size, text.args.rms_norm_eps)
 
 
-def build_head(family: Family, args: Any, stored: StoredHead, dtype: mx.Dtype) -> Head:
+def build_head(family: Family, text: nn.Module, stored: StoredHead, dtype: mx.Dtype) -> Head:
     """A head with every parameter taken from `stored`, or an error that says what does not fit."""
     if "pre_projection.weight" in stored.tensors:
         raise stored.misfit("it is a Gemma 4 assistant")
-    head = new_head(family, args)
+    head = new_head(family, text)
     if COPY_ROWS in stored.tensors:
         head.let_copy()
-    tensors = arranged(stored, args, dtype)
+    tensors = arranged(stored, text.args, dtype)
     fill(head, tensors, stored, family.stored_prefixes)
-    for name, limit in family.unshifted_below.items():
-        gain = tensors[name].astype(mx.float32)
-        shifted = float(gain.mean()) >= limit if stored.shifted is None else stored.shifted
-        head.load_weights([(name, gain if shifted else gain + 1)], strict=False)
+    for name in _raw_norms(family, stored):
+        head.load_weights([(name, tensors[name].astype(mx.float32) + 1)], strict=False)
     cast(head, dtype)
     return head.eval()
+
+
+def other_readings(family: Family, stored: StoredHead, dtype: mx.Dtype) -> Tensors:
+    """For each norm that `build_head` had to guess at, the gain that it did not choose."""
+    raw = _raw_norms(family, stored)
+    return {
+        name: (stored.tensors[name].astype(mx.float32) + (name not in raw)).astype(dtype)
+        for name in (family.unshifted_below if stored.shifted is None else ())
+    }
+
+
+def _raw_norms(family: Family, stored: StoredHead) -> set[str]:
+    """The norms stored as the gain less 1. Where the files do not tell, their means suggest it."""
+    limits = family.unshifted_below
+    if stored.shifted is not None:
+        return set() if stored.shifted else set(limits)
+    raw = {n for n, limit in limits.items() if stored.tensors[n].astype(mx.float32).mean() < limit}
+    # The last norm's raw and whole gains overlap between models, so unanimous others outvote it.
+    others = raw - {"norm.weight"}
+    return set(limits) if len(others) == len(limits) - 1 else raw if others else set()
 
 
 def quantise_head(head: nn.Module) -> None:

@@ -20,8 +20,12 @@ _ONE_EXPERT = re.compile(r"(.*mlp\.)experts\.(\d+)\.(.+)")
 def arranged(stored: StoredHead, args: Any, dtype: mx.Dtype) -> Tensors:
     tensors = _without_copies(stored, args.vocab_size)
     _decode_fp8(tensors, stored, dtype)
-    _stack_experts(tensors, stored)
-    _split_experts(tensors, stored)
+    try:
+        stack_experts(tensors)
+    except KeyError as error:
+        raise lacking(stored, error.args[0]) from None
+    except ValueError as error:
+        raise stored.misfit(str(error)) from None
     if hasattr(args, "kv_lora_rank") and "self_attn.kv_b_proj.weight" in tensors:
         _split_kv_b_proj(tensors, stored, args)
     return tensors
@@ -53,25 +57,23 @@ def _decode_fp8(tensors: Tensors, stored: StoredHead, dtype: mx.Dtype) -> None:
         tensors[name] = (mx.from_fp8(codes, mx.float32) * scales).astype(dtype)
 
 
-def _stack_experts(tensors: Tensors, stored: StoredHead) -> None:
+def stack_experts(tensors: Tensors) -> None:
+    """Put routed experts in mlx-lm's layout. A KeyError names a missing tensor."""
     groups: dict[tuple[str, str], dict[int, mx.array]] = defaultdict(dict)
     for match in filter(None, map(_ONE_EXPERT.fullmatch, list(tensors))):
         groups[match[1], match[3]][int(match[2])] = tensors.pop(match[0])
     experts = range(max((max(group) + 1 for group in groups.values()), default=0))
     for (mlp, part), group in groups.items():
         if (gap := next((index for index in experts if index not in group), None)) is not None:
-            raise lacking(stored, f"{mlp}experts.{gap}.{part}")
+            raise KeyError(f"{mlp}experts.{gap}.{part}")
         if len({(tensor.shape, tensor.dtype) for tensor in group.values()}) > 1:
-            raise stored.misfit(f"its experts' {part} differ in shape or type")
+            raise ValueError(f"its experts' {part} differ in shape or type")
         tensors[f"{mlp}switch_mlp.{part}"] = mx.stack([group[index] for index in experts])
-
-
-def _split_experts(tensors: Tensors, stored: StoredHead) -> None:
     for match in filter(None, map(_FUSED.fullmatch, list(tensors))):
         fused = tensors.pop(match[0])
         names = ["gate_proj", "up_proj"] if match[2] == "gate_up_proj" else ["down_proj"]
         if fused.ndim != 3 or fused.shape[1] % len(names):
-            raise stored.misfit(f"{match[0]} is {fused.shape}")
+            raise ValueError(f"{match[0]} is {fused.shape}")
         for name, part in zip(names, mx.split(fused, len(names), axis=1), strict=True):
             tensors[f"{match[1]}switch_mlp.{name}.{match[3] or 'weight'}"] = mx.contiguous(part)
 

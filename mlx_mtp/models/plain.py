@@ -38,14 +38,14 @@ def with_head_layer(family: Family) -> Family:
     """`family`, with the plain head if it has no head layer of its own."""
     if family.head_layer:
         return family
-    return replace(family, head_layer=_layer, subclasses=LLAMA.subclasses)
+    return replace(family, head_layer=_layer, subclasses=LLAMA.subclasses, shares_rope=False)
 
 
 PLAIN = with_head_layer(Family(lambda model: model.get("language_model", model), None, {}))
 
 
 def is_plain(model: nn.Module) -> bool:
-    """Whether the model's logits are just its output matrix times its trunk's last state."""
+    """Whether the model's logits are just its output matrix times its last hidden state."""
     text, tokens = PLAIN.text_model(model), mx.array([[1, 2]])
     try:
         _layer(text.args)

@@ -87,7 +87,7 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
         head = build_assistant(text, stored, target.dtype)
     else:
         family = with_head_layer(family)
-        head = build_head(family, text.args, stored, target.dtype)
+        head = build_head(family, text, stored, target.dtype)
     if any(hasattr(module, "bits") for module in text.model.layers[-1].modules()):
         quantise_head(head)
     output = None

@@ -18,10 +18,10 @@ def student(target: Target, start: StoredHead | None) -> Head:
     family = with_head_layer(target.attachment.family)
     text = family.text_model(target.model)
     if start is None:
-        head = new_head(family, text.args)
+        head = new_head(family, text)
         head.norm.weight = _output_gain(target, text.model.norm)
     else:
-        head = dequantize_model(build_head(family, text.args, start, mx.float32))
+        head = dequantize_model(build_head(family, text, start, mx.float32))
     if weight_of(target.output_layer):
         head.let_copy()
     install(head, WithGradients(target.kernels), family.subclasses)

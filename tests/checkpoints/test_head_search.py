@@ -74,7 +74,7 @@ def test_only_the_head_is_fetched_and_only_once(hub, model, qwen, size):
     assert gets_its_head(model, qwen)
     assert not hub.requests and sorted(model.iterdir()) == before
     metadata = Folder(hub.heads / "some--qwen").header("head.safetensors").metadata
-    wanted = {"mlx_mtp_head": "1", "source": "some/qwen", "commit": hub.commit, "norms": "raw"}
+    wanted = {"mlx_mtp_head": "2", "source": "some/qwen", "commit": hub.commit, "norms": "raw"}
     assert metadata.items() >= wanted.items()
 
 
@@ -127,6 +127,36 @@ def test_a_chain_of_base_models_is_followed_to_its_limit(hub, model, qwen, tmp_p
     assert gets_its_head(card(model, f"tune/{MAX_ANCESTORS - 2}"), qwen)
     hub.requests.clear()
     assert gets_its_head(model, qwen) and not hub.requests
+
+
+CONVERTED = "This model was converted to MLX format from [`{}`]() using mlx-vlm.\n"
+
+
+@pytest.mark.parametrize(
+    "base, body", [(None, True), ("some/qwen-Base", True), ("some/qwen-Base", False)]
+)
+def test_a_conversion_gets_its_sources_head_and_not_the_base_models(
+    hub, model, qwen, tmp_path, base, body
+):
+    hub.repos["some/qwen-Base"] = tiny.write_qwen(tmp_path / "base", seed=1)
+    read_head("some/qwen-Base")  # as an earlier run may have
+    with (card(model, base) / "README.md").open("a") as readme:
+        readme.write(CONVERTED.format("some/qwen") * body)
+    name = "mlx/Other-4bit" if body else "mlx/Qwen-4bit"
+    hub.repos[name] = model
+    assert gets_its_head(name, qwen)
+
+
+def test_a_source_that_is_gone_leaves_its_base_model(hub, model, qwen):
+    with (model / "README.md").open("a") as readme:
+        readme.write(CONVERTED.format("private/tune"))
+    assert gets_its_head(model, qwen)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_a_merges_sources_the_head_that_drafts_best_is_kept(hub, model, qwen, tmp_path, order):
+    hub.repos["some/other"] = tiny.write_qwen(tmp_path / "other", seed=1)
+    assert gets_its_head(card(model, ["some/other", "some/qwen", "some/gone"][::order]), qwen)
 
 
 def test_a_card_names_repos_and_never_paths(hub, model, qwen_folder):

@@ -9,6 +9,7 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny
+import tiny_families
 from mlx.utils import tree_flatten
 from scripted import run
 
@@ -53,6 +54,19 @@ def test_a_head_in_a_converted_checkpoint_leaves_the_trunk_alone(qwen, qwen_fold
 def test_raw_converted_and_mixed_norms_give_one_head(qwen, qwen_folder, copy, converted):
     save(copy / "mtp.safetensors", shifted(tiny.head_tensors(qwen_folder), converted))
     assert_same_parameters(mlx_mtp.load(copy)[0].mtp.head, qwen[0].mtp.head)
+
+
+@pytest.mark.parametrize("converted", ["nothing", "", "mtp.norm", "pre_fc"])
+@pytest.mark.parametrize("gain", [1.4, 3.6])
+def test_a_last_norm_that_no_threshold_can_judge(tmp_path, converted, gain):
+    tensors = tiny.read_tensors(tiny.write_qwen(tmp_path / "source"))
+    for name in ("mtp.norm.weight", "model.language_model.norm.weight"):
+        tensors[name] = (tensors[name] + 1) * gain / 2.5 - 1
+    config = json.loads((tmp_path / "source/config.json").read_text())
+    source = tiny_families.save(tmp_path / "changed", config, tensors)
+    folder = tiny.convert(source, tmp_path / "converted", head=False)
+    save(folder / "mtp.safetensors", shifted(tiny.head_tensors(source), converted))
+    assert_same_parameters(*(mlx_mtp.load(path)[0].mtp.head for path in (folder, source)))
 
 
 @pytest.mark.parametrize(

@@ -220,15 +220,15 @@ def test_a_bad_number_is_refused(flag, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_trained_head_copies_and_says_so_in_its_version(hub, llama_folder, tmp_path):
+def test_a_trained_head_keeps_its_copy_rows_through_conversion(hub, llama_folder, tmp_path):
     train(llama_folder, tmp_path / "head")
     hub.repos["some/head"] = tmp_path / "head"
     command("convert", "--model", llama_folder, "--head", "some/head", "--mlx-path", tmp_path / "a")
     command("convert", "--model", llama_folder, "--mlx-path", tmp_path / "b")
-    for name, version in (("head", "2"), ("a", "2"), ("b", "1")):
+    for name, copies in (("head", True), ("a", True), ("b", False)):
         tensors, facts = mx.load(str(tmp_path / name / "mtp.safetensors"), return_metadata=True)
-        assert facts["mlx_mtp_head"] == version
-        assert tensors.get("mtp.copy_rows", mx.array(0)).any() == (version == "2")
+        assert facts["mlx_mtp_head"] == "2"
+        assert tensors.get("mtp.copy_rows", mx.array(0)).any() == copies
 
 
 def test_a_run_that_began_without_copy_rows_ends_without(llama_folder, tmp_path, monkeypatch):
