@@ -103,7 +103,7 @@ class TextConfig:
             for key, value in values.items()
             if not self.arguments or (key in self.arguments and self._differs(key, value))
         }
-        config = text if self.stored is self.config else self.config | {"text_config": text}
+        config: Config = text if self.stored is self.config else self.config | {"text_config": text}
         kind = config["model_type"]
         if kind.startswith("gemma") and (size := text.get("vocab_size")):
             config["vocab_size"] = size  # mlx-lm would put its own default in the text's place

@@ -74,8 +74,8 @@ def stack_experts(tensors: Tensors) -> None:
         names = ["gate_proj", "up_proj"] if match[2] == "gate_up_proj" else ["down_proj"]
         if fused.ndim != 3 or fused.shape[1] % len(names):
             raise ValueError(f"{match[0]} is {fused.shape}")
-        for name, part in zip(names, mx.split(fused, len(names), axis=1), strict=True):
-            tensors[f"{match[1]}switch_mlp.{name}.{match[3] or 'weight'}"] = mx.contiguous(part)
+        for name, matrix in zip(names, mx.split(fused, len(names), axis=1), strict=True):
+            tensors[f"{match[1]}switch_mlp.{name}.{match[3] or 'weight'}"] = mx.contiguous(matrix)
 
 
 def _split_kv_b_proj(tensors: Tensors, stored: StoredHead, args: Any) -> None:

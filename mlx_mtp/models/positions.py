@@ -81,7 +81,8 @@ def _slide(model: nn.Module, layer: nn.Module, window: int) -> None:
         decoder = model.get("language_model", model).model
         layer.use_sliding, decoder.swa_idx, decoder.sliding_window = True, 0, window
     else:
-        layer.self_attn.__class__ = _windowed(type(layer.self_attn), window)
+        attention: type = type(layer.self_attn)
+        layer.self_attn.__class__ = _windowed(attention, window)
 
 
 @cache

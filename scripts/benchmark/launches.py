@@ -91,7 +91,7 @@ def steps_of(stock: nn.Module, kernels: Kernels, fewer: Kernels) -> Steps:
         "4 tokens, stock matmuls": (our_pass(Target(without_matmuls), 4), without_matmuls),
     }
     if family and family.head_layer:
-        head = new_head(family, family.text_model(ours).args)
+        head = new_head(family, family.text_model(ours))
         head.set_dtype(target.dtype)
         quantise_head(head)
         put_on_kernels(head, target.kernels, family)

@@ -39,7 +39,10 @@ def test_the_result_is_mlx_lms_with_a_head_beside_it(qwen_folder, tmp_path, flag
         "mtp.safetensors",
         *(f.name for f in theirs.iterdir()),
     }
-    for file in theirs.iterdir():
+    configs = [tiny_families.config_of(folder) for folder in (ours, theirs)]
+    texts = [config.pop("text_config") for config in configs]
+    assert configs[0] == configs[1] and texts[0].items() >= texts[1].items()
+    for file in set(theirs.iterdir()) - {theirs / "config.json"}:
         assert (ours / file.name).read_bytes() == file.read_bytes(), file.name
     logits = [mlx_lm.load(str(folder))[0](mx.array([tiny.PROMPT])) for folder in (ours, theirs)]
     assert mx.array_equal(*logits)

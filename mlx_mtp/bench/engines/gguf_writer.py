@@ -15,7 +15,7 @@ from mlx.utils import tree_unflatten
 from ...checkpoints import Folder
 from ...errors import MTPError
 from ...files import atomic_path, cache_folder, weights_fingerprint
-from ...loading.target import load_trunk
+from ...loading.target import load_target
 from .child import output_of
 
 log = logging.getLogger("mlx_mtp")
@@ -70,7 +70,7 @@ def _quantize(server: Path, source: Path, path: Path, kind: str) -> None:
 
 
 def _merged(folder: Path, adapters: Path | None) -> nn.Module:
-    model = load_trunk(folder, adapter_path=adapters)[0]
+    model = load_target(folder, adapter_path=adapters)[0]
     adapted = ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "fuse"))
     if fused := [(name, layer.fuse(dequantize=True)) for name, layer in adapted]:
         model.update_modules(tree_unflatten(fused))
