@@ -6,6 +6,7 @@ import re
 import socket
 from pathlib import Path
 
+import families
 import mlx.core as mx
 import mlx_lm
 import pytest
@@ -13,7 +14,7 @@ import tiny
 from command import mlx_mtp
 from scripted import run_mlx_lm
 
-from mlx_mtp.bench import doctor, stand_in
+from mlx_mtp.bench import doctor, same_text, stand_in
 from mlx_mtp.bench.same_text import differences, verdict
 from mlx_mtp.cache import DeltaCache, rollback
 from mlx_mtp.kernels import select_kernels
@@ -46,7 +47,7 @@ def test_verify_catches_a_broken_rollback(llama_folder, qwen_folder, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(rollback._Trim, "commit", lambda self, count: None)
         attention = mlx_mtp("verify", "--model", llama_folder)
-    monkeypatch.setattr(DeltaCache, "commit", lambda self, count: keep(self, count and self._rows))
+    monkeypatch.setattr(DeltaCache, "commit", lambda self, count: keep(self, count and 4))
     recurrent = mlx_mtp("verify", "--model", qwen_folder)
     for result in (attention, recurrent):
         assert result.status == 1
@@ -71,6 +72,17 @@ def test_the_check_carries_on_past_a_tie(llama_folder):
     assert fault.gap == pytest.approx((logits.max() - logits[tokens[-1]]).item(), abs=1e-4)
     assert "token 4:" in verdict(found, tokens, tokenizer)
     assert "token 20:" in verdict(found, tokens, tokenizer) and not fault.is_tie
+
+
+def test_a_gap_within_mlx_lms_own_rounding_is_a_tie(monkeypatch):
+    """In bfloat16, with experts, which stock MLX cannot multiply on a CPU."""
+    model, _ = mlx_lm.load(str(families.folders("glm4_moe")[0]))
+    logits = model(mx.array([tiny.PROMPT]))[0, -1]
+    model.set_dtype(mx.bfloat16)
+    monkeypatch.setitem(same_text.TIE_SHARE, mx.bfloat16, 0)
+    [fault] = differences(model, tiny.PROMPT, [logits.argmin().item()])
+    assert 0 < fault.tolerance < fault.gap / 10
+    assert model.model.norm.weight.dtype == mx.bfloat16
 
 
 def test_tune_prints_the_curve_before_and_after(llama_folder, quick, tmp_path):
