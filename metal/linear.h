@@ -140,3 +140,11 @@ METAL_FUNC Share share_of(
   const Share share = {rows, uint(shape[ndim - 1]), uint(outputs), first, simds, simd, lane};
   return share;
 }
+
+// For one row and one matrix of a stack, which is read as a tall matrix that ends with that one.
+METAL_FUNC Share expert_share(
+    uint expert, uint inputs, uint outputs, uint first, uint simds, uint simd, uint lane) {
+  const uint start = expert * outputs;
+  const Share share = {1, inputs, start + outputs, start + first, simds, simd, lane};
+  return share;
+}

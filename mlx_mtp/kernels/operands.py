@@ -1,6 +1,7 @@
 """What the kernel operations take, besides plain arrays."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -8,9 +9,16 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 
-class Weight(NamedTuple):
-    """A linear layer's `(outputs, inputs)` matrix: plain, or in one of MLX's quantisations."""
+class Layout(NamedTuple):
+    """All that a kernel's case needs to know of a `Weight`."""
 
+    dtype: mx.Dtype | None  # of a plain matrix or of the scales; None if the biases have another
+    bits: int
+    group_size: int
+    shape: tuple[int, ...]  # unpacked
+
+
+class _WeightFields(NamedTuple):
     matrix: mx.array
     bias: mx.array | None = None
     scales: mx.array | None = None
@@ -19,6 +27,24 @@ class Weight(NamedTuple):
     group_size: int = 0
     mode: str = "affine"  # the other modes, such as mxfp4, have no `biases`
 
+
+class Weight(_WeightFields):
+    """A linear layer's `(outputs, inputs)` matrix: plain, or in one of MLX's quantisations.
+
+    Routed experts have a stack of them. A layer keeps its `Weight` from call to call.
+    """
+
+    merged: "Merged | None" = None  # set on the first of several that are rows of one matrix
+
+    @cached_property
+    def layout(self) -> Layout:
+        matrix, _, scales, biases, bits, group_size, _ = self
+        dtype = (matrix if scales is None else scales).dtype
+        *outer, words = matrix.shape
+        shape = *outer, words * 32 // (bits or 32)
+        alike = biases is None or biases.dtype == dtype
+        return Layout(dtype if alike else None, bits, group_size, shape)
+
     def rows(self, outputs: mx.array | slice) -> "Weight":
         """The layer that computes only these outputs."""
         bias, scales, biases = (
@@ -26,6 +52,14 @@ class Weight(NamedTuple):
             for part in (self.bias, self.scales, self.biases)
         )
         return self._replace(matrix=self.matrix[outputs], bias=bias, scales=scales, biases=biases)
+
+
+class Merged(NamedTuple):
+    """A matrix whose rows are those of a first weight, and then those of `others`."""
+
+    whole: Weight
+    others: tuple[Weight, ...]
+    starts: list[int]  # the first row of each of the others
 
 
 class Norm(NamedTuple):

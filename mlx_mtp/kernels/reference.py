@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import activations, gated_delta
+from mlx_lm.models import activations, gated_delta, switch_layers
 from mlx_lm.models.base import scaled_dot_product_attention
 
+from .moe import gather_matmul
 from .operands import (
     DeltaInputs,
     DeltaRows,
@@ -32,6 +33,7 @@ class Kernels:
     """
 
     name = "stock"
+    merges = False  # whether `linear` gains from weights that are rows of one matrix
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model shares its kernels."""
@@ -39,6 +41,11 @@ class Kernels:
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(x, norm.gain, norm.eps)
+
+    def add_norm(self, x: mx.array, y: mx.array, norm: Norm) -> list[mx.array]:
+        """`x + y`, and its norm."""
+        total = x + y
+        return [total, self.rms_norm(total, norm)]
 
     def linear(
         self,
@@ -65,6 +72,47 @@ class Kernels:
         """`silu(gate(n)) * up(n)`, where `n` is `norm(x)`."""
         return activations.swiglu(*self.linear(x, (gate, up), norm))
 
+    def route(self, logits: mx.array, top_k: int, normalise: bool) -> list[mx.array]:
+        """A softmax router: each token's `top_k` experts, the likeliest last, and their scores.
+
+        With `normalise` a token's scores add up to 1.
+        """
+        shares = mx.softmax(logits, axis=-1, precise=True)
+        indices = mx.stop_gradient(mx.argsort(shares, axis=-1)[..., -top_k:])
+        scores = mx.take_along_axis(shares, indices, axis=-1)
+        return [indices, scores / scores.sum(axis=-1, keepdims=True) if normalise else scores]
+
+    def experts(
+        self,
+        x: mx.array,
+        indices: mx.array,
+        scores: mx.array,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+    ) -> mx.array:
+        """The SwiGLU experts that `indices` names for each token, summed by their `scores`.
+
+        `x` is `(..., width)`, and those two are `(..., top_k)`. The weights have no bias.
+        """
+        x, chosen = mx.expand_dims(x, (-2, -3)), mx.stop_gradient(indices)
+        if many := indices.size >= 64:  # then MLX reads each expert once, if they come in order
+            x, chosen, order = switch_layers._gather_sort(x, chosen)
+        hidden = activations.swiglu(*(gather_matmul(x, w, chosen, many) for w in (gate, up)))
+        y = gather_matmul(hidden, down, chosen, many)
+        if many:
+            y = switch_layers._scatter_unsort(y, order, indices.shape)
+        return (y.squeeze(-2) * scores[..., None]).sum(axis=-2).astype(y.dtype)
+
+    def norm_rope(
+        self, queries: mx.array, keys: mx.array, norms: tuple[Norm, Norm], rope: Rope, position: Any
+    ) -> list[mx.array]:
+        """Norm and turn `(batch, tokens, heads, size)` into `(batch, heads, tokens, size)`."""
+        return [
+            rope(self.rms_norm(x, norm).transpose(0, 2, 1, 3), offset=position)
+            for x, norm in zip((queries, keys), norms, strict=True)
+        ]
+
     def attention(
         self,
         queries: mx.array,
@@ -75,27 +123,31 @@ class Kernels:
         rope: Rope,
         scale: float,
         mask: Any,
+        norms: tuple[Norm, Norm] | None = None,
     ) -> mx.array:
         """Turn queries and keys, append to mlx-lm's `cache` (if any), and attend over all of it.
 
         The inputs and the result are `(batch, rows, heads * head_size)`.
+        `norms` are for each head of the queries and of the keys, and come first. With them, the
+        queries may have an axis for the heads.
         With a `PackedCache`, `mask` is a list of each request's.
         """
         if type(cache) is PackedCache:
             assert isinstance(mask, list)
             parts = zip(cache.split(queries, keys, values), mask, strict=True)
             outputs = [
-                self.attention(q, k, v, own, head_size, rope, scale, own_mask)
+                self.attention(q, k, v, own, head_size, rope, scale, own_mask, norms)
                 for (q, k, v, own), own_mask in parts
             ]
             return mx.concatenate(outputs, axis=1)
         batch, rows = queries.shape[:2]
-        queries, keys, values = (
-            x.reshape(batch, rows, -1, head_size).transpose(0, 2, 1, 3)
-            for x in (queries, keys, values)
-        )
-        position = next_position(cache)
-        queries, keys = rope(queries, offset=position), rope(keys, offset=position)
+        heads, position = (batch, rows, -1, head_size), next_position(cache)
+        queries, keys = queries.reshape(heads), keys.reshape(heads)
+        values = values.reshape(heads).transpose(0, 2, 1, 3)
+        if norms:
+            queries, keys = self.norm_rope(queries, keys, norms, rope, position)
+        else:
+            queries, keys = (rope(x.swapaxes(1, 2), offset=position) for x in (queries, keys))
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
         out = self.attend(queries, keys, values, cache, scale, mask)

@@ -9,6 +9,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache
 
 from ..kernels.operands import TailCache, next_position
+from .experts import GroupedMoe
 from .family import Family
 from .head import NEXT_TOKEN_PREFIXES
 
@@ -68,15 +69,27 @@ class DeepseekV3Attention(LatentAttention, deepseek_v3.DeepseekV3Attention): ...
 class Glm4MoeLiteAttention(LatentAttention, glm4_moe_lite.Glm4MoeLiteAttention): ...
 
 
+class DeepseekV3MoE(GroupedMoe, deepseek_v3.DeepseekV3MoE): ...
+
+
+class Glm4MoeLiteMoE(GroupedMoe, glm4_moe_lite.Glm4MoeLiteMoE): ...
+
+
 DEEPSEEK_V3 = Family(
     text_model=lambda model: model,
     head_layer=lambda args: deepseek_v3.DeepseekV3DecoderLayer(args, args.num_hidden_layers),
-    subclasses={deepseek_v3.DeepseekV3Attention: DeepseekV3Attention},
+    subclasses={
+        deepseek_v3.DeepseekV3Attention: DeepseekV3Attention,
+        deepseek_v3.DeepseekV3MoE: DeepseekV3MoE,
+    },
     stored_prefixes=NEXT_TOKEN_PREFIXES,
 )
 GLM4_MOE_LITE = Family(
     text_model=lambda model: model,
     head_layer=lambda args: glm4_moe_lite.Glm4MoeLiteDecoderLayer(args, args.num_hidden_layers),
-    subclasses={glm4_moe_lite.Glm4MoeLiteAttention: Glm4MoeLiteAttention},
+    subclasses={
+        glm4_moe_lite.Glm4MoeLiteAttention: Glm4MoeLiteAttention,
+        glm4_moe_lite.Glm4MoeLiteMoE: Glm4MoeLiteMoE,
+    },
     stored_prefixes=NEXT_TOKEN_PREFIXES,
 )

@@ -5,9 +5,10 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import glm4_moe
 
+from .experts import GroupedMoe
 from .family import Family
 from .head import NEXT_TOKEN_PREFIXES
-from .layers import add_feed_forward, add_projection, project
+from .layers import add_feed_forward, add_projection, norm_of, project
 
 
 class DecoderLayer(glm4_moe.DecoderLayer):
@@ -17,17 +18,19 @@ class DecoderLayer(glm4_moe.DecoderLayer):
         kernels, attn, size = self.kernels, self["self_attn"], self["mlp"].config.head_dim
         layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
         queries, keys, values = project(kernels, x, self["input_layernorm"], layers)
-        if attn.use_qk_norm:
-            queries = attn["q_norm"](mx.unflatten(queries, -1, (-1, size))).flatten(-2)
-            keys = attn["k_norm"](mx.unflatten(keys, -1, (-1, size))).flatten(-2)
-        out = kernels.attention(queries, keys, values, cache, size, attn["rope"], attn.scale, mask)
+        norms = (norm_of(attn["q_norm"]), norm_of(attn["k_norm"])) if attn.use_qk_norm else None
+        settings = cache, size, attn["rope"], attn.scale, mask, norms
+        out = kernels.attention(queries, keys, values, *settings)
         x = add_projection(kernels, x, attn["o_proj"], out)
         return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
+
+
+class MoE(GroupedMoe, glm4_moe.MoE): ...
 
 
 GLM4_MOE = Family(
     text_model=lambda model: model,
     head_layer=lambda args: glm4_moe.DecoderLayer(args, args.num_hidden_layers),
-    subclasses={glm4_moe.DecoderLayer: DecoderLayer},
+    subclasses={glm4_moe.DecoderLayer: DecoderLayer, glm4_moe.MoE: MoE},
     stored_prefixes=NEXT_TOKEN_PREFIXES,
 )

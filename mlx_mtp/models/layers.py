@@ -5,11 +5,25 @@ stay as they are, so mlx-lm can still run, save, adapt and train the model.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
+from mlx_lm.models import activations, switch_layers
 
 from ..kernels import Kernels, Norm, Weight
+from ..kernels.moe import gather_matmul
+
+
+class _Matrix(nn.Module):
+    """Keeps the layer's `Weight`: making and describing it anew would take longer than a launch."""
+
+    operand: Weight | None = None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.__dict__.pop("operand", None)  # or it would keep the old parameter in memory
+        super().__setitem__(key, value)
 
 
 def _through_kernels(layer: nn.Module, x: mx.array) -> mx.array | None:
@@ -18,16 +32,16 @@ def _through_kernels(layer: nn.Module, x: mx.array) -> mx.array | None:
     return None if weight is None else layer.kernels.matmul(x, weight)
 
 
-class _Linear:
+class _Linear(_Matrix):
     def __call__(self, x: mx.array) -> mx.array:
         y = _through_kernels(self, x)
-        return super().__call__(x) if y is None else y  # type: ignore[misc]
+        return super().__call__(x) if y is None else y
 
 
-class _Embedding:
+class _Embedding(_Matrix):
     def as_linear(self, x: mx.array) -> mx.array:
         y = _through_kernels(self, x)
-        return super().as_linear(x) if y is None else y  # type: ignore[misc]
+        return super().as_linear(x) if y is None else y
 
 
 class _PartialLinear:
@@ -66,16 +80,33 @@ class ShardedToAllLinear(_PartialLinear, nn.ShardedToAllLinear): ...
 class QuantizedShardedToAllLinear(_PartialLinear, nn.QuantizedShardedToAllLinear): ...
 
 
+class SwitchLinear(_Matrix, switch_layers.SwitchLinear):
+    """mlx-lm's own cannot multiply 16-bit experts on a CPU."""
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        y = gather_matmul(x, _weight(self, False), indices, sorted_indices)
+        return y + self["bias"][indices][..., None, :] if "bias" in self else y
+
+
+class QuantizedSwitchLinear(_Matrix, switch_layers.QuantizedSwitchLinear): ...
+
+
 class RMSNorm(nn.RMSNorm):
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x) if self.training else self.kernels.rms_norm(x, norm_of(self))
 
 
-_PLAIN = {nn.Linear: Linear, nn.Embedding: Embedding, nn.AllToShardedLinear: AllToShardedLinear}
+_PLAIN = {
+    nn.Linear: Linear,
+    nn.Embedding: Embedding,
+    nn.AllToShardedLinear: AllToShardedLinear,
+    switch_layers.SwitchLinear: SwitchLinear,
+}
 _QUANTISED = {
     nn.QuantizedLinear: QuantizedLinear,
     nn.QuantizedEmbedding: QuantizedEmbedding,
     nn.QuantizedAllToShardedLinear: QuantizedAllToShardedLinear,
+    switch_layers.QuantizedSwitchLinear: QuantizedSwitchLinear,
 }
 _PARTIAL = {
     nn.ShardedToAllLinear: ShardedToAllLinear,
@@ -96,12 +127,24 @@ def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type])
         if subclass := table.get(type(module)):
             module.__class__ = subclass
             module.kernels = kernels
+            if subclass in (SwitchLinear, QuantizedSwitchLinear):
+                # Gate and up may be slices of one tensor, which every launch would have to copy.
+                module.update(tree_map(mx.contiguous, module.parameters()))
 
 
 def weight_of(layer: nn.Module) -> Weight | None:
     """None for a layer that does more than one product, such as LoRA's."""
+    # Under `mx.compile`, MLX swaps a module's arrays without a word, so the kept one is checked.
+    kept = layer.operand if isinstance(layer, _Matrix) else None
+    if kept and kept.matrix is layer["weight"] and kept.bias is layer.get("bias"):
+        return kept
     quantised = _IS_QUANTISED.get(type(layer))
-    return None if quantised is None else _weight(layer, quantised)
+    if quantised is None or "global_scale" in layer:
+        return None
+    weight = _weight(layer, quantised)
+    if isinstance(layer, _Matrix):
+        layer.__dict__["operand"] = weight
+    return weight
 
 
 def _weight(layer: nn.Module, quantised: bool) -> Weight:
@@ -116,13 +159,13 @@ def norm_of(layer: nn.Module) -> Norm:
 
 
 def project(
-    kernels: Kernels, x: mx.array, norm: nn.Module, layers: Sequence[nn.Module]
+    kernels: Kernels, x: mx.array, norm: nn.Module | None, layers: Sequence[nn.Module]
 ) -> list[mx.array]:
     """`layer(norm(x))` for each layer, in one operation where the layers allow it."""
     weights = [weight for layer in layers if (weight := weight_of(layer))]
     if len(weights) == len(layers):
-        return kernels.linear(x, weights, norm_of(norm))
-    x = norm(x)
+        return kernels.linear(x, weights, None if norm is None else norm_of(norm))
+    x = x if norm is None else norm(x)
     return [layer(x) for layer in layers]
 
 
@@ -130,6 +173,19 @@ def add_projection(kernels: Kernels, residual: mx.array, layer: nn.Module, x: mx
     """`residual + layer(x)`."""
     weight = weight_of(layer)
     return kernels.linear(x, (weight,), None, residual)[0] if weight else residual + layer(x)
+
+
+def activate(kernels: Kernels, mlp: nn.Module, x: mx.array) -> mx.array:
+    """What the down projection of a SwiGLU MLP is given."""
+    gate, up = weight_of(mlp["gate_proj"]), weight_of(mlp["up_proj"])
+    if gate and up:
+        return kernels.swiglu(x, gate, up)
+    return activations.swiglu(mlp["gate_proj"](x), mlp["up_proj"](x))
+
+
+def feed_forward(kernels: Kernels, mlp: nn.Module, x: mx.array) -> mx.array:
+    """`mlp(x)` for a SwiGLU MLP."""
+    return mlp["down_proj"](activate(kernels, mlp, x))
 
 
 def add_feed_forward(kernels: Kernels, x: mx.array, norm: nn.Module, mlp: nn.Module) -> mx.array:

@@ -1,5 +1,6 @@
 """Qwen3.5 and 3.6, dense or MoE: gated-delta layers, with gated full attention in every fourth."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -8,35 +9,43 @@ from mlx_lm.models import qwen3_5
 
 from ..cache import DeltaCache
 from ..kernels import DeltaInputs, DeltaWeights, PackedCache
+from .experts import add_softmax_moe
 from .family import Family
-from .layers import add_feed_forward, add_projection, norm_of, project
+from .layers import activate, add_projection, norm_of, project
+
+
+@partial(mx.compile, shapeless=True)
+def _gated(x: mx.array, gate: mx.array) -> mx.array:
+    return x * mx.sigmoid(gate)
 
 
 class HybridLayer(nn.Module):
     """Goes before mlx-lm's decoder layer among a subclass's bases."""
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if self.is_linear and isinstance(cache, DeltaCache | PackedCache):
-            x = self._add_gated_delta(x, self["linear_attn"], cache)
+        kernels, mlp = self.kernels, self["mlp"]
+        if self.is_linear and isinstance(cache, (DeltaCache, PackedCache)):
+            mixed = self._gated_delta(x, self["linear_attn"], cache)
         elif self.is_linear or self.training:
             return super().__call__(x, mask, cache)
         else:
-            x = self._add_attention(x, self["self_attn"], mask, cache)
-        return add_feed_forward(self.kernels, x, self["post_attention_layernorm"], self["mlp"])
+            mixed = self._attention(x, self["self_attn"], mask, cache)
+        x, normed = kernels.add_norm(x, mixed, norm_of(self["post_attention_layernorm"]))
+        if "switch_mlp" in mlp:
+            return add_softmax_moe(kernels, x, mlp, normed)
+        return add_projection(kernels, x, mlp["down_proj"], activate(kernels, mlp, normed))
 
-    def _add_attention(self, x: mx.array, attn: nn.Module, mask: Any, cache: Any) -> mx.array:
+    def _attention(self, x: mx.array, attn: nn.Module, mask: Any, cache: Any) -> mx.array:
         layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
         gated, keys, values = project(self.kernels, x, self["input_layernorm"], layers)
-        size = attn.head_dim
+        size, norms = attn.head_dim, (norm_of(attn["q_norm"]), norm_of(attn["k_norm"]))
         queries, gate = mx.split(mx.unflatten(gated, -1, (-1, 2 * size)), 2, axis=-1)
-        queries = attn["q_norm"](queries).flatten(-2)
-        keys = attn["k_norm"](mx.unflatten(keys, -1, (-1, size))).flatten(-2)
         out = self.kernels.attention(
-            queries, keys, values, cache, size, attn["rope"], attn.scale, mask
+            queries, keys, values, cache, size, attn["rope"], attn.scale, mask, norms
         )
-        return add_projection(self.kernels, x, attn["o_proj"], out * mx.sigmoid(gate.flatten(-2)))
+        return attn["o_proj"](_gated(out.reshape(gate.shape), gate).flatten(2))
 
-    def _add_gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
+    def _gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
         inputs = self._delta_inputs(x, net)
         norm = norm_of(net["norm"])
         weights = DeltaWeights(
@@ -47,9 +56,8 @@ class HybridLayer(nn.Module):
             out = mx.concatenate([own.run(DeltaInputs(*part), weights) for *part, own in parts], 1)
         else:
             out = cache.run(DeltaInputs(*inputs), weights)
-        if getattr(net, "sharding_group", None) is not None:
-            return x + mx.distributed.all_sum(net["out_proj"](out), group=net.sharding_group)
-        return add_projection(self.kernels, x, net["out_proj"], out)
+        y, group = net["out_proj"](out), vars(net).get("sharding_group")
+        return y if group is None else mx.distributed.all_sum(y, group=group)
 
     def _delta_inputs(self, x: mx.array, net: nn.Module) -> list[mx.array]:
         layers = net["in_proj_qkv"], net["in_proj_z"], net["in_proj_b"], net["in_proj_a"]

@@ -15,11 +15,11 @@ from ..cache import Caches, DeltaCache, WindowCache
 from ..checkpoints import StoredHead
 from ..kernels import Kernels, PackedCache
 from .assistant import Assistant, build_assistant
-from .experts import EXPERTS
 from .families import FAMILIES
 from .family import Family
 from .head import Head, build_head, quantise_head
 from .layers import install
+from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
 from .taps import FINAL, tapped
@@ -68,7 +68,9 @@ def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Atta
 
 def put_on_kernels(module: nn.Module, kernels: Kernels, family: Family | None) -> None:
     """Route the layers of a model, or of its head, through the kernels."""
-    install(module, kernels, {**EXPERTS, **(family.subclasses if family else {})})
+    install(module, kernels, family.subclasses if family else {})
+    if family and kernels.merges:
+        merge_projections(module)
 
 
 def can_take_head(model: nn.Module) -> bool:

@@ -58,7 +58,7 @@ def our_pass(target: Target, count: int) -> Step:
     def run(tokens: mx.array, drafted: bool) -> mx.array:
         caches.begin(len(tokens), drafted)
         logits, _ = target(tokens, caches)
-        caches.keep(len(tokens) // 2 if drafted else len(tokens))
+        caches.commit(len(tokens) // 2 if drafted else len(tokens))
         return logits
 
     run(mx.array([0] * CONTEXT), False)

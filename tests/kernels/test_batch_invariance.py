@@ -108,6 +108,14 @@ def test_gated_delta_layer(dtype, deferred):
     assert all(map(mx.array_equal, held, last))
 
 
+@pytest.mark.parametrize(("dtype", "bits"), [(F32, 0), (BF16, 4)], ids=str)
+def test_router_and_experts(dtype, bits):
+    kernels, (x, _, _, *weights) = CpuKernels(), calls.experts(dtype, bits, TOKENS, 3, 64, 32).args
+    assert_chunks_match_whole(
+        lambda x: kernels.experts(x, *kernels.route(x[..., :6], 3, True), *weights), x
+    )
+
+
 @pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(0.8, top_p=0.9, top_k=20)])
 def test_sampling(params):
     kernels, logits = CpuKernels(), normal(0, (40, 1003), BF16, 3)

@@ -21,7 +21,7 @@ from mlx_mtp.kernels.tuning.examples import renewed, widened
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 # Of the largest value. A backend may round between the steps of a fused operation, as stock does.
-TOLERANCE = {F32: 3e-5, F16: 3e-3, BF16: 2.5e-2}
+TOLERANCE = {mx.uint32: 0, F32: 3e-5, F16: 3e-3, BF16: 2.5e-2}
 FORMATS = [(BF16, 0, 0), (F16, 0, 0), (F32, 0, 0), (BF16, 4, 64), (F16, 8, 32), (F32, 4, 128)]
 
 
@@ -272,6 +272,21 @@ def test_gated_delta_layer(backend, sizes, kept, commit):
     """A GPU backend without a kernel for all of it still has one for the delta rule."""
     call = calls.gated_delta_layer(F32, 3, (2, 4, *sizes), kept, commit)
     conform(backend, call.op, *call.args)
+
+
+@only("cpu", "metal")
+@pytest.mark.parametrize(("dtype", "bits"), [(F32, 4), (BF16, 0), (F16, 8)], ids=str)
+def test_router_and_experts(backend, dtype, bits):
+    for tokens in (3, 40) if backend.name == "cpu" else (3,):
+        conform(backend, "route", *calls.route(dtype, tokens, 70, 4, bits == 4).args)
+        conform(backend, "experts", *calls.experts(dtype, bits, tokens, 4, 128, 64).args)
+
+
+@only("cpu", "metal")
+def test_attention_with_norms(backend):
+    queries, keys, norms, rope, _ = calls.norm_rope(F32, 3, 64, 16).args
+    keys, cache = keys.flatten(2), cache_of(40, 1, 64, F32)
+    conform(backend, "attention", queries, keys, -keys, cache, 64, rope, 0.125, "causal", norms)
 
 
 RULES = [

@@ -19,7 +19,7 @@ from mlx_mtp.loading.passes import CheckPasses
 from mlx_mtp.models import Target
 
 SHARED = {"matmul", "swiglu", "draft_sample"}
-KERNELS = {"metal": SHARED | {"attend", "gated_delta_layer"}}
+KERNELS = {"metal": SHARED | {"attend", "gated_delta_layer", "add_norm", "norm_rope"}}
 if sys.platform == "linux":
     KERNELS["cuda"] = SHARED | {"gated_delta"}
 
@@ -99,7 +99,7 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
         trial = Trial(kernels, case, uses[case].method, uses[case].calls)
         kernels.log.clear()
         outputs = trial.result(kernels.launches(case)[0])
-        assert case.op in kernels.log.kernels
+        assert case.op in kernels.log.kernels or case.op == "linear"  # which may run stock's matmul
         assert trial.is_right(outputs), case
         assert not trial.is_right([(y + 1 if y.dtype == mx.uint32 else y * 1.1) for y in outputs])
         assert trial.seconds(None, 2) > 0

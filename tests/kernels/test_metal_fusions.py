@@ -40,3 +40,55 @@ def test_other_gated_delta_layers_run_in_parts(tokens, sizes):
     with metal_backend(checked=False) as kernels:
         assert_close(call.on(kernels), call.expected(), stock=True)
         assert call.op not in kernels.log.kernels
+
+
+@pytest.mark.parametrize(("dtype", "tokens", "width"), [(BF16, 4, 5120), (F32, 1, 40)], ids=str)
+def test_add_norm(dtype, tokens, width):
+    check(calls.add_norm(dtype, tokens, width), roundings=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "size", "turned"), [(BF16, 4, 256, 64), (F32, 3, 80, 80)], ids=str
+)
+def test_norm_rope(dtype, tokens, size, turned):
+    check(calls.norm_rope(dtype, tokens, size, turned))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "experts", "top_k", "normalise"),
+    [(BF16, 4, 256, 8, True), (F32, 3, 37, 10, False), (F16, 1, 4, 4, True)],
+    ids=str,
+)
+def test_route(dtype, tokens, experts, top_k, normalise):
+    check(calls.route(dtype, tokens, experts, top_k, normalise))
+
+
+@pytest.mark.parametrize("broken", [mx.nan, mx.inf, -mx.inf])
+def test_the_router_names_distinct_experts_whatever_the_logits(broken):
+    with metal_backend() as kernels:
+        indices, _ = kernels.route(mx.full((1, 1, 37), broken), 10, False)
+    assert sorted(indices.flatten().tolist()) == list(range(27, 37))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "tokens", "top_k", "width", "inner"),
+    [(BF16, 4, 3, 10, 1056, 64), (F32, 0, 1, 2, 48, 16)],  # the second has `constant` indices
+    ids=str,
+)
+def test_experts(dtype, bits, tokens, top_k, width, inner):
+    check(calls.experts(dtype, bits, tokens, top_k, width, inner), roundings=2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: calls.add_norm(F32, 2, 12),
+        lambda: calls.experts(F32, 6, 2, 2, 64, 32),
+        lambda: calls.experts(F32, 4, 17, 4, 64, 32),
+        lambda: calls.route(F32, 2, 64, 33, True),
+    ],
+)
+def test_what_no_fusion_takes_goes_to_stock(call):
+    with metal_backend() as kernels:
+        assert_close(call().on(kernels), call().expected(), stock=True)
+        assert not kernels.log

@@ -16,6 +16,10 @@ CALLS = {
     "delta": lambda: calls.gated_delta(F32, 3, (2, 6, 24, 37), 2, False),
     "layer": lambda: calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False),
     "sample": lambda: calls.sample(F32, 16, 600, SamplingParams(9.0, top_k=3), False),
+    "add": lambda: calls.add_norm(F32, 1, 40),
+    "rope": lambda: calls.norm_rope(F32, 3, 80, 80),
+    "route": lambda: calls.route(F32, 3, 37, 10, False),
+    "experts": lambda: calls.experts(F32, 0, 2, 2, 48, 16),
     "draft": lambda: calls.draft_sample(F32, 4, 333, 64, 2.0, True),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
@@ -49,6 +53,21 @@ BUGS = {
     "one too many": ("sample", "sample.metal", "< float(top_k", "<= float(top_k", "wrong"),
     "sums overwritten early": (
         "sample", "sampling.h", f"{BARRIER}\nreturn total", "return total", "race"
+    ),
+    "squares read early": ("add", "add_norm.metal", BARRIER, "", "race|uninitialised"),
+    "one position for all": (
+        "rope", "norm_rope.metal", "(position) + token", "(position)", "wrong"
+    ),
+    "other tie": (
+        "route", "route.metal", "simd_max(own == best ? own_expert : 0u)",
+        "simd_min(own == best ? own_expert : 99u)", "wrong result",
+    ),
+    "padding is an expert": ("route", "route.metal", "expert >= EXPERTS", "false", "wrong result"),
+    "another token's input": (
+        "experts", "experts_swiglu.metal", "choice / TOP", "choice % TOP", "wrong"
+    ),
+    "another token's scores": (
+        "experts", "experts_down.metal", "token * TOP + slot]", "slot]", "wrong"
     ),
     "other noise": ("draft", "sampling.h", "id ^ low", "id + low", "wrong result"),
     "lanes disagree": (

@@ -9,7 +9,7 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ..backend import Case, token_bucket
-from ..operands import Norm, TailCache, Weight
+from ..operands import Layout, Norm, TailCache, Weight
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 BLOCK = 32  # what the widest vectors decode at a time
@@ -74,11 +74,22 @@ def _takes_delta_layer(dtype: mx.Dtype, state: mx.Dtype, channels: int, *shapes:
     return dtype in FLOATS and state == mx.float32 and batch == 1 and fits and matching
 
 
+def _takes_experts(dtype: mx.Dtype, top_k: int, gate: Layout, down: Layout, fits: bool) -> bool:
+    def takes(kind: Any, bits: int, group_size: int, shape: tuple[int, ...]) -> bool:
+        _, outputs, inputs = shape
+        packed = kind, bits, group_size, outputs, inputs * (bits or 32) // 32
+        return kind is not None and _takes_linear(dtype, inputs, False, packed)
+
+    return fits and takes(*gate) and takes(*down)
+
+
 TAKES: dict[str, Callable[..., bool]] = {
     "rms_norm": _takes_norm,
     "linear": _takes_linear,
     "swiglu": lambda *shape: _takes_linear(*shape) and shape[3][3] == shape[4][3],
     "attention": _takes_attention,
     "gated_delta_layer": _takes_delta_layer,
+    "route": lambda dtype, count, top_k: dtype in FLOATS and 0 < top_k <= count,
+    "experts": _takes_experts,
     "sample": lambda dtype, size: dtype in FLOATS and size > 0,
 }

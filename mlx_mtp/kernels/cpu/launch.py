@@ -12,6 +12,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
 from ..backend import Backend, Case, Launch, token_bucket
+from ..moe import experts_shape
 from ..operands import (
     DeltaInputs,
     DeltaWeights,
@@ -123,7 +124,13 @@ class CpuKernels(Backend):
         rope: Rope,
         scale: float,
         mask: mx.array | str | None,
+        norms: tuple[Norm, Norm] | None = None,
     ) -> mx.array:
+        if norms:
+            queries, keys = (
+                self.rms_norm(x.reshape(*x.shape[:2], -1, head_size), norm).flatten(2)
+                for x, norm in zip((queries, keys), norms, strict=True)
+            )
         batch, rows, width = queries.shape
         sizes = head_size, width, keys.shape[-1], values.shape[-1]
         case = attention_case(queries.dtype, rows, sizes, cache, rope, mask)
@@ -201,6 +208,29 @@ class CpuKernels(Backend):
             return super().add_feed_forward(x, norm, gate, up, down)
         kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
         return self._call(kernel, *launch, inputs, ((shape, dtype),), (norm.eps,))[0]
+
+    def route(self, logits: mx.array, top_k: int, normalise: bool) -> list[mx.array]:
+        *tokens, count = logits.shape
+        if not self.choose(Case("route", (logits.dtype, count, top_k), 1)):
+            return super().route(logits, top_k, normalise)
+        outputs = [((*tokens, top_k), dtype) for dtype in (mx.uint32, logits.dtype)]
+        return self._call(self._kernel["route"], 1, (logits,), outputs, (int(normalise),))
+
+    def experts(
+        self,
+        x: mx.array,
+        indices: mx.array,
+        scores: mx.array,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+    ) -> mx.array:
+        shape = experts_shape(x, indices, scores, gate, up, down)
+        launch = self.choose(Case("experts", shape, token_bucket(x.size // x.shape[-1])))
+        if not launch:
+            return super().experts(x, indices, scores, gate, up, down)
+        inputs = x, indices, scores, *_slots((gate, up, down))
+        return self._call(self._kernel["experts"], *launch, inputs, ((x.shape, x.dtype),), ())[0]
 
     def gated_delta_layer(
         self,

@@ -18,10 +18,10 @@ _WIDE = 8192
 _LONG = 2048
 
 
-def settings(template: dict[str, Any], warps: int, grid: tuple[int, int]) -> Settings:
+def settings(template: dict[str, Any], warps: int, grid: tuple[int, ...]) -> Settings:
     return {
         "template": list(template.items()),
-        "grid": (*grid, 1),
+        "grid": (*grid, 1)[:3],
         "threadgroup": (32 * warps, 1, 1),
     }
 

@@ -56,6 +56,9 @@ class GpuKernels(Backend):
         case = Case("matmul", linear.shape(x, weight), token_bucket(rows))
         if (launch := self.choose(case)) is None:
             return super().matmul(x, weight)
+        return self.run_matmul(case, launch, x, weight)
+
+    def run_matmul(self, case: Case, launch: Launch, x: mx.array, weight: Weight) -> mx.array:
         y = linear.run(self._matmul, self.settings(case, launch), x, *linear.buffers(weight))
         return y if weight.bias is None else y + weight.bias
 

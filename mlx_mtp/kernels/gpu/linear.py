@@ -17,19 +17,15 @@ GROUP_SIZES = (32, 64, 128)
 
 
 def shape(x: mx.array, weight: Weight) -> tuple[Any, ...]:
-    matrix, _, scales, biases, bits, group_size, _ = weight
-    if scales is None:
-        same = matrix.dtype == x.dtype
-    else:
-        same = biases is not None and scales.dtype == biases.dtype == x.dtype
+    dtype, bits, group_size, sizes = weight.layout
     # The kernels trust the sizes, so a mismatch is left for stock MLX to report.
-    fits = matrix.ndim == 2 and matrix.shape[1] * 32 == x.shape[-1] * (bits or 32)
-    return x.dtype, bits, group_size, matrix.shape[0], x.shape[-1], same and fits
+    fits = dtype is not None and dtype == x.dtype and sizes[1:] == x.shape[-1:]
+    return dtype, bits, group_size, sizes[0], sizes[-1], fits
 
 
 def pair_shape(x: mx.array, gate: Weight, up: Weight) -> tuple[Any, ...]:
     first = shape(x, gate)
-    fusable = first == shape(x, up) and gate.bias is None and up.bias is None
+    fusable = gate.layout == up.layout and gate.bias is None and up.bias is None
     return *first[:-1], first[-1] and fusable
 
 

@@ -26,12 +26,21 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
         "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps kept commit",
         "out saved saved_window",
     ),
+    "add_norm": ("x y gain eps", "total normed"),
+    "norm_rope": (
+        "queries keys query_gain key_gain eps log_base scale position",
+        "out_queries out_keys",
+    ),
+    "route": ("logits", "indices scores"),
+    "experts_swiglu": (f"x indices {_PAIR}", "hidden"),
+    "experts_down": ("hidden indices scores matrix scales biases", "y"),
     "draft_sample": ("x matrix scales biases ids key temp", "scores columns"),
     "draft_merge": ("scores columns ids", "token"),
     "sample_chunks": (_SAMPLING, "tops masses winners"),
     "sample": (f"{_SAMPLING} tops masses winners {_FILTERS}", "tokens"),
 }
-_STRIDED = {"gated_delta", "gated_delta_layer"}  # these read slices in place, by their strides
+# These read slices in place, by their strides.
+_STRIDED = {"gated_delta", "gated_delta_layer", "norm_rope", "route"}
 
 
 class Sources:

@@ -6,19 +6,25 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..backend import Case, Launch
+from ..backend import Case, Launch, token_bucket
 from ..gpu import GpuKernels
 from ..gpu.grids import Settings
 from ..gpu.linear import Kernel
 from ..gpu.sources import METAL
-from ..operands import DeltaInputs, DeltaWeights, SamplingParams
+from ..moe import experts_shape
+from ..operands import DeltaInputs, DeltaWeights, Norm, SamplingParams, Weight
+from ..reference import Kernels, Rope
 from ..sampling import log_probabilities
-from . import attention, delta_layer, linear, sample, stock_attention
+from . import attention, delta_layer, fused_norms, linear, moe, sample, stock_attention
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "attend": attention.launches,
     "sample": sample.launches,
     "gated_delta_layer": delta_layer.launches,
+    "add_norm": fused_norms.add_launches,
+    "norm_rope": fused_norms.rope_launches,
+    "route": moe.route_launches,
+    "experts": moe.experts_launches,
 }
 
 
@@ -40,6 +46,7 @@ class MetalKernels(GpuKernels):
     name = "metal"
     sources = METAL
     fewest_rows = 2
+    merges = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +54,9 @@ class MetalKernels(GpuKernels):
         self._attend = self.kernel("attend"), self.kernel("attend_merge")
         self._sample = self.kernel("sample_chunks"), self.kernel("sample")
         self._delta_layer = self.kernel("gated_delta_layer")
+        self._add_norm, self._norm_rope = self.kernel("add_norm"), self.kernel("norm_rope")
+        self._route = self.kernel("route")
+        self._experts = self.kernel("experts_swiglu"), self.kernel("experts_down")
 
     def build(self, **spec: Any) -> Kernel:
         return cast(Kernel, mx.fast.metal_kernel(**spec))
@@ -54,6 +64,8 @@ class MetalKernels(GpuKernels):
     def launches(self, case: Case) -> Sequence[Launch]:
         if case.tokens > 16 or (case.op == "attend" and self.withheld):
             return ()
+        if case.op == "linear":
+            return linear.merged_launches(case, self.linear_launches(case))
         return _LAUNCHES.get(case.op, super().launches)(case)
 
     def expected_saving(self, case: Case) -> float:
@@ -79,6 +91,65 @@ class MetalKernels(GpuKernels):
             return super().sample(logits, rule, keys, ids)
         # The log-probabilities stay lazy, so a draft step never computes them.
         return sample.run(self._sample, launch, logits, rule, keys, ids), log_probabilities(logits)
+
+    def linear(
+        self,
+        x: mx.array,
+        weights: Sequence[Weight],
+        norm: Norm | None = None,
+        residual: mx.array | None = None,
+    ) -> list[mx.array]:
+        """Merged weights take one product, and its outputs are views of that."""
+        merged = linear.merged_start(weights)
+        if merged is None or residual is not None:
+            return super().linear(x, weights, norm, residual)
+        if norm is not None:
+            x = self.rms_norm(x, norm)
+        case = linear.merged_case(x, merged.whole)
+        if (launch := self.choose(case)) is None:
+            return super().linear(x, weights)
+        if launch == linear.STOCK:
+            y = Kernels.matmul(self, x, merged.whole)
+        else:
+            y = self.run_matmul(case, launch, x, merged.whole)
+        outputs: Any = mx.split(y, merged.starts, axis=-1)
+        rest = weights[len(outputs) :]
+        return outputs + self.linear(x, rest) if rest else outputs
+
+    def add_norm(self, x: mx.array, y: mx.array, norm: Norm) -> list[mx.array]:
+        case = fused_norms.add_case(x, y, norm)
+        if (launch := self.choose(case)) is None:
+            return super().add_norm(x, y, norm)
+        return fused_norms.add(self._add_norm, case, launch, x, y, norm)
+
+    def norm_rope(
+        self, queries: mx.array, keys: mx.array, norms: tuple[Norm, Norm], rope: Rope, position: Any
+    ) -> list[mx.array]:
+        case = fused_norms.rope_case(queries, keys, norms, rope, position)
+        if self.choose(case) is None:
+            return super().norm_rope(queries, keys, norms, rope, position)
+        return fused_norms.rope(self._norm_rope, case, queries, keys, norms, rope, position)
+
+    def route(self, logits: mx.array, top_k: int, normalise: bool) -> list[mx.array]:
+        case = moe.route_case(logits, top_k, normalise)
+        if self.choose(case) is None:
+            return super().route(logits, top_k, normalise)
+        return moe.route(self._route, case, logits)
+
+    def experts(
+        self,
+        x: mx.array,
+        indices: mx.array,
+        scores: mx.array,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+    ) -> mx.array:
+        args = x, indices, scores, gate, up, down
+        case = Case("experts", experts_shape(*args), token_bucket(x.size // x.shape[-1]))
+        if (launch := self.choose(case)) is None:
+            return super().experts(*args)
+        return moe.experts(self._experts, case, launch, *args)
 
     def attend(
         self,

@@ -1,9 +1,17 @@
 """Launch settings of the linear kernels. A launch is `(form, width, SIMD-groups)`."""
 
-from ..backend import Case, Launch
-from ..gpu import grids
+import functools
+from collections.abc import Sequence
+from operator import is_
+
+import mlx.core as mx
+
+from ..backend import Case, Launch, token_bucket
+from ..gpu import grids, linear
+from ..operands import Merged, Weight
 
 VECTOR, MATRIX = 0, 1
+STOCK = (2,)  # a launch for merged weights: MLX's own matmul, which takes every format
 
 # The count of SIMD-groups is read at run time, so only a new form or width compiles again. The
 # threadgroup memory of linear.h holds 8 of them in the vector form and 4 in the matrix form.
@@ -22,6 +30,24 @@ def launches(case: Case) -> tuple[Launch, ...]:
     return _DRAFT if case.op == "draft_sample" else _BY_ROWS.get(case.tokens, ())
 
 
+def merged_start(weights: Sequence[Weight]) -> Merged | None:
+    """The matrix that the first few of `weights` are rows of, if none has been replaced since."""
+    merged = weights[0].merged
+    intact = merged and len(merged.others) < len(weights)
+    return merged if merged and intact and all(map(is_, merged.others, weights[1:])) else None
+
+
+def merged_case(x: mx.array, whole: Weight) -> Case:
+    return Case("linear", linear.shape(x, whole), token_bucket(x.size // x.shape[-1]))
+
+
+def merged_launches(case: Case, ours: Sequence[Launch]) -> tuple[Launch, ...]:
+    """From four tokens MLX has kernels much like ours, so its own is tried first."""
+    ours = ours if linear.takes(case.shape) else ()
+    return (*ours, STOCK) if case.tokens < 4 else (STOCK, *ours)
+
+
+@functools.cache
 def settings(case: Case, launch: Launch) -> grids.Settings:
     form, width, simds = launch
     rows = case.tokens if form == VECTOR else max(case.tokens, 8)

@@ -12,6 +12,7 @@ from ..operands import DeltaInputs, DeltaRows, DeltaWeights, SamplingParams, Wei
 
 Arguments = tuple[Any, ...]
 
+SAMPLED_EXPERTS = 32  # an example chooses among the first, so that only those need widening
 _KEY = mx.array([0, 2026], mx.uint32)  # MLX's own generator belongs to the user
 _PERIOD = 65521  # a prime, so that no two rows repeat each other
 
@@ -33,6 +34,12 @@ def example(op: str, args: Arguments) -> Arguments:
     x = noise(first.shape, first.dtype)
     if op == "linear" and len(rest) == 3 and rest[2] is not None:
         rest[2] = noise(rest[2].shape, rest[2].dtype, 1)
+    elif op in ("add_norm", "norm_rope"):
+        rest[0] = noise(rest[0].shape, rest[0].dtype, 1)
+        if op == "norm_rope":
+            rest[-1] = CONTEXT_BUCKETS[0]  # at position 0 nothing turns
+    elif op == "experts":
+        rest[:2] = _choices(rest[0], rest[1], min(len(rest[2].matrix), SAMPLED_EXPERTS))
     elif op == "attention":
         keys, values, _, size, *rest = rest
         cache = _filled(
@@ -71,7 +78,10 @@ def renewed(args: Arguments) -> Arguments:
 def widened(value: Any, outputs: int | None = None) -> Any:
     """The same in float32. Given `outputs`, a weight keeps only `sample_of` its rows."""
     if isinstance(value, Weight) and outputs is not None:
-        value = value.rows(sample_of(len(value.matrix), outputs))
+        stacked = value.matrix.ndim > 2
+        value = value.rows(
+            slice(SAMPLED_EXPERTS) if stacked else sample_of(len(value.matrix), outputs)
+        )
     if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating):
         return value.astype(mx.float32)
     if isinstance(value, tuple | list):
@@ -86,6 +96,13 @@ def sample_of(size: int, count: int) -> mx.array:
     """Both ends of a range, where a kernel's edge cases are, and some of its middle."""
     ends = [*range(min(size, count // 4)), *range(max(0, size - count // 4), size)]
     return mx.array(sorted({*ends, *range(0, size, 2 * size // count | 1)}))
+
+
+def _choices(indices: mx.array, scores: mx.array, experts: int) -> list[mx.array]:
+    *tokens, top_k = indices.shape
+    order = mx.argsort(noise((*tokens, experts), mx.float32, 1), axis=-1)
+    chosen = mx.contiguous(order[..., :top_k]).astype(indices.dtype)
+    return [chosen, mx.softmax(noise(scores.shape, scores.dtype, 2), axis=-1)]
 
 
 def _filled(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:

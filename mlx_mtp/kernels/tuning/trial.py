@@ -13,7 +13,7 @@ from ..sampling import gumbel
 from .examples import Arguments, example, renewed, sample_of, widened
 
 # Of the largest value: several roundings, and far less than a misplaced weight causes.
-TOLERANCE = {mx.bfloat16: 3e-2, mx.float16: 1e-2, mx.float32: 1e-2}
+TOLERANCE = {mx.bfloat16: 3e-2, mx.float16: 1e-2, mx.float32: 1e-2, mx.uint32: 0}
 SAMPLED_OUTPUTS = 256
 MAX_LAYERS = 12
 LANDSLIDE = 3.0  # a gain that no noise explains, and that is not worth waiting for stock to repeat

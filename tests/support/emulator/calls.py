@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
@@ -135,6 +136,37 @@ def gated_delta_layer(
     return Call("gated_delta_layer", (state, window, past, kept or 0, inputs, weights, commit))
 
 
+def add_norm(dtype: mx.Dtype, tokens: int, width: int) -> Call:
+    x, y = (normal(seed, (1, tokens, width), dtype) for seed in (0, 1))
+    return Call("add_norm", (x, y, norm(2, width, dtype)))
+
+
+def norm_rope(dtype: mx.Dtype, tokens: int, size: int, turned: int) -> Call:
+    """Three query heads, each followed by its gate, then one key head: all in one array."""
+    merged = normal(0, (1, tokens, 7, size), dtype)
+    norms, rope = (norm(1, size, dtype), norm(2, size, dtype)), nn.RoPE(turned, base=1e7, scale=0.5)
+    return Call("norm_rope", (merged[:, :, :6:2], merged[:, :, 6:], norms, rope, 29))
+
+
+def route(dtype: mx.Dtype, tokens: int, experts: int, top_k: int, normalise: bool) -> Call:
+    """The logits are a slice, and many are tied."""
+    logits = mx.round(normal(0, (1, tokens, experts + 1), dtype, 8.0)) / 4
+    return Call("route", (logits[..., :experts], top_k, normalise))
+
+
+def experts(dtype: mx.Dtype, bits: int, tokens: int, top_k: int, width: int, inner: int) -> Call:
+    def stack(seed: int, outputs: int, inputs: int) -> Weight:
+        flat = weight(seed, count * outputs, inputs, dtype, bits, 32)
+        parts = (None if x is None else mx.unflatten(x, 0, (count, outputs)) for x in flat[:4])
+        return Weight(*parts, *flat[4:])
+
+    count, rng = top_k + 3, np.random.default_rng(0)
+    indices = mx.array(np.stack([rng.permutation(count)[:top_k] for _ in range(tokens)]), mx.uint32)
+    scores = mx.softmax(normal(1, (1, tokens, top_k), dtype), axis=-1)
+    weights = stack(2, inner, width), stack(3, inner, width), stack(4, width, inner)
+    return Call("experts", (normal(5, (1, tokens, width), dtype), indices[None], scores, *weights))
+
+
 def draft_sample(
     dtype: mx.Dtype, bits: int, outputs: int, inputs: int, temp: float, trimmed: bool, key: int = 0
 ) -> Call:
@@ -153,12 +185,14 @@ def sample(dtype: mx.Dtype, rows: int, size: int, params: SamplingParams, trimme
     return Call("sample", (logits, params, keys, ids if trimmed else None))
 
 
-def assert_close(got: list[mx.array], expected: list[mx.array], stock: bool = False) -> None:
+def assert_close(
+    got: list[mx.array], expected: list[mx.array], stock: bool = False, roundings: int = 1
+) -> None:
     for ours, theirs in zip(got, expected, strict=True):
         assert ours.shape == theirs.shape
         error = float(mx.abs(ours.astype(mx.float32) - theirs).max())
         tolerance = STOCK_TOLERANCE if stock and on_metal() else TOLERANCE[ours.dtype]
-        allowed = tolerance * float(mx.abs(theirs).max())
+        allowed = roundings * tolerance * float(mx.abs(theirs).max())
         assert error <= allowed, f"wrong result: off by {error}, over {allowed}"
 
 
@@ -174,7 +208,7 @@ def each_launch(kernels: LoggedKernels, call: Call) -> Iterator[Launch]:
         yield launch
 
 
-def check(call: Call, backend: str = "metal", **options: Any) -> None:
+def check(call: Call, backend: str = "metal", roundings: int = 1, **options: Any) -> None:
     """Every launch must match the reference, copy nothing large, and ignore the thread order."""
     expected = call.expected()
     with (
@@ -183,9 +217,9 @@ def check(call: Call, backend: str = "metal", **options: Any) -> None:
     ):
         for _ in each_launch(kernels, call):
             got = call.on(kernels)
-            assert call.op in kernels.log.kernels
+            assert kernels.log.kernels[0].startswith(call.op)
             assert not kernels.log.large_copies
-            assert_close(got, expected)
+            assert_close(got, expected, roundings=roundings)
             if not kernels.native:
                 skewed.plan = kernels.plan
                 same = map(mx.array_equal, got, call.on(skewed))

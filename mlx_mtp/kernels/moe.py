@@ -1,0 +1,49 @@
+"""What the backends share for routed experts: MLX's gathered product, and a call's shape."""
+
+import functools
+import math
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .operands import Weight
+
+
+def gather_matmul(x: mx.array, weight: Weight, indices: mx.array, is_sorted: bool) -> mx.array:
+    """Each `(1, inputs)` matrix of `x` times the expert that `indices` names, without its bias."""
+    matrix, _, scales, biases, bits, group_size, mode = weight
+    rows = None if is_sorted else _numbered(x.shape[:-2])
+    if scales is not None:
+        packing = True, group_size, bits, mode
+        return mx.gather_qmm(
+            x, matrix, scales, biases, rows, indices, *packing, sorted_indices=is_sorted
+        )
+    if x.dtype == mx.float32 or mx.default_device() != mx.cpu:
+        return mx.gather_mm(x, matrix.swapaxes(-1, -2), rows, indices, sorted_indices=is_sorted)
+    # On a CPU, MLX has this product only in float32.
+    if indices.size < len(matrix):  # widen only the experts in use
+        matrix, indices = matrix[indices.flatten()], mx.arange(indices.size).reshape(indices.shape)
+    matrix = matrix.astype(mx.float32).swapaxes(-1, -2)
+    return mx.gather_mm(x.astype(mx.float32), matrix, rows, indices).astype(x.dtype)
+
+
+def experts_shape(
+    x: mx.array, indices: mx.array, scores: mx.array, gate: Weight, up: Weight, down: Weight
+) -> tuple[Any, ...]:
+    """The type, the experts for each token, two layouts, and whether the operands fit together."""
+    (*tokens, width), chosen, stack = x.shape, indices.shape, gate.layout.shape
+    fits = (
+        gate.layout == up.layout
+        and stack[2:] == (width,)
+        and down.layout.shape == (stack[0], width, stack[1])
+        and chosen == scores.shape == (*tokens, chosen[-1])
+        and indices.itemsize == 4
+    )
+    return x.dtype, chosen[-1], gate.layout, down.layout, fits
+
+
+@functools.lru_cache(maxsize=256)
+def _numbered(shape: tuple[int, ...]) -> mx.array:
+    """Left to itself, MLX spends a launch on these indices in every product."""
+    return mx.array(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))

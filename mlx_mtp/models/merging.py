@@ -1,0 +1,67 @@
+"""Merges the projections that read the same input, so that one matmul can compute them all.
+
+The merged matrix takes the place of the separate ones, whose parameters become views of its rows.
+So no weight is held twice, and mlx-lm finds every parameter under its own name. Replacing one, as
+training or `set_dtype` does, ends the merge.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..kernels import Merged, Weight
+from .layers import weight_of
+
+# Each is in the order in which its layer asks for them.
+_SAME_INPUT = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("in_proj_qkvz", "in_proj_ba"),
+    ("gate", "shared_expert_gate"),
+)
+_PARAMETERS = (
+    "weight",
+    "bias",
+    "scales",
+    "biases",
+)  # a layer's names for a `Weight`'s arrays
+
+
+def merge_projections(model: nn.Module) -> None:
+    """In a model of mixed precision, neighbours of the same format are merged."""
+    for module in model.modules():
+        for names in _SAME_INPUT:
+            layers = [module[name] for name in names if name in module]
+            for kind, run in groupby(layers, _format):
+                if kind and len(alike := list(run)) > 1:
+                    _merge(alike)
+
+
+def _format(layer: nn.Module) -> tuple[Any, ...] | None:
+    """All but the count of outputs. None for a layer that is not a single matrix."""
+    weight = weight_of(layer)
+    if weight is None or weight.matrix.ndim != 2:
+        return None
+    arrays = (None if x is None else (x.shape[1:], x.dtype) for x in weight[:4])
+    return *arrays, *weight[4:]
+
+
+def _merge(layers: Sequence[nn.Module]) -> None:
+    parts = _weights(layers)
+    by_kind = zip(*(part[:4] for part in parts), strict=True)
+    arrays = (None if same[0] is None else mx.concatenate(list(same)) for same in by_kind)
+    whole = Weight._make((*arrays, *parts[0][4:]))
+    bounds = list(accumulate((len(part.matrix) for part in parts), initial=0))
+    for layer, (start, stop) in zip(layers, pairwise(bounds), strict=True):
+        views = zip(_PARAMETERS, whole.rows(slice(start, stop))[:4], strict=True)
+        layer.update({name: view for name, view in views if view is not None})
+    first, *others = _weights(layers)
+    first.merged = Merged(whole, tuple(others), bounds[1:-1])
+
+
+def _weights(layers: Sequence[nn.Module]) -> list[Weight]:
+    return [weight for layer in layers if (weight := weight_of(layer))]

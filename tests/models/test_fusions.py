@@ -1,0 +1,160 @@
+"""Whole models on the Metal backend's fusions, against mlx-lm."""
+
+import gc
+import json
+
+import families
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import mlx_lm
+import pytest
+import tiny
+from click.testing import CliRunner
+from emulator import metal_backend
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from mlx_mtp.kernels import Kernels
+from mlx_mtp.kernels.metal import MetalKernels
+from mlx_mtp.kernels.metal.linear import STOCK
+from mlx_mtp.models import Target, attach, weight_of
+from scripts.benchmark.launches import launches
+
+FUSED = {"gated_delta_layer", "add_norm", "norm_rope", "route", "experts_swiglu", "experts_down"}
+TOKENS = mx.array(tiny.PROMPT[:8])
+
+
+class MergesOnly(MetalKernels):
+    """It launches no kernel, so it runs anywhere."""
+
+    def launches(self, case):
+        return [STOCK] if case.op == "linear" else []
+
+
+def mixed(path, layer):
+    """As in mixed-precision uploads: the gates' small projections stay in floats."""
+    return hasattr(layer, "to_quantized") and not path.endswith(("in_proj_a", "in_proj_b"))
+
+
+def twins(folder, kernels, **quantisation):
+    stock, ours = (mlx_lm.load(str(folder))[0] for _ in range(2))
+    for model in (stock, ours) if quantisation else ():
+        nn.quantize(model, **quantisation)
+    attach(ours.eval(), kernels, None)
+    return stock, ours
+
+
+def logits_in_passes(model):
+    """Four tokens of which two are rejected, then one, then the rest."""
+    target, parts = Target(model), []
+    caches = target.fresh_caches()
+    for tokens, kept in (TOKENS[mx.array([0, 1, 7, 7])], 2), (TOKENS[2:3], 1), (TOKENS[3:], 5):
+        caches.begin(len(tokens), len(tokens) > kept)
+        parts.append(target(tokens, caches)[0][:kept])
+        caches.commit(kept)
+    return mx.concatenate(parts)
+
+
+def assert_same_logits(stock, ours):
+    expected = stock(TOKENS[None])[0]
+    assert mx.abs(logits_in_passes(ours) - expected).max() < 1e-4 * mx.abs(expected).max()
+
+
+def merged_widths(model):
+    weights = filter(None, map(weight_of, model.layers[0].modules()))
+    return sorted(len(weight.merged.whole.matrix) for weight in weights if weight.merged)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next"])
+def test_an_moe_model_on_every_fusion(name):
+    with metal_backend(checked=False) as kernels:
+        kernels.decide = lambda case: (
+            kernels.launches(case)[0] if case.op not in ("matmul", "swiglu", "attend") else None
+        )
+        assert_same_logits(*twins(families.folders(name)[0], kernels))
+        assert set(kernels.log.kernels) == FUSED
+        assert not kernels.log.copies
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "widths"),
+    [
+        ({}, [256, 388]),
+        ({"bits": 3}, [256, 388]),
+        ({"bits": 6, "class_predicate": mixed}, [4, 256, 384]),
+        ({"mode": "mxfp4"}, [256, 388]),
+    ],
+    ids=["plain", "3 bits", "mixed", "mxfp4"],
+)
+def test_projections_merge_in_any_format(qwen_folder, quantisation, widths):
+    kernels = MergesOnly()
+    stock, ours = twins(qwen_folder, kernels, **quantisation)
+    assert_same_logits(stock, ours)
+    assert merged_widths(ours) == widths
+    assert {case.shape[3] for case, launch in kernels.plan.items() if launch} >= set(widths)
+
+
+def test_merged_weights_are_held_once(qwen_folder):
+    def held():
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    def sizes(kernels):
+        before = held()
+        model, _ = mlx_lm.load(str(qwen_folder), lazy=True)
+        attach(model, kernels, None)
+        mx.eval(model(TOKENS[None]))
+        loaded, merges = held() - before, merged_widths(model)
+        model.set_dtype(mx.float16)
+        mx.eval(model.parameters())
+        return loaded, held() - before, merges
+
+    *plain, _ = sizes(Kernels())
+    *merged, widths = sizes(MergesOnly())
+    assert widths
+    assert merged == pytest.approx(plain, rel=0.05)
+
+
+def test_a_merged_model_saves_what_it_loaded(qwen_folder, tmp_path):
+    stock, ours = twins(qwen_folder, MergesOnly(), bits=4)
+    mlx_lm.utils.save_model(tmp_path, ours)
+    saved, expected = tiny.read_tensors(tmp_path), dict(tree_flatten(stock.parameters()))
+    assert saved.keys() == expected.keys()
+    assert all(mx.array_equal(saved[name], expected[name]) for name in saved)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_merged_model_trains_and_then_uses_its_new_weights(qwen_folder, lora):
+    def loss(model):
+        return nn.losses.cross_entropy(model(TOKENS[None, :-1])[0], TOKENS[1:]).mean()
+
+    stock, ours = twins(qwen_folder, MergesOnly())
+    before = logits_in_passes(ours)
+    for model in stock, ours:
+        if lora:  # on one of the merged layers, and not the first
+            model.freeze()
+            mx.random.seed(0)
+            config = {"rank": 2, "scale": 9.0, "dropout": 0.0, "keys": ["mlp.up_proj"]}
+            linear_to_lora_layers(model, 3, config)
+        _, gradients = nn.value_and_grad(model.train(), loss)(model)
+        optim.SGD(0.01).update(model, gradients)
+        model.eval()
+    assert_same_logits(stock, ours)
+    assert mx.abs(logits_in_passes(ours) - before).max() > 0.1
+
+
+def test_changing_one_parameter_ends_its_merge(qwen_folder):
+    stock, ours = twins(qwen_folder, MergesOnly())
+    for model in stock, ours:
+        model.layers[0].linear_attn.in_proj_z.weight *= -1
+    assert_same_logits(stock, ours)
+
+
+def test_a_verify_pass_has_under_half_of_mlx_lms_launches():
+    counts = json.loads(CliRunner().invoke(launches, ["--json"], catch_exceptions=False).output)
+    assert list(counts) == ["27B", "35B-A3B"]
+    for model in counts.values():
+        assert 1500 < model["mlx_lm"] < 1800
+        assert 400 < model["ours"] <= model["mlx_lm"] / 2
