@@ -75,7 +75,6 @@ def load(
         tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
         attach(model, select_kernels(kernels), context_size(config))
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
-        # The head comes before the trunk is read, so that what its quantisation leaves is freed.
         # The head comes before the model is read, so that what its quantisation leaves is freed.
         found = None
         if not ranks or ranks.first:
