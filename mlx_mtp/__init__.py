@@ -1,4 +1,4 @@
-"""Multi-token-prediction speculative decoding on MLX, in place of mlx-lm's three functions."""
+"""Multi-token-prediction speculative decoding on MLX, in place of mlx-lm's functions."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,25 @@ from .errors import MTPError, require_mlx
 
 if TYPE_CHECKING:
     from .api import generate, stream_generate
-    from .engine import PrefixCache
+    from .batch import batch_generate
+    from .cache import PrefixCache
     from .loading.load import load
     from .tokenizing import encode_chat
 
-__all__ = ["MTPError", "PrefixCache", "encode_chat", "generate", "load", "stream_generate"]
+__all__ = [
+    "MTPError",
+    "PrefixCache",
+    "batch_generate",
+    "encode_chat",
+    "generate",
+    "load",
+    "stream_generate",
+]
 
 # Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
 _HOMES = {
-    "PrefixCache": ".engine",
+    "PrefixCache": ".cache",
+    "batch_generate": ".batch",
     "generate": ".api",
     "stream_generate": ".api",
     "load": ".loading.load",

@@ -1,48 +1,24 @@
 """`generate` and `stream_generate`, in the shape of mlx-lm's."""
 
-import time
-from collections.abc import Generator
-from collections.abc import Sequence as Tokens
-from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from numbers import Integral
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit
+from mlx_lm.generate import generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .engine import Drafting, Options, Sequence, Stats, TextStream, decode
-from .engine.stats import summary_as_html
+from .engine import Options, Request, Response, Scheduler
 from .errors import MTPError
 from .loading.tuning import check_kernels
 from .models import Target
-from .sampling import Sampler, make_settings
-from .sharding import group_of, in_lockstep, sharing_refusal
+from .sampling import Settings, make_settings
+from .sharding import group_of, in_lockstep
 from .tokenizing import encode_raw
 
-Prompt = str | mx.array | Tokens[int]
-
-
-@dataclass
-class Response(GenerationResponse):
-    """mlx-lm's response, with the drafting statistics so far."""
-
-    stats: Stats = field(kw_only=True)
-    cached_tokens: int = field(default=0, kw_only=True)  # of the prompt, from the prefix cache
-
-    def summary(self) -> str:
-        """The lines that follow a generation."""
-        return (
-            f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tps:.1f} tokens/s\n"
-            f"Generation: {self.generation_tokens} tokens, {self.generation_tps:.1f} tokens/s\n"
-            f"{self.stats.summary()}\n"
-            f"Peak memory: {self.peak_memory:.3f} GB"
-        )
-
-    def _repr_html_(self) -> str:
-        return summary_as_html(self.summary())
+Prompt = str | mx.array | Sequence[int]
 
 
 def stream_generate(
@@ -59,63 +35,20 @@ def stream_generate(
     Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, `prefix_cache`, and
     those of `make_sampler` and `make_logits_processors` (`temp`, `top_k`, `repetition_penalty`...).
     """
-    if not isinstance(tokenizer, TokenizerWrapper):
-        tokenizer = TokenizerWrapper(tokenizer)
-    if stream is generation_stream and stream.device != mx.default_device():
-        stream = mx.default_stream(mx.default_device())  # the device changed after mlx-lm's import
+    target, tokenizer, stream = Target(model), wrapped(tokenizer), device_stream(stream)
+    keywords = kwargs | {"max_tokens": max_tokens, "draft_model": draft_model}
     with mx.stream(stream):
-        with sharing_refusal(group := group_of(model)):
-            options, target = _options(max_tokens, draft_model, kwargs), Target(model)
-            ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
-            sequence = Sequence(target, ids, options, tokenizer.eos_token_ids)
-            settings = make_settings(target.vocab_size, **kwargs)
-        kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
-        check_kernels(model, kv)
-        if group:
-            ends = tokenizer.eos_token_ids
-            drafting, picks = in_lockstep(group, target, sequence, settings, ids, options, ends)
-        else:
-            sampler = Sampler(settings, target.kernels, ids, sequence.cached)
-            drafting = Drafting(target, sampler, sequence.caches, ids, options)
-            picks = decode(sequence, sampler, drafting)
-    text = TextStream(tokenizer.detokenizer, options.stops)
-    if options.keep_leading_space:
-        text.follow(tokenizer.encode("a", add_special_tokens=False))
-
-    def close() -> None:
-        with mx.stream(stream):
-            picks.close()
-
-    with ExitStack() as stack:
-        stack.enter_context(wired_limit(model, [stream]))
-        stack.callback(close)
-        began, reason = time.perf_counter(), None
-        while reason is None:
-            with mx.stream(stream):  # left before yielding, or the consumer would run on it too
-                pick = next(picks)
-            drafting.count(pick, sequence.generated)
-            ended = pick.id in tokenizer.eos_token_ids
-            segment = "" if ended else text.add(pick.id)
-            if ended or text.stopped or sequence.generated >= sequence.limit:
-                segment += text.finish()
-                reason = "stop" if ended or text.stopped else "length"
-                stack.close()  # the caches are settled for a consumer that stops at this response
-            now = time.perf_counter()
-            yield Response(
-                text=segment,
-                token=pick.id,
-                logprobs=pick.logprobs,
-                from_draft=pick.from_draft,
-                prompt_tokens=len(ids),
-                prompt_tps=(len(ids) - sequence.reused) / (sequence.first_token_at - began),
-                generation_tokens=sequence.generated,
-                generation_tps=sequence.generated / (now - sequence.first_token_at),
-                peak_memory=mx.get_peak_memory() / 1e9,
-                finish_reason=reason,
-                stats=drafting.stats,
-                cached_tokens=sequence.reused,
+        if group := group_of(model):
+            scheduler, request = in_lockstep(
+                group, target, tokenizer, lambda: _read_call(target, tokenizer, prompt, keywords)
             )
-            drafting.pause(time.perf_counter() - now)
+            _check_kernels(target, request.options)
+        else:
+            scheduler = Scheduler(target)
+            request = make_request(target, tokenizer, prompt, keywords)
+    scheduler.add(request)
+    with closing(run_to_end(scheduler, stream)) as outputs:
+        yield from (response for _, response in outputs)
 
 
 def generate(
@@ -136,17 +69,71 @@ def generate(
     return "".join(segments)
 
 
-def _options(max_tokens: int, draft_model: Any, kwargs: dict[str, Any]) -> Options:
-    """Takes the loop's keywords out of `kwargs`, which leaves sampling's."""
-    if draft_model is not None:
+def make_request(
+    target: Target, tokenizer: Any, prompt: Prompt, keywords: dict[str, Any]
+) -> Request:
+    """A request for a scheduler, from the keywords of `stream_generate`."""
+    request = Request(target, tokenizer, *_read_call(target, tokenizer, prompt, keywords))
+    _check_kernels(target, request.options)
+    return request
+
+
+def run_to_end(
+    scheduler: Scheduler, stream: Any
+) -> Generator[tuple[Request, Response], None, None]:
+    """Step until every request has ended. An error in any of them ends them all."""
+
+    def close() -> None:
+        with mx.stream(stream):
+            scheduler.close()
+
+    with ExitStack() as stack:
+        stack.enter_context(wired_limit(scheduler.target.model, [stream]))
+        stack.callback(close)
+        outputs = scheduler.run()
+        while True:
+            with mx.stream(stream):  # left before yielding, or the consumer would run on it too
+                request, response = next(outputs, (None, None))
+            if isinstance(response, Exception):
+                raise response
+            if request is None or response is None:
+                return
+            if response.finish_reason and not scheduler.busy:
+                stack.close()  # for a consumer that stops at this response
+            yield request, response
+
+
+def device_stream(stream: Any = None) -> Any:
+    stream = stream or generation_stream
+    if stream is generation_stream and stream.device != mx.default_device():
+        return mx.default_stream(mx.default_device())  # the device changed after mlx-lm's import
+    return stream
+
+
+def wrapped(tokenizer: Any) -> TokenizerWrapper:
+    return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
+
+
+def _check_kernels(target: Target, options: Options) -> None:
+    check_kernels(
+        target.model, (options.kv_bits, options.kv_group_size) if options.kv_bits else None
+    )
+
+
+def _read_call(
+    target: Target, tokenizer: TokenizerWrapper, prompt: Prompt, keywords: dict[str, Any]
+) -> tuple[list[int], Options, Settings]:
+    keywords = dict(keywords)
+    if keywords.pop("draft_model", None) is not None:
         raise MTPError("draft_model is not supported, since the MTP head drafts; leave it out")
-    if kwargs.pop("input_embeddings", None) is not None:
+    if keywords.pop("input_embeddings", None) is not None:
         raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")
-    depth = kwargs.pop("num_draft_tokens", None)
-    if depth is not None and kwargs.setdefault("depth", depth) != depth:
+    depth = keywords.pop("num_draft_tokens", None)
+    if depth is not None and keywords.setdefault("depth", depth) != depth:
         raise MTPError("depth and num_draft_tokens name the same thing; pass only one of them")
-    given = {f.name: kwargs.pop(f.name) for f in fields(Options) if f.name in kwargs}
-    return Options(max_tokens, **{k: v for k, v in given.items() if v is not None})
+    options, sampling = Options.split(keywords)
+    ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
+    return ids, options, make_settings(target.vocab_size, **sampling)
 
 
 def _prompt_ids(

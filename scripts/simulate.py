@@ -8,7 +8,8 @@ import random
 from statistics import mean
 
 from mlx_mtp.bench.forecast import CODE, PROSE, Curve
-from mlx_mtp.engine.controller import Controller, Memory
+from mlx_mtp.drafters import MtpDrafter
+from mlx_mtp.engine.controller import Candidates, Controller, History
 from mlx_mtp.engine.options import MAX_DEPTH
 
 # Milliseconds of a whole pass, by rows. Third-party measurements: docs/depth.md has the sources.
@@ -46,23 +47,28 @@ def simulate(
     seed: int,
     tokens: int = 500,
     fixed: int | None = None,
-    memory: Memory | None = None,
+    history: History | None = None,
 ) -> tuple[float, list[int]]:
     """The speed against plain decoding and each cycle's depth. The regimes share the tokens evenly.
 
     The controller sees noisy times. The score counts the true ones, so that it is not noise itself.
     """
     draw = random.Random(seed)
-    controller = Controller(memory or Memory(), context=0, fixed=fixed)
+    history = history or History()
+    controller, estimate = Controller(history), history.inherit_acceptance("mtp")
+    controller.add_drafter("mtp", MtpDrafter.cost)
     made, spent, depths = 0, 0.0, []
     while made < tokens:
         curve, acceptance = regimes[made * len(regimes) // tokens]
-        choice = controller.choose({"mtp": None}, min(MAX_DEPTH, tokens - made - 1))
+        most = min(MAX_DEPTH, tokens - made - 1)
+        batch = [Candidates({"mtp": estimate}, {"mtp": most}, fixed_depth=fixed)]
+        [choice] = controller.choose(batch)
         accepted = 0
         while accepted < choice.depth and draw.random() < acceptance:
             accepted += 1
         cost = curve.cost(choice.depth)
-        controller.observe(choice, accepted, cost * curve.ms[1] / 1000 * draw.gauss(1, NOISE))
+        seconds = cost * curve.ms[1] / 1000 * draw.gauss(1, NOISE)
+        controller.observe(batch, [choice], [accepted], seconds)
         made, spent = made + accepted + 1, spent + cost
         depths.append(choice.depth)
     return made / spent, depths

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from ..drafters import mtp_drafter
 from ..loading.passes import pass_timer
 from ..machine import wired
-from ..models import Target
+from ..models import FINAL, Target
 from ..sampling import Sampler, make_settings
 from .forecast import DRAFT_STEP, Curve
 
@@ -48,11 +48,12 @@ def _draft_timer(target: Target) -> Callable[[], float]:
         caches.begin(1, provisional=False)
         logits, hidden = target(mx.zeros(1, mx.uint32), caches)
         caches.commit(1)
-        pick = next(sampler.pick(logits, None))
-        mx.eval(hidden, pick.token)
+        token = next(sampler.sample(logits, None))
+        assert hidden is not None
+        mx.eval(hidden, token.array)
         began = time.perf_counter()
-        drafter.read(hidden, [pick])
-        mx.eval(drafter.propose(DRAFTS))
+        drafter.update({FINAL: hidden}, [token])
+        mx.eval(drafter.propose([drafter], [DRAFTS]))
         return time.perf_counter() - began
 
     return seconds

@@ -1,7 +1,7 @@
-"""Copies of mlx-lm's caches that outlive a generation, and the head's cache that goes with them."""
+"""Copies of mlx-lm's caches that outlive a request, and a drafter's cache that goes with them."""
 
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -9,13 +9,13 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 
-def is_cuttable(cache: Any) -> bool:
-    """Whether it holds a row for every token, so that any earlier state is a slice of it."""
+def is_trimmable(cache: Any) -> bool:
+    """Whether it holds keys and values for every token, so that any earlier state is a slice."""
     return type(cache) in (KVCache, QuantizedKVCache)
 
 
-def first_rows(cache: Any, count: int) -> Any:
-    """A view of a cuttable cache. It has no spare rows, so whatever is added goes to a copy."""
+def first_tokens(cache: Any, count: int) -> Any:
+    """A view of a trimmable cache. It has no spare room, so whatever is added goes to a copy."""
     view = copy(cache)
     view.offset = max(0, min(count, cache.offset))
     if not cache.empty():
@@ -25,7 +25,7 @@ def first_rows(cache: Any, count: int) -> Any:
 
 
 def detached(cache: Any) -> Any:
-    """A cuttable cache that keeps no larger buffer alive. Only a view is really copied."""
+    """A trimmable cache that keeps no larger buffer alive. Only a view is really copied."""
     own = copy(cache)
     if not cache.empty():
         own.keys, own.values = tree_map(mx.contiguous, (cache.keys, cache.values))
@@ -37,14 +37,26 @@ def arrays_of(caches: list[Any]) -> list[mx.array]:
     return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
 
 
-@dataclass
-class HeadCache:
-    """What the MTP drafter has taken in. Rows that it lacks only lower its acceptance."""
+@dataclass(frozen=True)
+class DrafterCache:
+    """What a drafter has read of a text. Whatever it lacks only lowers the acceptance."""
 
-    length: int = 0  # the model's positions up to its last row
-    rows: KVCache = field(default_factory=KVCache)
+    owner: object  # which drafter's weights filled it
+    length: int  # the position that follows its last entry
+    kv: list[Any]  # trimmable caches, which may begin later than the text does
+    states: list[Any]  # any others, which hold only at `length`
 
-    def at(self, length: int) -> "HeadCache":
-        """A view that goes on from `length`."""
+    @property
+    def arrays(self) -> list[mx.array]:
+        return arrays_of([*self.kv, *self.states])
+
+    def until(self, length: int) -> "DrafterCache | None":
+        """A view that ends at `length` or before it, or None if there can be none."""
         beyond = max(0, self.length - length)
-        return HeadCache(length, first_rows(self.rows, self.rows.offset - beyond))
+        if beyond and self.states:
+            return None
+        kv = [first_tokens(cache, cache.offset - beyond) for cache in self.kv]
+        return replace(self, length=self.length - beyond, kv=kv)
+
+    def detached(self) -> "DrafterCache":
+        return replace(self, kv=[*map(detached, self.kv)])

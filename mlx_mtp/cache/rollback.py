@@ -1,7 +1,8 @@
-"""A model's caches, with the last pass provisional until it is known how much of it to keep."""
+"""A model's caches, with the last pass provisional until it is known how much of it to commit."""
 
 from collections.abc import Iterator
 from copy import deepcopy
+from itertools import pairwise
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from mlx_lm.models.cache import (
     RotatingKVCache,
 )
 
-from .copies import HeadCache, detached, is_cuttable
+from .copies import arrays_of, detached, is_trimmable
 from .delta import DeltaCache
 from .window import WindowCache
 
@@ -22,19 +23,19 @@ _STAND_INS = DeltaCache, WindowCache
 
 
 class _Rollback(Protocol):
-    def begin(self, rows: int, provisional: bool) -> None: ...
+    def begin(self, tokens: int, provisional: bool) -> None: ...
 
     def commit(self, count: int) -> None:
         """End the pass, if one is open. A count of 0 also undoes one that an error cut short."""
 
 
 class _Trim:
-    """For caches that append: rows past the offset are never read."""
+    """For caches that append: entries past the offset are never read."""
 
     def __init__(self, cache: Any) -> None:
         self.cache, self.start = cache, cache.offset
 
-    def begin(self, rows: int, provisional: bool) -> None:
+    def begin(self, tokens: int, provisional: bool) -> None:
         self.start = self.cache.offset
 
     def commit(self, count: int) -> None:
@@ -45,16 +46,16 @@ class _Trim:
 class _Window:
     """For mlx-lm's own sliding window, in models that may look inside it and so get no stand-in.
 
-    Several rows give it new buffers in time order, which a `WindowCache` avoids; one goes in place.
+    One token goes in place. Several give it new buffers in time order, which `WindowCache` avoids.
     """
 
     def __init__(self, cache: RotatingKVCache) -> None:
         self.cache = cache
         self.begin(0, False)
 
-    def begin(self, rows: int, provisional: bool) -> None:
+    def begin(self, tokens: int, provisional: bool) -> None:
         self.start = self.cache.offset
-        self.before = self.cache.state if rows > 1 else None
+        self.before = self.cache.state if tokens > 1 else None
 
     def commit(self, count: int) -> None:
         cache, extra = self.cache, self.cache.offset - self.start - count
@@ -74,7 +75,7 @@ class _Snapshot:
         self.cache = cache
         self.begin(0, False)
 
-    def begin(self, rows: int, provisional: bool) -> None:
+    def begin(self, tokens: int, provisional: bool) -> None:
         fields = vars(self.cache).items()
         self.before = {name: list(v) if isinstance(v, list) else v for name, v in fields}
 
@@ -95,15 +96,15 @@ def _stock(cache: Any) -> Any:
 
 def _state_copy(cache: Any) -> Any:
     own = deepcopy(_stock(cache))
-    if isinstance(_rollback(cache), _Window):  # which still holds all the rows of its last pass
+    if isinstance(_rollback(cache), _Window):  # which still holds all the tokens of its last pass
         return WindowCache(own).settle()
     return own
 
 
-def _refilled(cache: Any, rows: Iterator[Any], states: Iterator[Any]) -> Any:
+def _refilled(cache: Any, kv: Iterator[Any], states: Iterator[Any]) -> Any:
     if isinstance(cache, CacheList):
-        return CacheList(*(_refilled(part, rows, states) for part in cache.caches))
-    stock = next(rows if is_cuttable(cache) else states)
+        return CacheList(*(_refilled(part, kv, states) for part in cache.caches))
+    stock = next(kv if is_trimmable(cache) else states)
     return cache.over(stock) if isinstance(cache, _STAND_INS) else stock
 
 
@@ -112,7 +113,7 @@ def _rollback(cache: Any) -> _Rollback:
         return cache
     if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache, WindowCache):
         return _Trim(cache)
-    # Over several rows mlx-lm's mask hides the first tokens, which `max_kv_size` has a window keep.
+    # Over several tokens mlx-lm's mask hides the first ones, which `max_kv_size` keeps.
     return _Window(cache) if type(cache) is RotatingKVCache and not cache.keep else _Snapshot(cache)
 
 
@@ -124,7 +125,6 @@ class Caches:
     def __init__(self, stock: list[Any], layers: list[Any]) -> None:
         self._stock = stock
         self._use(layers)
-        self.head = HeadCache(self.length)
 
     @property
     def length(self) -> int:
@@ -138,23 +138,28 @@ class Caches:
         return next(stuck, None)
 
     @property
-    def cuttable(self) -> bool:
-        return all(map(is_cuttable, _leaves(self.layers)))
+    def trimmable(self) -> bool:
+        return all(map(is_trimmable, _leaves(self.layers)))
+
+    @property
+    def empty(self) -> bool:
+        offsets = [cache.offset for cache in _leaves(self.layers) if hasattr(cache, "offset")]
+        return not (any(offsets) if offsets else arrays_of(self.layers))
 
     @property
     def quantised(self) -> bool:
         return any(isinstance(cache, QuantizedKVCache) for cache in self.layers)
 
-    def begin(self, rows: int, provisional: bool) -> None:
-        """Call before a pass. Only a `provisional` one may later be kept in part."""
+    def begin(self, tokens: int, provisional: bool) -> None:
+        """Call before a pass. Only a `provisional` one may later be committed in part."""
         for rollback in self._rollbacks:
-            rollback.begin(rows, provisional)
+            rollback.begin(tokens, provisional)
 
     def commit(self, count: int) -> None:
         for rollback in self._rollbacks:
             rollback.commit(count)
 
-    def rows(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
+    def keys_and_values(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
         """A layer's keys and values at these positions, whatever a pass has put after them."""
         cache = self.layers[layer]
         first = cache.first if isinstance(cache, WindowCache) else 0
@@ -173,22 +178,26 @@ class Caches:
             [c.to_quantized(**packing) if hasattr(c, "to_quantized") else c for c in self.layers]
         )
 
-    def cuttable_rows(self) -> list[Any]:
-        """Copies of the caches that can be cut. Like those of `states`, they share the buffers."""
-        return [detached(cache) for cache in _leaves(self.layers) if is_cuttable(cache)]
+    def kv(self) -> list[Any]:
+        """Copies of the trimmable caches. Like those of `states`, they share the buffers."""
+        return [detached(cache) for cache in _leaves(self.layers) if is_trimmable(cache)]
 
     def states(self) -> list[Any]:
         """Stock copies of the other caches. Call between passes."""
-        return [_state_copy(c) for c in _leaves(self.layers) if not is_cuttable(c)]
+        return [_state_copy(c) for c in _leaves(self.layers) if not is_trimmable(c)]
 
-    def restore(self, rows: list[Any], states: list[Any], head: HeadCache) -> None:
+    def restore(self, kv: list[Any], states: list[Any]) -> None:
         """Go on from copies made earlier, which stay as they are."""
-        sources = iter(rows), iter(deepcopy(states))
+        sources = iter(kv), iter(deepcopy(states))
         self._use([_refilled(cache, *sources) for cache in self.layers])
-        self.head = head
 
-    def evaluate(self) -> None:
-        mx.eval([cache.state for cache in self.layers])
+    def evaluate(self, by_layer: bool = False) -> None:
+        """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""
+        states = [cache.state for cache in self.layers]
+        for done, following in pairwise(states if by_layer else ()):
+            mx.async_eval(following)  # the device has work while the host waits
+            mx.eval(done)
+        mx.eval(states)
 
     def settle(self) -> None:
         self.layers = list(map(_stock, self.layers))

@@ -1,4 +1,4 @@
-"""A sliding layer's cache that can take rows back."""
+"""A sliding layer's cache that can take tokens back."""
 
 from typing import Any
 
@@ -9,18 +9,18 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 class WindowCache:
     """Stands in for mlx-lm's `RotatingKVCache` during a generation.
 
-    That one is a ring, which it copies whole for every pass of several rows. This one appends in
+    That one is a ring, which it copies whole for every pass of several tokens. This one appends in
     time order, and copies the window only when the slack behind it has run out.
     """
 
     def __init__(self, stock: RotatingKVCache) -> None:
         self._stock, self.max_size = stock, stock.max_size
-        rows = KVCache()
+        kv = KVCache()
         if not stock.empty():
             keys, values = map(stock._temporal_order, (stock.keys, stock.values))
-            rows.state = keys, values, keys.shape[2]
-        # The rows, and the position of their first: one field, so an interrupt cannot part them.
-        self._held = rows, stock.offset - rows.offset
+            kv.state = keys, values, keys.shape[2]
+        # The entries and the position of the first are one field, so no interrupt can part them.
+        self._held = kv, stock.offset - kv.offset
 
     def over(self, stock: RotatingKVCache) -> "WindowCache":
         return WindowCache(stock)
@@ -31,8 +31,8 @@ class WindowCache:
 
     @property
     def offset(self) -> int:
-        rows, first = self._held
-        return first + rows.offset
+        kv, first = self._held
+        return first + kv.offset
 
     @property
     def state(self) -> Any:
@@ -43,23 +43,23 @@ class WindowCache:
         return self._held[0].keys_and_values()
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        rows = self._held[0]
-        if rows.offset > self.max_size and rows.offset + keys.shape[2] > rows.keys.shape[2]:
-            rows = KVCache.from_state((*self._window(), self.max_size))
-            self._held = rows, self.offset - self.max_size
-        start = max(0, rows.offset + 1 - self.max_size)
-        keys, values = rows.update_and_fetch(keys, values)
+        kv = self._held[0]
+        if kv.offset > self.max_size and kv.offset + keys.shape[2] > kv.keys.shape[2]:
+            kv = KVCache.from_state((*self._window(), self.max_size))
+            self._held = kv, self.offset - self.max_size
+        start = max(0, kv.offset + 1 - self.max_size)
+        keys, values = kv.update_and_fetch(keys, values)
         return keys[:, :, start:], values[:, :, start:]
 
-    def make_mask(self, rows: int, **options: Any) -> Any:
-        """The ring's mask for several rows is for this order too. One row sees all it is given."""
+    def make_mask(self, tokens: int, **options: Any) -> Any:
+        """The ring's mask for several tokens fits this order too. One sees all it is given."""
         window = options.get("window_size") or self.max_size
-        if rows == 1 and window < (seen := min(self.offset + 1, self.max_size)):
+        if tokens == 1 and window < (seen := min(self.offset + 1, self.max_size)):
             return mx.arange(seen) >= seen - window
-        return None if rows == 1 else RotatingKVCache.make_mask(self, rows, **options)
+        return None if tokens == 1 else RotatingKVCache.make_mask(self, tokens, **options)
 
     def trim(self, count: int) -> None:
-        """Take back rows of the last pass."""
+        """Take back tokens of the last pass."""
         self._held[0].trim(count)
 
     def to_quantized(self, **packing: int) -> Any:
@@ -67,7 +67,7 @@ class WindowCache:
         return self._stock.to_quantized(**packing)
 
     def settle(self) -> RotatingKVCache:
-        """The stock cache, brought up to the last row kept."""
+        """The stock cache, brought up to the last token committed."""
         if self.offset:
             keys, values = map(mx.contiguous, self._window())
             self._stock.state = keys, values, self.offset, 0, self.max_size, keys.shape[2]

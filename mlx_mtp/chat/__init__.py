@@ -1,10 +1,9 @@
 """What `serve` and `chat` share: messages in, and reasoning, content and tool calls out."""
 
 from .chat import Chat, summary
-from .engine import Engine, split_keywords
+from .engine import Engine
 from .events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from .reply import Reply, keeps_leading_space, take_stops
-from .room import TooLong
 from .template import Message, Prompt, Template
 from .tools import Tool, ToolStyle
 
@@ -21,11 +20,9 @@ __all__ = [
     "Reply",
     "Template",
     "Text",
-    "TooLong",
     "Tool",
     "ToolStyle",
     "keeps_leading_space",
-    "split_keywords",
     "summary",
     "take_stops",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from ..api import Response
+from ..engine import Response
 from ..presets import Preset
 from .engine import Engine
 from .events import Reasoning, Text

@@ -1,47 +1,50 @@
-"""A loaded model with its prefix cache, which answers one prompt at a time."""
+"""A loaded model with its prefix cache and memory budget, as `serve` and `chat` use it."""
 
 import secrets
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import fields
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..api import Response, stream_generate
-from ..engine import Options, PrefixCache
+from ..api import device_stream, make_request, run_to_end
+from ..engine import MemoryBudget, Options, Request, Response, Scheduler, TooLong
 from ..errors import MTPError
+from ..loading.memory import usable_bytes
 from ..models import Target
 from ..presets import Preset
 from ..sampling import make_settings, spared_by_xtc
-from .room import Room, TooLong
 from .template import Prompt, Template
 
-AHEAD = 512  # tokens of a reply for which the prefix cache makes way at a time
+USABLE_SHARE = 0.9  # of the device's memory, unless a limit is given
 ENDLESS = 2**24  # tokens, for a model that states no context
+STEP_SECONDS = 0.7  # of prefill between two steps of the running streams
 
 
 class Engine:
     def __init__(
         self, model: nn.Module, tokenizer: Any, cache_bytes: int, memory_limit: int | None = None
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self.vocab_size = Target(model).vocab_size
-        self._room = Room(model, memory_limit, cache_bytes)
-        self.cache = PrefixCache(self._room.cache_bytes)
+        self.model, self.tokenizer, self._target = model, tokenizer, Target(model)
+        self.vocab_size = self._target.vocab_size
+        limit = memory_limit or int(USABLE_SHARE * usable_bytes())
+        drafters = make_request(self._target, tokenizer, [0], {}).context.drafters
+        self.memory = MemoryBudget(self._target, [*drafters], limit, cache_bytes)
+        self.cache = self.memory.prefix_cache
         self.template = Template(tokenizer, model.mtp.context_size)
+        self._alone = self.scheduler(1)
 
     def context_size(self, preset: Preset) -> int | None:
         return min(filter(None, (self.model.mtp.context_size, preset.context_size)), default=None)
 
     def admit(self, prompt: Prompt, preset: Preset, asked: dict[str, Any]) -> dict[str, Any]:
-        """The keywords for `generate`, or a refusal. It never waits for a running generation."""
+        """The keywords for `request`, or a refusal. It never waits for a running generation."""
         keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | asked
         keywords["penalty_start"] = len(prompt.ids)
         if keywords.get("xtc_probability"):
             keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
-        options, sampling = split_keywords({"prefix_cache": self.cache} | keywords)
+        options, sampling = Options.split({"prefix_cache": self.cache} | keywords)
         make_settings(self.vocab_size, **sampling)
         size, length = self.context_size(preset), len(prompt.ids)
         if not length:
@@ -52,33 +55,23 @@ class Engine:
         must_reach = 0 < options.max_tokens < (size or ENDLESS) - length
         if not must_reach:
             options.max_tokens = (size or ENDLESS) - length
-        self._room.fit(length, options, must_reach)
+        self.memory.fit(length, options, must_reach)
         return sampling | vars(options) | {"prefix_marks": prompt.marks}
 
-    def generate(
-        self, prompt: Prompt, keywords: dict[str, Any], check: Callable[[], None] = lambda: None
-    ) -> Generator[Response, None, None]:
-        """`check` is called before each chunk of the prompt, and may raise to give up."""
-        room, (options, _) = self._room, split_keywords(keywords)
+    def scheduler(self, parallel: int) -> Scheduler:
+        return Scheduler(self._target, parallel, step_seconds=STEP_SECONDS, memory=self.memory)
 
-        def make_way(generated: int, working: int = 0) -> None:
-            tokens = len(prompt.ids) + min(generated + AHEAD, options.max_tokens)
-            self.cache.shrink(room.free - room.held(tokens, options) - working)
+    def request(self, prompt: Prompt, keywords: dict[str, Any]) -> Request:
+        """Call on the thread that will run it."""
+        return make_request(self._target, self.tokenizer, prompt.ids, keywords)
 
-        def on_chunk(done: int, total: int) -> None:
-            check()
-            # Not sooner, or the very prefix that this prompt needs might go.
-            make_way(0, room.working(total, done, options))
-
-        keywords = keywords | {"prompt_progress_callback": on_chunk}
+    def generate(self, prompt: Prompt, keywords: dict[str, Any]) -> Generator[Response, None, None]:
+        """Run one request alone."""
+        with mx.stream(stream := device_stream()):
+            self._alone.add(self.request(prompt, keywords))
         try:
-            with closing(
-                stream_generate(self.model, self.tokenizer, prompt.ids, **keywords)
-            ) as run:
-                for response in run:
-                    yield response
-                    if response.generation_tokens % AHEAD == 0 and not response.finish_reason:
-                        make_way(response.generation_tokens)
+            with closing(run_to_end(self._alone, stream)) as outputs:
+                yield from (response for _, response in outputs)
         finally:
             mx.clear_cache()
 
@@ -86,10 +79,3 @@ class Engine:
         """Refuse now what this model cannot do with these options, and check its kernels."""
         prompt = Prompt([0])
         list(self.generate(prompt, self.admit(prompt, preset, {"max_tokens": 1})))
-
-
-def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The loop's options, and sampling's keywords."""
-    names = {field.name for field in fields(Options)}
-    options = Options(**{name: value for name, value in keywords.items() if name in names})
-    return options, {name: value for name, value in keywords.items() if name not in names}

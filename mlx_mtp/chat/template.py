@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from ..engine import TooLong
 from ..errors import MTPError, first_line
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
-from .room import TooLong
 from .tools import Tool, ToolStyle, spelt_out
 
 Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict

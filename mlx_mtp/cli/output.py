@@ -9,8 +9,7 @@ from pathlib import Path
 
 import click
 
-from ..api import Response
-from ..engine import Stats
+from ..engine import Response, Stats
 from ..errors import MTPError
 from ..files import atomic_path
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from mlx_lm.models.cache import load_prompt_cache
 
-from ..api import Response, stream_generate
+from ..api import stream_generate
 from ..checkpoints import repo_of
-from ..engine import Options
+from ..engine import Options, Response
 from ..errors import MTPError, first_line, require_utf8
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc

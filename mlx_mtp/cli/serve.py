@@ -42,6 +42,15 @@ def _origin(text: str) -> str:
     "--allow-host", multiple=True, metavar="NAME", help="A DNS name for it. May be repeated."
 )
 @click.option(
+    "--parallel",
+    "-np",
+    "--decode-concurrency",
+    type=click.IntRange(1, 256),
+    default=4,
+    show_default=True,
+    help="Requests that run together.",
+)
+@click.option(
     "--max-queue", type=click.IntRange(0), default=32, show_default=True, help="Waiting requests."
 )
 @session_options
@@ -52,6 +61,7 @@ def serve(
     api_key: str | None,
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
+    parallel: int,
     max_queue: int,
     models_preset: Path | None,
     preset: str | None,
@@ -81,5 +91,6 @@ def serve(
     access = server.Access(api_key and api_key.strip(), allow_origin, hosts)
     with server.listen(host, port) as listener:
         engine, presets = open_session(flags, presets)
+        by_name = {each.name: each for each in presets}
         with wired():  # or each request would end by unwiring the weights
-            server.serve(listener, engine, {each.name: each for each in presets}, access, max_queue)
+            server.serve(listener, engine, by_name, access, parallel, max_queue)

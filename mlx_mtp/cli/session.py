@@ -56,8 +56,9 @@ def open_session(
     flags: dict[str, Any], presets: Sequence["Preset"]
 ) -> tuple["Engine", list["Preset"]]:
     """The loaded engine, and the `presets` with the flags above them and the checkpoint below."""
-    from ..chat import Engine, split_keywords
-    from ..engine import PrefixCache
+    from ..cache import PrefixCache
+    from ..chat import Engine
+    from ..engine import Options
     from .model import LOADING_FLAGS, load_model
 
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
@@ -67,7 +68,7 @@ def open_session(
     for preset in presets:
         given = options.over_preset(flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
-        split_keywords(given | {"prefix_cache": PrefixCache()})  # refuse before a long load
+        Options.split(given | {"prefix_cache": PrefixCache()})  # refuse before a long load
         # The template itself goes to the tokenizer, as the model loads.
         variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
         merged.append(

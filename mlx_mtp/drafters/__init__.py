@@ -1,24 +1,19 @@
 """Where drafts come from."""
 
-from ..models import Assistant, Head, Target
 from .assistant import AssistantDrafter
-from .base import Drafter, MtpDrafter
+from .base import DraftCost, Drafter, MtpDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
-
-_BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
-
-
-def mtp_drafter(target: Target) -> type[MtpDrafter]:
-    """The drafter for a model that has a head."""
-    return _BY_HEAD[type(target.attachment.head)]
-
+from .select import DRAFTERS, mtp_drafter, select_drafters
 
 __all__ = [
+    "DRAFTERS",
     "AssistantDrafter",
+    "DraftCost",
     "Drafter",
     "HeadDrafter",
     "MtpDrafter",
     "NgramDrafter",
     "mtp_drafter",
+    "select_drafters",
 ]

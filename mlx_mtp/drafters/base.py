@@ -1,53 +1,85 @@
-"""What the loop asks of a drafter."""
+"""What the engine asks of a drafter."""
 
 from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self
 
 import mlx.core as mx
 
-from ..cache import Caches
-from ..models import DraftOutput, Target
-from ..sampling import Pick, Sampler
+from ..cache import Caches, DrafterCache
+from ..models import FINAL, DraftOutput, Hidden, Target
+from ..sampling import Sampler, Token
+
+
+class DraftCost(NamedTuple):
+    """A first estimate, in plain passes of the target. The controller measures the real one."""
+
+    per_step: float = 0.0
+    per_token: float = 0.0
 
 
 class Drafter:
-    """Guesses the tokens of one sequence. No guess, however wrong, can change the text."""
+    """Guesses the tokens of one request, whose drafting state it holds.
 
-    name: str
+    No draft, however wrong, can change the text. Weights belong to the loaded model, not here.
+    """
 
-    def prefill(self, hidden: mx.array | None, following: list[int]) -> None:
-        """Take the model's states for a chunk of the prompt, and the token after each."""
+    name: ClassVar[str]
+    layers: tuple[int, ...] = ()  # whose hidden states it reads from the target
+    cost = DraftCost()
 
-    def read(self, hidden: mx.array | None, picks: Sequence[Pick]) -> None:
-        """Take a pass's states, and the model's pick after each row that is kept."""
+    def prefill(self, hidden: Hidden, following: list[int]) -> None:
+        """Take the target's states for a chunk of the prompt, and the token after each."""
+
+    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
+        """Take a pass's states, and the target's token after each position that was committed.
+
+        `hidden` may go on past them. The last token may still be on its way from the device, and
+        waiting for it would stall plain decoding, so leave real work to `propose`.
+        """
         raise NotImplementedError
 
-    def odds(self) -> Sequence[float] | None:
-        """For each draft it could make now, the chance of being right if those before it are.
+    def acceptance(self) -> Sequence[float] | None:
+        """For each token it could draft now, the chance of being right if those before it are.
 
-        None from a drafter that can always draft, and whose odds only verifying shows.
+        None from a drafter that can always draft, and whose acceptance only verifying shows.
         """
         return None
 
-    def propose(self, depth: int) -> mx.array:
-        """`depth` guesses at what follows the last pick, as uint32. They may be lazy."""
+    @property
+    def max_depth(self) -> int | None:
+        """The most tokens that it drafts at a time, if it has a limit of its own."""
+        return None
+
+    @classmethod
+    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
+        """For each request of a batch, so many tokens to follow its last one, as lazy uint32."""
         raise NotImplementedError
 
-    def leave(self, caches: Caches) -> None:
-        """The sequence has ended, and its settled `caches` may begin another."""
+    def snapshot(self) -> DrafterCache | None:
+        """What it has been given so far, for another request to go on from.
+
+        It is called between passes, also in mid-text, and must leave the drafter able to go on.
+        """
+        return None
+
+    def restore(self, cache: DrafterCache | None, position: int) -> None:
+        """Start at `position` of the text, with a snapshot that ends there or before it."""
 
 
 class MtpDrafter(Drafter):
     """Drafts with the head that was loaded with the model."""
 
     name = "mtp"
+    layers = (FINAL,)
+    cost = DraftCost(per_token=0.06)
 
     def __init__(
         self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
     ) -> None:
-        self._target, self._sampler, self._caches = target, sampler, caches
+        self._target, self._sampler = target, sampler
 
     @staticmethod
-    def rehearse(
+    def dummy_run(
         target: Target, caches: Caches, hidden: mx.array
     ) -> tuple[mx.array, list[DraftOutput]]:
         """Build a draft step's graph on a pass's `hidden`, so that its kernels can be checked.

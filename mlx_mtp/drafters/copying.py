@@ -39,7 +39,7 @@ class Offers:
         output: Weight,
         copy_rows: mx.array,
     ) -> None:
-        self._kernels, self._own, self._run = kernels, own.weight, run
+        self._kernels, self._run = kernels, run
         tokens = mx.array(_padded(run, MATCH_OFFERS) + _padded(rare, RARE_OFFERS), mx.uint32)
         self._weights = output.rows(tokens), Weight(copy_rows)
         ids = mx.arange(len(own.weight.matrix), dtype=mx.uint32) if own.ids is None else own.ids
@@ -47,12 +47,14 @@ class Offers:
         self._no_match = [MASKED] * MATCH_OFFERS + _padded([0] * len(rare), RARE_OFFERS, MASKED)
         self._all_taken: mx.array | None = None
 
-    def scores(self, state: mx.array, drafts: Sequence[mx.array]) -> tuple[mx.array, mx.array]:
-        """The logits of the draft after `drafts`, and their tokens. A token may come twice."""
+    def scores(
+        self, state: mx.array, own: mx.array, drafts: Sequence[mx.array]
+    ) -> tuple[mx.array, mx.array]:
+        """The head's `own` logits, then the offers', and their tokens. One may come twice."""
         offered = self._mask(drafts, state.dtype)
         for weight in self._weights:
             [offered] = self._kernels.linear(state, (weight,), None, offered)
-        return mx.concatenate([self._kernels.matmul(state, self._own), offered], axis=1), self._ids
+        return mx.concatenate([own, offered], axis=1), self._ids
 
     def _mask(self, drafts: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         step, without = len(drafts), mx.array([self._no_match], dtype)

@@ -3,10 +3,12 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from typing import Self
 
 import mlx.core as mx
 
-from ..sampling import Pick
+from ..models import Hidden
+from ..sampling import Token
 from .base import Drafter
 from .matching import Matcher
 
@@ -16,7 +18,7 @@ SHORTEST_MATCH = 2
 # Matches are grouped by length. Each group starts at a guess of how often a match goes on for one
 # more token, and learns from every token: the check needs no pass of the model.
 LENGTH_STEPS = (3, 4, 6, 9, 14, 24)
-FIRST_ODDS = (0.25, 0.35, 0.45, 0.55, 0.7, 0.8, 0.9)
+FIRST_ACCEPTANCE = (0.25, 0.35, 0.45, 0.55, 0.7, 0.8, 0.9)
 LEARNING_RATE = 1 / 24
 
 
@@ -26,27 +28,31 @@ class NgramDrafter(Drafter):
     def __init__(self, prompt: list[int], shortest_match: int = SHORTEST_MATCH) -> None:
         self._shortest = shortest_match
         self._matcher = Matcher(prompt, SHORTEST_MATCH)
-        self._unread: deque[Pick] = deque()
-        self._odds = list(FIRST_ODDS)
+        self._unread: deque[Token] = deque()
+        self._acceptance = list(FIRST_ACCEPTANCE)
 
-    def read(self, hidden: mx.array | None, picks: Sequence[Pick]) -> None:
-        self._unread += picks
+    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
+        self._unread += tokens
 
-    def odds(self) -> Sequence[float]:
+    def acceptance(self) -> Sequence[float]:
         while self._unread and self._unread[0].known_id is not None:
             self._append(self._unread.popleft().id)
         matched = self._matcher.length
         if matched < self._shortest:
             return ()
         lengths = range(matched, matched + MAX_DEPTH)
-        return [self._odds[bisect_right(LENGTH_STEPS, length)] for length in lengths]
+        return [self._acceptance[bisect_right(LENGTH_STEPS, length)] for length in lengths]
 
-    def propose(self, depth: int) -> mx.array:
-        return mx.array(self._matcher.following(depth), mx.uint32)
+    @classmethod
+    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
+        return [
+            mx.array(drafter._matcher.following(depth), mx.uint32)
+            for drafter, depth in zip(drafters, depths, strict=True)
+        ]
 
     def _append(self, token: int) -> None:
         if matched := self._matcher.length:
             right = self._matcher.following(1) == [token]
             group = bisect_right(LENGTH_STEPS, matched)
-            self._odds[group] += (right - self._odds[group]) * LEARNING_RATE
+            self._acceptance[group] += (right - self._acceptance[group]) * LEARNING_RATE
         self._matcher.append(token)

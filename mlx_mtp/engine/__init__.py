@@ -1,11 +1,20 @@
-"""The decode loop and what hangs off it. It knows no family and no device."""
+"""The decode step, its requests and their scheduler. It knows no family and no device."""
 
-from .drafting import Drafting
-from .loop import decode
+from .memory import MemoryBudget, TooLong
 from .options import Options
-from .prefix_cache import PrefixCache
-from .sequence import Sequence
-from .stats import Stats
-from .text import TextStream
+from .request import Request
+from .scheduler import Scheduler
+from .speculator import Draft, Speculator
+from .stats import Response, Stats
 
-__all__ = ["Drafting", "Options", "PrefixCache", "Sequence", "Stats", "TextStream", "decode"]
+__all__ = [
+    "Draft",
+    "MemoryBudget",
+    "Options",
+    "Request",
+    "Response",
+    "Scheduler",
+    "Speculator",
+    "Stats",
+    "TooLong",
+]

@@ -1,14 +1,14 @@
-"""The options of one generation, other than sampling's."""
+"""The options of one request, other than sampling's."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
+from ..cache import PrefixCache
+from ..drafters import DRAFTERS
 from ..errors import MTPError, require_number
-from .prefix_cache import PrefixCache
 
-MAX_DEPTH = 15  # the few-row kernels take up to 16 rows
-DRAFTERS = ("auto", "mtp", "ngram")
+MAX_DEPTH = 15  # the few-token kernels take a query length of up to 16
 
 
 @dataclass
@@ -50,6 +50,13 @@ class Options:
             require_number("a prefix mark", mark, 0, whole=True)
         if self.prefix_cache is not None:
             self._check_prefix_cache()
+
+    @classmethod
+    def split(cls, keywords: Mapping[str, Any]) -> tuple["Options", dict[str, Any]]:
+        """The options among `keywords`, where None means the default, and sampling's keywords."""
+        names = {field.name for field in fields(cls)}
+        own = {k: value for k, value in keywords.items() if k in names and value is not None}
+        return cls(**own), {k: value for k, value in keywords.items() if k not in names}
 
     def _check_prefix_cache(self) -> None:
         if not isinstance(self.prefix_cache, PrefixCache):

@@ -1,8 +1,13 @@
-"""What a generation's drafting did."""
+"""What a request reports: a response for each token, and what its drafting did."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
+from typing import cast
+
+import mlx.core as mx
+from mlx_lm.generate import GenerationResponse
 
 
 @dataclass(slots=True)
@@ -34,7 +39,7 @@ class Stats:
 
     @property
     def kept_by_position(self) -> list[tuple[int, int]]:
-        """By draft position: the cycles that kept that draft, and those that made it."""
+        """By draft position: the cycles that accepted that draft, and those that made it."""
         counts = []
         for position in range(max(self.depths, default=0)):
             reached = [cycle for cycle in self.trace if len(cycle.drafts) > position]
@@ -43,7 +48,7 @@ class Stats:
 
     @property
     def acceptance(self) -> list[float]:
-        """By draft position: of the cycles that drafted so far, the share that kept that draft."""
+        """By draft position: of the cycles that drafted so far, the share that accepted it."""
         return [kept / made for kept, made in self.kept_by_position]
 
     def summary(self) -> str:
@@ -62,10 +67,55 @@ class Stats:
         return "\n".join([*lines, f"Kernels: {self.backend}"])
 
     def _repr_html_(self) -> str:
-        return summary_as_html(self.summary())
+        return _summary_as_html(self.summary())
 
 
-def summary_as_html(summary: str) -> str:
+class Recorder:
+    """Enters cycles into the statistics as their tokens are handed over, so a stop cuts both."""
+
+    def __init__(self, stats: Stats) -> None:
+        self.stats = stats
+        self._pending: list[tuple[Cycle, mx.array | None, Callable[[], float]]] = []
+
+    def begin(self, cycle: Cycle, drafts: mx.array | None, elapsed: Callable[[], float]) -> None:
+        self._pending.append((cycle, drafts, elapsed))
+
+    def count(self, generated: int, from_draft: bool) -> None:
+        """Token number `generated`, counted from 1, is being handed over."""
+        stats = self.stats
+        if self._pending and self._pending[0][0].position < generated:
+            cycle, drafts, elapsed = self._pending.pop(0)
+            cycle.drafts = [] if drafts is None else cast(list[int], drafts.tolist())
+            cycle.ms = cycle.ms or elapsed() * 1000
+            stats.trace.append(cycle)
+            stats.cycles += 1
+            stats.drafted += len(cycle.drafts)
+        if from_draft:
+            stats.trace[-1].accepted += 1
+            stats.accepted += 1
+
+
+@dataclass
+class Response(GenerationResponse):
+    """mlx-lm's response, with the drafting statistics so far."""
+
+    stats: Stats = field(kw_only=True)
+    cached_tokens: int = field(default=0, kw_only=True)  # of the prompt, from the prefix cache
+
+    def summary(self) -> str:
+        """The lines that follow a generation."""
+        return (
+            f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tps:.1f} tokens/s\n"
+            f"Generation: {self.generation_tokens} tokens, {self.generation_tps:.1f} tokens/s\n"
+            f"{self.stats.summary()}\n"
+            f"Peak memory: {self.peak_memory:.3f} GB"
+        )
+
+    def _repr_html_(self) -> str:
+        return _summary_as_html(self.summary())
+
+
+def _summary_as_html(summary: str) -> str:
     """For Jupyter: a table with a row for each "name: value" line."""
     rows = []
     for line in summary.splitlines():

@@ -1,5 +1,6 @@
 """Turns tokens into text, up to the first stop string."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ class TextStream:
         self._detokenizer, self._stops = detokenizer, stops
         self._held = ""
         self.stopped = False
+        # An output layer may be padded beyond the tokenizer. mlx-lm's tables have no entry there.
+        table = getattr(detokenizer, "tokenmap", None)
+        self._size = math.inf if table is None else len(table)
 
     def follow(self, tokens: list[int]) -> None:
         """Go on after these tokens. At the start of a text, detokenizers drop a space."""
@@ -19,7 +23,8 @@ class TextStream:
         _ = self._detokenizer.last_segment
 
     def add(self, token: int) -> str:
-        self._detokenizer.add_token(token)
+        if token < self._size:
+            self._detokenizer.add_token(token)
         text = self._until_stop()
         cut = len(text) if self.stopped else start_of_partial(text, self._stops)
         self._held = text[cut:]

@@ -34,6 +34,7 @@ class Kernels:
 
     name = "stock"
     merges = False  # whether `linear` gains from weights that are rows of one matrix
+    max_decode_tokens = 16  # of a pass with drafts: the few-token kernels end here
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model shares its kernels."""

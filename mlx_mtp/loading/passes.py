@@ -93,7 +93,7 @@ class CheckPasses:
         for layer, cache in enumerate(caches.layers):
             if type(cache) in (KVCache, QuantizedKVCache, WindowCache):
                 start = max(0, _LENGTH - getattr(cache, "max_size", _LENGTH))
-                arrays += caches.rows(layer, start, _LENGTH)
+                arrays += caches.keys_and_values(layer, start, _LENGTH)
             elif type(stock[layer]) is ArraysCache:
                 arrays += [part for part in stock[layer].cache if part is not None]
         mx.eval(arrays)

@@ -30,6 +30,11 @@ class KernelCheck:
     unfinished: set[KvFormat | None] = field(default_factory=set)
 
 
+@dataclass
+class _Begun:
+    check: KernelCheck | None = None
+
+
 def check_kernels(model: nn.Module, kv: KvFormat | None = None) -> None:
     """Costs nothing when this model, in its present type, has been seen in this process."""
     target = Target(model)
@@ -52,7 +57,7 @@ def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
     It returns at once if nothing is left, else at the end or soon after `interrupted` is true.
     """
     target = Target(model)
-    check = target.attachment.learnt.get("check")
+    check = target.attachment.shared(_Begun).check
     for form in list(check.unfinished) if check else ():
         if check and not interrupted():
             if check.tuner.resume(uses_of(target, form), whole_model(target, form), interrupted):
@@ -75,10 +80,10 @@ def tune_kernels(model: nn.Module) -> Path:
 
 def check_of(target: Target) -> KernelCheck | None:
     """None on stock MLX. From the first call on, only kernels that have passed are used."""
-    learnt = target.attachment.learnt
-    if "check" not in learnt and isinstance(target.kernels, Backend):
-        learnt["check"] = KernelCheck(Tuner(target.kernels))
-    return learnt.get("check")
+    begun = target.attachment.shared(_Begun)
+    if begun.check is None and isinstance(target.kernels, Backend):
+        begun.check = KernelCheck(Tuner(target.kernels))
+    return begun.check
 
 
 def whole_model(target: Target, kv: KvFormat | None = None) -> WholeModel | None:
@@ -102,7 +107,7 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
             if count <= 16:
                 target.kernels.sample(logits, SamplingParams(1.0), range(count), None)
             if target.attachment.head is not None and hidden is not None:
-                state, outputs = mtp_drafter(target).rehearse(target, caches, hidden)
+                state, outputs = mtp_drafter(target).dummy_run(target, caches, hidden)
                 for weight, ids in outputs:
                     for params in _SAMPLING:
                         target.kernels.draft_sample(state, weight, params, 0, ids)

@@ -12,7 +12,7 @@ from ..errors import first_line
 from .config import TextConfig
 from .fitting import Tensors, cast, fill
 
-SharedRows = dict[str, tuple[mx.array, mx.array]]  # keys and values, by layer type
+SharedKv = dict[str, tuple[mx.array, mx.array]]  # keys and values, by layer type
 
 
 class _Decoder(nn.Module):
@@ -64,19 +64,19 @@ class Assistant(nn.Module):
     def output_layer(self) -> nn.Module:
         return self.model.embed_tokens
 
-    def shared_rows(self, caches: Caches, length: int) -> SharedRows:
+    def shared_kv(self, caches: Caches, length: int) -> SharedKv:
         """What the target's layers saw from the last of their first `length` positions."""
         return {
-            kind: caches.rows(
+            kind: caches.keys_and_values(
                 layer, 0 if kind == "full_attention" else length - self.window, length
             )
             for kind, layer in self.sources
         }
 
     def __call__(
-        self, embedding: mx.array, state: mx.array, shared: SharedRows, position: int
+        self, embedding: mx.array, state: mx.array, shared: SharedKv, position: int
     ) -> tuple[mx.array, mx.array]:
-        """One row. Returns the state to score, without its batch axis, and the one to pass on."""
+        """One token. Returns the state to score, without its batch axis, and the one to pass on."""
         x = self.pre_projection(mx.concatenate([embedding * self.embed_scale, state], axis=-1))
         for layer in self.model.layers:
             x, _, _ = layer(x, shared_kv=shared[layer.layer_type], offset=position)

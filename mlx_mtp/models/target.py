@@ -1,9 +1,9 @@
-"""The target: one view of any mlx-lm model, for the loop and the drafters."""
+"""The target: one view of any mlx-lm model, for the engine and the drafters."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,7 +23,9 @@ from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
 from .taps import FINAL, tapped
+from .version import WeightsVersion
 
+T = TypeVar("T")
 Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
 
 
@@ -55,7 +57,13 @@ class Attachment:
     why_no_head: str = ""
     check_tokens: Sequence[int] = ()  # the text that the first-use check runs
     vocab_size: int = 0  # found on first use
-    learnt: dict[str, Any] = field(default_factory=dict)  # what one generation leaves to the next
+    _shared: dict[type, Any] = field(default_factory=dict)
+
+    def shared(self, kind: type[T]) -> T:
+        """The model's one instance of `kind`, for what one request leaves to the next."""
+        if kind not in self._shared:
+            self._shared[kind] = kind()
+        return self._shared[kind]
 
 
 def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
@@ -126,6 +134,10 @@ class Target:
             self.attachment.vocab_size = logits.shape[-1]
         return self.attachment.vocab_size
 
+    @property
+    def weights_version(self) -> object:
+        return self.attachment.shared(WeightsVersion).of(self.model)
+
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""
         return Caches(stock, [self._wrapped(cache) for cache in stock])
@@ -142,7 +154,7 @@ class Target:
         return cache
 
     def __call__(self, tokens: mx.array, caches: Caches) -> tuple[mx.array, mx.array | None]:
-        """Logits of shape `(rows, vocabulary)`, and in a known family the states behind them.
+        """One request's `[tokens, vocabulary]` logits, and a known family's final states.
 
         Both are lazy, so the logits of a prefill chunk cost nothing.
         """
@@ -165,7 +177,7 @@ class Target:
         device starts on the pass while its graph is still being built, so many layers at a time.
         """
         if self._family is None:
-            return [Forward(self(tokens, caches)[0], {}) for tokens, caches, _ in segments]
+            return [self._forward_unknown(segment) for segment in segments]
         if len(segments) == 1:
             [(tokens, caches, needs_logits)] = segments
             final, hidden = self._decode(tokens, caches.layers, layers, submit_every)
@@ -184,6 +196,11 @@ class Target:
             Forward(logits, {layer: states[index] for layer, states in parts.items()})
             for index, logits in enumerate(self._logits_where_needed(final.squeeze(0), segments))
         ]
+
+    def _forward_unknown(self, segment: Segment) -> Forward:
+        """For a model of no known family, which shows only its logits."""
+        logits, _ = self(segment.tokens, segment.caches)
+        return Forward(logits if segment.needs_logits else None, {})
 
     def _decode(
         self, tokens: mx.array, caches: list[Any], layers: Collection[int], submit_every: int
@@ -217,7 +234,7 @@ class Target:
         return [next(parts) if segment.needs_logits else None for segment in segments]
 
     def states(self, tokens: mx.array, caches: list[Any]) -> mx.array:
-        """What the output layer is given, for a batch of rows of tokens."""
+        """What the output layer is given, for `[batch, tokens]` token ids."""
         return self._text.model(tokens, cache=caches)
 
     def final_logits(self, hidden: mx.array) -> mx.array:

@@ -1,14 +1,14 @@
-"""The one rule: the model picks every token as it would alone, and a draft only guesses the pick.
+"""The one rule: the model samples every token as it would alone, and a draft only guesses it.
 
-The pick at a position depends on the seed, the position and the text before it, and on nothing
-that a drafter does. So one seed gives one text at every depth.
+The token at a position depends on the seed, the position and the text before it, and on nothing
+that a drafter or another request does. So one seed gives one text at every depth, in any batch.
 """
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -17,65 +17,93 @@ from .settings import Processor, Settings, is_pure
 
 
 @dataclass(slots=True)
-class Pick:
-    token: mx.array  # shape (1,), and perhaps still being computed
-    logprobs: mx.array
+class Token:
+    """A sampled token, which the device may still be computing."""
+
+    array: mx.array  # [1]
+    logprobs: mx.array | None = None  # [vocabulary]
     from_draft: bool = False
     known_id: int | None = None
+
+    @classmethod
+    def given(cls, token_id: int) -> "Token":
+        return cls(mx.array([token_id], mx.uint32), known_id=token_id)
 
     @property
     def id(self) -> int:
         """Waits for the device, unless the token has been read already."""
         if self.known_id is None:
-            self.known_id = cast(int, self.token.item())
+            self.known_id = cast(int, self.array.item())
         return self.known_id
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether its logits were. A NaN or an infinity among them spoils every log-probability.
+
+        They were computed with the token, so the host reads one without asking the device.
+        """
+        if self.logprobs is None or math.isfinite(memoryview(cast(Any, self.logprobs))[self.id]):
+            return True
+        return not mx.isnan(self.logprobs).any()  # a caller's sampler may take any token
+
+
+Broadcast = Callable[[mx.array], mx.array]
 
 
 class Sampler:
-    """Follows one sequence. Each `Pick` that it hands out becomes that sequence's next token."""
+    """Follows one request. Each `Token` that it hands out becomes that request's next token.
 
-    def __init__(self, settings: Settings, kernels: Kernels, prompt: list[int], cached: int):
-        self.stateful = settings.stateful
-        self._settings, self._kernels = settings, kernels
+    Where a model is split among processes, `broadcast` gives them all the tokens of one.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        kernels: Kernels,
+        prompt: list[int],
+        cached: int,
+        broadcast: Broadcast = lambda tokens: tokens,
+    ) -> None:
+        self._settings, self._kernels, self._broadcast = settings, kernels, broadcast
+        self._stateful = settings.stateful
         self._pure = tuple(filter(is_pure, settings.processors))
         self._position = cached + len(prompt)
         self._history = mx.array(prompt if settings.processors else [], mx.int32)
 
-    def pick(self, logits: mx.array, drafts: mx.array | None) -> Iterator[Pick]:
-        """The model's picks, up to the first that differs from its draft.
+    def sample(self, logits: mx.array, drafts: mx.array | None) -> Iterator[Token]:
+        """The model's token at each position of a pass. Stop at the first that is not its draft.
 
-        The device starts at once, and is waited for only when the iterator has to compare.
+        The device starts at once, and is waited for only when the iterator is read.
         """
-        if self.stateful:
+        if self._stateful:
             mx.async_eval(logits)
-            return self._one_by_one(logits, drafts)
+            return self._one_by_one(logits)
         if self._pure:
-            rows = [
-                self._process(self._pure, logits[row : row + 1], [drafts[:row]] if row else [])  # type: ignore[index]
-                for row in range(len(logits))
+            processed = [
+                self._process(self._pure, logits[at : at + 1], [drafts[:at]] if at else [])  # type: ignore[index]
+                for at in range(len(logits))
             ]
-            logits = mx.concatenate(rows)
+            logits = mx.concatenate(processed)
         tokens, logprobs = self._draw(logits)
-        tokens = self._agreed(tokens)
-        # One operation for all rows, where indexing would take one or two for each.
+        tokens = self._broadcast(tokens)
+        # One operation for all positions, where indexing would take one or two for each.
         parts = [mx.split(whole, len(logits)) for whole in (tokens, logprobs.flatten())]
         mx.async_eval(parts)
-        return self._all_at_once([*map(Pick, *parts)], tokens, drafts)
+        return self._all_at_once([*map(Token, *parts)], tokens)
 
-    def guess(
+    def draft_token(
         self, x: mx.array, output: Weight, ids: mx.array | None, drafts: Sequence[mx.array]
     ) -> mx.array:
-        """A drafter's guess from its state `x`, at the position after its `drafts` so far."""
+        """A drafter's token from its state `x`, at the position after its `drafts` so far."""
         if self._pure:
-            return self.guess_from(self._kernels.matmul(x, output), ids, drafts)
-        return self._kernels.draft_sample(
-            x, output, self._settings.rule, self._key(len(drafts)), ids
-        )
+            return self.draft_token_from(self._kernels.matmul(x, output), ids, drafts)
+        key = self._key(len(drafts))
+        return self._kernels.draft_sample(x, output, self._settings.rule, key, ids)
 
-    def guess_from(
+    def draft_token_from(
         self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
     ) -> mx.array:
-        """`guess`, from logits for `ids` or for the first tokens of the vocabulary."""
+        """`draft_token`, from logits for `ids` or for the first tokens of the vocabulary."""
         if self._pure:  # the processors index by token id
             columns = slice(logits.shape[-1]) if ids is None else ids
             whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)
@@ -83,47 +111,32 @@ class Sampler:
             logits = self._process(self._pure, whole, drafts)[:, columns]
         return self._kernels.sample(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
 
-    def _all_at_once(
-        self, picks: list[Pick], tokens: mx.array, drafts: mx.array | None
-    ) -> Iterator[Pick]:
-        if drafts is not None:
-            # The cycle's one wait: the drafts were done before the picks.
-            ids: list[int] = tokens.tolist()  # type: ignore[assignment]
-            guesses: list[int] = drafts.tolist()  # type: ignore[assignment]
-            for pick, picked, guess in zip(picks, ids, [*guesses, None], strict=True):
-                pick.known_id, pick.from_draft = picked, picked == guess
-        for pick in picks:
-            yield self._advance(pick)
-            if not pick.from_draft:
-                return
+    def _all_at_once(self, tokens: list[Token], ids: mx.array) -> Iterator[Token]:
+        if len(tokens) > 1:  # the step's one wait: the drafts were done before these
+            for token, token_id in zip(tokens, cast(list[int], ids.tolist()), strict=True):
+                token.known_id = token_id
+        yield from map(self._advance, tokens)
 
-    def _one_by_one(self, logits: mx.array, drafts: mx.array | None) -> Iterator[Pick]:
+    def _one_by_one(self, logits: mx.array) -> Iterator[Token]:
         """Call the caller's own callables once per token, in order, as plain decoding does."""
         settings = self._settings
-        for row, guess in enumerate([None] if drafts is None else [*drafts.tolist(), None]):  # type: ignore[misc]
-            tokens, logprobs = self._draw(self._process(settings.processors, logits[row][None], []))
+        for at in range(len(logits)):
+            tokens, logprobs = self._draw(self._process(settings.processors, logits[at][None], []))
             if settings.custom_sampler:
                 tokens = settings.custom_sampler(logprobs).reshape(1).astype(mx.uint32)
-            pick = Pick(self._agreed(tokens), logprobs[0])
-            mx.async_eval(pick.token, pick.logprobs)
-            pick.from_draft = guess is not None and pick.id == guess
-            yield self._advance(pick)
-            if not pick.from_draft:
-                return
+            token = Token(self._broadcast(tokens), logprobs[0])
+            mx.async_eval(token.array, token.logprobs)
+            yield self._advance(token)
 
     def _draw(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         rule, xtc = self._settings.rule, self._settings.xtc
-        keys = [self._key(row) for row in range(len(logits))]
+        keys = [self._key(at) for at in range(len(logits))]
         tokens, logprobs = self._kernels.sample(logits, rule, keys)
         if xtc:
-            coins = [self._key(row, "xtc") / 2**64 for row in range(len(logits))]
+            coins = [self._key(at, "xtc") / 2**64 for at in range(len(logits))]
             rest = SamplingParams(rule.temp, top_k=rule.top_k)
             tokens, _ = self._kernels.sample(xtc.apply(logprobs, rule, coins), rest, keys)
         return tokens, logprobs
-
-    def _agreed(self, tokens: mx.array) -> mx.array:
-        """Where a model is split among processes, one of them picks for all."""
-        return tokens
 
     def _process(
         self, processors: Sequence[Processor], logits: mx.array, drafts: Sequence[mx.array]
@@ -133,12 +146,12 @@ class Sampler:
             logits = processor(history, logits)
         return logits
 
-    def _advance(self, pick: Pick) -> Pick:
+    def _advance(self, token: Token) -> Token:
         self._position += 1
         if self._settings.processors:
-            self._history = mx.concatenate([self._history, pick.token.astype(mx.int32)])
+            self._history = mx.concatenate([self._history, token.array.astype(mx.int32)])
             mx.async_eval(self._history)  # or a processor that ignores it would let a graph pile up
-        return pick
+        return token
 
     def _key(self, ahead: int, purpose: str = "noise") -> int:
         """64 random bits for the position `ahead` of the next."""

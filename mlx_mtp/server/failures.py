@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ..chat import TooLong
+from ..engine import TooLong
 from ..errors import MTPError, first_line
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..cache import PrefixCache
 from ..chat import Engine
-from ..engine import PrefixCache
 from ..presets import Preset
 from ..presets.meanings import RANDOM_SEEDS
 from ..sampling import ONLY_THE_BEST

@@ -2,15 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ..api import Response
 from ..chat import Event, Text, summary
+from ..engine import Response
 from .planner import Plan, Planner
 
 log = logging.getLogger(__name__)
@@ -32,31 +30,32 @@ class Step(NamedTuple):
     ending: Ending | None
 
 
-def steps(planner: Planner, plan: Plan, check: Callable[[], None]) -> Iterator[Step]:
-    """`check` raises once nobody waits for the reply."""
-    engine, reply, thought = planner.engine, plan.reply, 0
-    with closing(engine.generate(plan.prompt, plan.keywords, check)) as responses:
-        for response in responses:
-            check()
-            text, reason = response.text, response.finish_reason
-            thought += reply is not None and reply.thinking
-            events: list[Event] = reply.add(text, reason) if reply else [Text(text)] if text else []
-            if reply and reply.ended:
-                reason = (
-                    "length" if reply.incomplete else "stop" if reply.stop else reason or "stop"
-                )
-            logprobs = None
-            if (
-                plan.top_logprobs is not None
-                and response.token not in engine.tokenizer.eos_token_ids
-            ):
-                logprobs = _logprobs(planner, response, plan.top_logprobs)
-            if reason:
-                break
-            yield Step(events, logprobs, None)
-    reason = "tool_calls" if reply and reply.calls and reason == "stop" else reason
-    log.info("%s %s: %s; %s", time.strftime("%X"), plan.model, summary(response), reason)
-    yield Step(events, logprobs, Ending(reason, _usage(response, thought), _timings(response)))
+class Steps:
+    """Follows one request's responses."""
+
+    def __init__(self, planner: Planner, plan: Plan) -> None:
+        self._planner, self.plan, self._thought = planner, plan, 0
+
+    def of(self, response: Response) -> Step:
+        plan, reply, text, reason = (
+            self.plan,
+            self.plan.reply,
+            response.text,
+            response.finish_reason,
+        )
+        self._thought += reply is not None and reply.thinking
+        events: list[Event] = reply.add(text, reason) if reply else [Text(text)] if text else []
+        if reply and reply.ended:
+            reason = "length" if reply.incomplete else "stop" if reply.stop else reason or "stop"
+        logprobs, ends = None, self._planner.engine.tokenizer.eos_token_ids
+        if plan.top_logprobs is not None and response.token not in ends:
+            logprobs = _logprobs(self._planner, response, plan.top_logprobs)
+        if not reason:
+            return Step(events, logprobs, None)
+        reason = "tool_calls" if reply and reply.calls and reason == "stop" else reason
+        log.info("%s %s: %s; %s", time.strftime("%X"), plan.model, summary(response), reason)
+        ending = Ending(reason, _usage(response, self._thought), _timings(response))
+        return Step(events, logprobs, ending)
 
 
 def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:

@@ -1,24 +1,26 @@
-"""One thread runs the model, for one request at a time, behind a bounded queue."""
+"""One thread runs the model, for several requests at once, behind a bounded queue."""
 
 import asyncio
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from threading import Thread
 
+import mlx.core as mx
+
+from ..api import device_stream
+from ..engine import Request, Response
 from .failures import Failure, as_failure
 from .planner import Plan, Planner
-from .steps import Step, steps
+from .steps import Step, Steps
 
 log = logging.getLogger(__name__)
 
 _STOPPING = 503, "the server is shutting down; try again later"
-
-
-class _Cancelled(Exception):
-    pass
 
 
 class Job:
@@ -28,7 +30,6 @@ class Job:
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         self._steps: deque[Step] = deque()
         self._eager = False
-        self.future: Future[None] | None = None
         self.failure: Failure | None = None
         self.ended = False
 
@@ -40,16 +41,10 @@ class Job:
             self._loop.call_soon_threadsafe(self._woken.set)
 
     def fail(self, failure: Failure) -> None:
-        """From either thread. It also stops the generation."""
+        """From either thread. The model's thread drops the request before its next step."""
         if not self.ended:
             self.failure, self.ended = failure, True
             self._loop.call_soon_threadsafe(self._woken.set)
-            if self.future:
-                self.future.cancel()
-
-    def check(self) -> None:
-        if self.failure:
-            raise _Cancelled
 
     async def wait(self, seconds: float | None, for_step: bool = False) -> None:
         """Until the end, or for so long, or until there is a step."""
@@ -68,20 +63,21 @@ class Job:
 
 
 class Worker:
-    def __init__(self, planner: Planner, max_queue: int) -> None:
-        self.planner, self._max_queue = planner, max_queue
+    def __init__(self, planner: Planner, parallel: int, max_queue: int) -> None:
+        self.planner, self._parallel, self._max_queue = planner, parallel, max_queue
         # Planning has a thread too, so that a refusal waits for no generation and blocks no stream.
         self._planning = ThreadPoolExecutor(1, "planning")
-        self._model = ThreadPoolExecutor(1, "model")
+        self._model = _ModelThread(planner, parallel)
         self._jobs: set[Job] = set()
         self._stopping = False
+        self._model.start()
 
     @contextmanager
     def job(self) -> Iterator[Job]:
         """A place in the queue. Leaving it stops the generation."""
         if self._stopping:
             raise Failure(*_STOPPING)
-        if sum(not job.ended for job in self._jobs) > self._max_queue:
+        if sum(not job.ended for job in self._jobs) >= self._parallel + self._max_queue:
             message = f"{self._max_queue} requests are waiting; try again, or raise --max-queue"
             raise Failure(429, message, "queue_full")
         self._jobs.add(job := Job())
@@ -98,7 +94,7 @@ class Worker:
             return make(body)
 
         plan = await asyncio.wrap_future(self._planning.submit(plan_unless_ended))
-        job.future = self._model.submit(self._run, job, plan)
+        self._model.arrivals.put((job, plan))
         return plan
 
     def stop(self) -> None:
@@ -108,16 +104,73 @@ class Worker:
 
     def join(self) -> None:
         self._planning.shutdown()
-        self._model.shutdown()
+        self._model.arrivals.put(None)
+        self._model.join()
 
-    def _run(self, job: Job, plan: Plan) -> None:
-        count = 0
+
+class _ModelThread(Thread):
+    """Steps the scheduler. Between steps it takes arrivals in, and drops the jobs that ended."""
+
+    def __init__(self, planner: Planner, parallel: int) -> None:
+        super().__init__(name="model")
+        self.arrivals: SimpleQueue[tuple[Job, Plan] | None] = SimpleQueue()  # None ends it
+        self._planner, self._scheduler = planner, planner.engine.scheduler(parallel)
+        self._jobs: dict[Request, tuple[Job, Steps]] = {}
+
+    def run(self) -> None:
         try:
-            job.check()
-            for step in steps(self.planner, plan, job.check):
+            with mx.stream(device_stream()):
+                while self._take(self.arrivals.get()) and self._run_until_idle():
+                    mx.clear_cache()
+        finally:
+            self._scheduler.close()
+            self._jobs.clear()
+            mx.clear_streams()  # or the interpreter's exit may abort in their destructors
+
+    def _run_until_idle(self) -> bool:
+        """Returns False if it is told to end."""
+        while True:
+            while not self.arrivals.empty():
+                if not self._take(self.arrivals.get()):
+                    return False
+            for request, (job, steps) in list(self._jobs.items()):
+                if job.ended:
+                    self._drop(request, job, steps)
+            if not self._jobs:
+                self._scheduler.close()
+                return True
+            for request, response in self._scheduler.step():
+                self._hand_over(request, response)
+
+    def _take(self, arrival: tuple[Job, Plan] | None) -> bool:
+        if arrival and not arrival[0].ended:
+            job, plan = arrival
+            try:
+                request = self._planner.engine.request(plan.prompt, plan.keywords)
+                self._jobs[request] = job, Steps(self._planner, plan)
+                self._scheduler.add(request)
+            except Exception as error:
+                job.fail(as_failure(error))
+        return arrival is not None
+
+    def _hand_over(self, request: Request, response: Response | Exception) -> None:
+        if request not in self._jobs:
+            return
+        job, steps = self._jobs[request]
+        with request.isolated():
+            if isinstance(response, Response):
+                if (step := steps.of(response)).ending:
+                    request.close()  # first, so that the client's next turn finds its prefix
                 job.put(step)
-                count += 1
-        except _Cancelled:
-            log.info(f"{time.strftime('%X')} {plan.model}: cancelled after {count} tokens")
-        except Exception as error:
-            job.fail(as_failure(error))
+        if request.error:
+            job.fail(as_failure(request.error))
+        if job.ended and not job.failure:
+            del self._jobs[request]
+
+    def _drop(self, request: Request, job: Job, steps: Steps) -> None:
+        del self._jobs[request]
+        if not request.error:
+            said = f"{steps.plan.model}: cancelled after {request.generated} tokens"
+            log.info("%s %s", time.strftime("%X"), said)
+        with request.isolated():
+            request.close()

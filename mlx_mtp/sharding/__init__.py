@@ -1,7 +1,7 @@
 """One model over the processes of `mlx.launch`. Rank 0 decides, and the others follow."""
 
 from .lockstep import in_lockstep
-from .ranks import launched, sharing_refusal
+from .ranks import launched
 from .split import group_of, output_head, scoring_on, split
 
 __all__ = [
@@ -10,6 +10,5 @@ __all__ = [
     "launched",
     "output_head",
     "scoring_on",
-    "sharing_refusal",
     "split",
 ]

@@ -64,18 +64,6 @@ class Ranks:
             return list(map(bytes, gathered(list(data.ljust(max(lengths))), mx.uint8)))
 
 
-@contextmanager
-def sharing_refusal(group: mx.distributed.Group | None) -> Iterator[None]:
-    """Around what comes before a `together`, where the other ranks will wait for this one."""
-    try:
-        yield
-    except MTPError:
-        if group is None:
-            raise
-        with Ranks(group).together(""):
-            raise
-
-
 def launched() -> Ranks | None:
     """The ranks of `mlx.launch`, connected. None for a process that runs alone."""
     if launch_rank() is None:

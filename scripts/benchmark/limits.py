@@ -104,7 +104,7 @@ def host(folders: Folders, rounds: int) -> None:
         loaded = mlx_mtp.load(tiny.write_llama(Path(work), vocab_size=248_320))
     options = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "seed": 0}
     with (
-        patch.object(Target, "__call__", timed(Target.__call__)),
+        patch.object(Target, "forward", timed(Target.forward)),
         patch.object(Head, "__call__", timed(Head.__call__)),
     ):
         for depth in (0, 3):

@@ -9,14 +9,15 @@ from agent_models import user
 from scripted import held_bytes, text
 
 from mlx_mtp import load
-from mlx_mtp.chat import Engine, Prompt, split_keywords
+from mlx_mtp.chat import Engine, Prompt
+from mlx_mtp.engine import Options
 from mlx_mtp.presets import Preset
 
 
 def answer(engine, ids, **asked):
     prompt = Prompt(ids)
     keywords = engine.admit(prompt, Preset(), {"depth": 3, "max_tokens": 2} | asked)
-    return list(engine.generate(prompt, keywords))[-1], split_keywords(keywords)[0]
+    return list(engine.generate(prompt, keywords))[-1], Options.split(keywords)[0]
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4", "deepseek_v3"])
@@ -26,7 +27,10 @@ def test_the_estimate_covers_the_peak(name):
     mx.reset_peak_memory()
     _, options = answer(engine, text(0, 300), prefill_step_size=100)
     peak = mx.get_peak_memory() - before
-    assert peak < engine._room.held(302, options) + engine._room.working(300, 0, options) < 5 * peak
+    estimate = engine.memory.kv_bytes(302, options) + engine.memory.activation_bytes(
+        300, 300, options
+    )
+    assert peak < estimate < 5 * peak
 
 
 def test_the_prefix_cache_makes_way_for_a_request_but_not_its_own_prefix(qwen):

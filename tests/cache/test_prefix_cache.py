@@ -13,7 +13,7 @@ from scripted import held_bytes, run, run_mlx_lm, stream, text
 
 from mlx_mtp import MTPError, PrefixCache, load
 from mlx_mtp.cache import Caches
-from mlx_mtp.engine.reuse import MAX_SNAPSHOTS
+from mlx_mtp.cache.prefix import MAX_SNAPSHOTS
 from mlx_mtp.models import Target
 
 SYSTEM, QUESTION = text(0, 40), text(1, 20)
@@ -117,7 +117,7 @@ def test_a_cancelled_prefill_is_taken_up_where_it_stopped(loaded):
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_pass_that_fails_leaves_the_cache_sound(loaded, monkeypatch, error):
-    cache, real, passes = PrefixCache(), Target.__call__, iter(range(5))
+    cache, real, passes = PrefixCache(), Target.forward, iter(range(5))
     run(loaded, 5, SYSTEM + QUESTION, prefix_cache=cache, prefix_marks=[40, 57])
 
     def failing(*arguments):
@@ -127,7 +127,7 @@ def test_a_pass_that_fails_leaves_the_cache_sound(loaded, monkeypatch, error):
         return outputs
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(Target, "__call__", failing)
+        patch.setattr(Target, "forward", failing)
         run(loaded, 30, SYSTEM + text(2, 20), prefix_cache=cache)
     reused = warm_as_cold(loaded, cache, SYSTEM + text(2, 20))[0].last.cached_tokens
     assert reused in ((39, 40) if error is RuntimeError else (59,))
@@ -161,7 +161,7 @@ def test_an_interrupt_while_quantising_leaves_no_mixture(llama, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(KVCache, "to_quantized", interrupted)
         run(llama, 2, SYSTEM, prefix_cache=cache, **options)
-    assert [{type(rows) for rows in prefix.rows} for prefix in cache._prefixes] == [{KVCache}] * 2
+    assert [{type(rows) for rows in prefix.kv} for prefix in cache._prefixes] == [{KVCache}] * 2
     assert warm_as_cold(llama, cache, SYSTEM, **options)[0].last.cached_tokens == 19
 
 

@@ -50,7 +50,7 @@ def test_each_draft_reads_the_kept_rows_and_no_others(monkeypatch):
     loaded, seen, choose = families.loaded("gemma4"), [], Controller.choose
     caches = make_prompt_cache(loaded[0])
     text = PROMPT + run_mlx_lm(loaded, 5, prompt_cache=caches).tokens + [70]
-    guess = AssistantDrafter._guess
+    guess = AssistantDrafter._draft_token
 
     def watched(drafter, scored, drafts):
         if not drafts:
@@ -58,8 +58,12 @@ def test_each_draft_reads_the_kept_rows_and_no_others(monkeypatch):
         return guess(drafter, scored, drafts)
 
     with monkeypatch.context() as patch:
-        patch.setattr(AssistantDrafter, "_guess", watched)
-        patch.setattr(Controller, "choose", lambda c, o, n: choose(c, o, n) if n % 3 else PLAIN)
+        patch.setattr(AssistantDrafter, "_draft_token", watched)
+        patch.setattr(
+            Controller,
+            "choose",
+            lambda c, b: choose(c, b) if b[0].max_depths["mtp"] % 3 else [PLAIN],
+        )
         ours = run(loaded, 16, text[-1:], prompt_cache=caches)
     cycles = [cycle for cycle in ours.stats.trace if cycle.drafts]
     assert ours.mixed and len(cycles) < ours.stats.cycles

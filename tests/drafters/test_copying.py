@@ -74,7 +74,7 @@ def expected_logits(target, rows, state, anchor, step):
 
 
 def test_a_match_is_real_and_as_long_as_any_up_to_three_tokens():
-    text, matcher = random.Random(0).candidates(b"abcdef", k=400), Matcher([])
+    text, matcher = random.Random(0).choices(b"abcdef", k=400), Matcher([])
     for end, token in enumerate(text, 1):
         matcher.append(token)
         before, size = bytes(text[: end - 1]), matcher.length

@@ -18,12 +18,12 @@ def head_rows(monkeypatch):
     """The keys in the head's cache at each draft."""
     seen, propose = [], HeadDrafter.propose
 
-    def watched(self, depth):
-        drafts = propose(self, depth)
-        seen.append(self._cache.keys_and_values()[0])
+    def watched(drafters, depths):
+        drafts = propose(drafters, depths)
+        seen.append(drafters[0]._cache.keys_and_values()[0])
         return drafts
 
-    monkeypatch.setattr(HeadDrafter, "propose", watched)
+    monkeypatch.setattr(HeadDrafter, "propose", staticmethod(watched))
     return seen
 
 
@@ -45,7 +45,9 @@ def test_the_head_catches_up_after_plain_cycles(loaded, head_rows, monkeypatch):
     choose = Controller.choose
     with monkeypatch.context() as late:
         late.setattr(
-            Controller, "choose", lambda c, o, room: choose(c, o, room) if room < 9 else PLAIN
+            Controller,
+            "choose",
+            lambda c, b: choose(c, b) if b[0].max_depths["mtp"] < 9 else [PLAIN],
         )
         ours = run(loaded)
     rows = head_rows[0]

@@ -11,30 +11,34 @@ from mlx_lm.sample_utils import make_logits_processors
 
 import mlx_mtp
 from mlx_mtp.drafters import NgramDrafter
-from mlx_mtp.sampling import Pick
+from mlx_mtp.sampling import Token
+
+
+def proposal(drafter, depth):
+    return drafter.propose([drafter], [depth])[0].tolist()
 
 
 def feed(drafter, tokens):
-    drafter.read(None, [Pick(mx.array([token]), None, known_id=token) for token in tokens])
-    return drafter.odds()
+    drafter.update({}, [*map(Token.given, tokens)])
+    return drafter.acceptance()
 
 
 def test_it_drafts_what_followed_the_longest_match():
     drafter = NgramDrafter([1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8])
-    assert not drafter.odds()
+    assert not drafter.acceptance()
     assert feed(drafter, [2, 3, 4])
-    assert drafter.propose(3).tolist() == [50, 51, 9]
+    assert proposal(drafter, 3) == [50, 51, 9]
 
 
 def test_a_repeating_pattern_is_continued_past_the_end_of_the_text():
-    assert NgramDrafter([7, 1, 2, 1, 2]).propose(5).tolist() == [1, 2, 1, 2, 1]
+    assert proposal(NgramDrafter([7, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
 
 
 def test_a_token_that_is_still_being_computed_is_not_waited_for():
-    drafter, pick = NgramDrafter([1, 2, 3, 1]), Pick(mx.array([2]), None)
-    drafter.read(None, [pick])
-    assert not drafter.odds() and pick.known_id is None
-    assert pick.id == 2 and drafter.odds()
+    drafter, token = NgramDrafter([1, 2, 3, 1]), Token(mx.array([2]))
+    drafter.update({}, [token])
+    assert not drafter.acceptance() and token.known_id is None
+    assert token.id == 2 and drafter.acceptance()
 
 
 def test_it_finds_its_place_again_after_an_edit_and_grows_surer():
@@ -43,7 +47,7 @@ def test_it_finds_its_place_again_after_an_edit_and_grows_surer():
     early = feed(drafter, text[:30])[0]
     assert not feed(drafter, [*text[30:200], 5000])
     assert feed(drafter, text[201:240])[0] > early
-    assert drafter.propose(15).tolist() == text[240:255]
+    assert proposal(drafter, 15) == text[240:255]
 
 
 def test_the_work_per_token_does_not_grow_with_the_context():

@@ -8,24 +8,23 @@ import pytest
 import tiny
 
 import mlx_mtp
-from mlx_mtp import api
-from mlx_mtp.engine import Sequence, drafting
+from mlx_mtp.engine import Request, scheduler, speculator
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """A pass takes 10 ms, and `per_row` more for each draft."""
-    clock = SimpleNamespace(now=0.0, per_row=0.0005)
+    """A pass takes 10 ms, and `per_draft` more for each draft."""
+    clock = SimpleNamespace(now=0.0, per_draft=0.0005)
     clock.perf_counter = lambda: clock.now
-    verify = Sequence.verify
+    begin_pass = Request.begin_pass
 
-    def timed(sequence, anchor, drafts):
-        clock.now += 0.01 + (0 if drafts is None else clock.per_row * len(drafts))
-        return verify(sequence, anchor, drafts)
+    def timed(request, drafts):
+        clock.now += 0.01 + (0 if drafts is None else clock.per_draft * len(drafts))
+        return begin_pass(request, drafts)
 
-    monkeypatch.setattr(Sequence, "verify", timed)
-    monkeypatch.setattr(drafting, "time", clock)
-    monkeypatch.setattr(api, "time", clock)
+    monkeypatch.setattr(Request, "begin_pass", timed)
+    monkeypatch.setattr(speculator, "time", clock)
+    monkeypatch.setattr(scheduler, "time", clock)
     return clock
 
 
@@ -37,10 +36,10 @@ def run(loaded, clock, consumer=lambda count: 0, **options):
     return tokens, response.stats
 
 
-def test_cheap_rows_are_used_and_dear_ones_are_not(folder, clock):
+def test_cheap_drafts_are_used_and_dear_ones_are_not(folder, clock):
     cheap, stats = run(mlx_mtp.load(folder), clock)
     assert stats.cycles < 150
-    clock.per_row = 0.012
+    clock.per_draft = 0.012
     dear, stats = run(mlx_mtp.load(folder), clock)
     assert stats.depths[0] > 0.95 * stats.cycles
     assert cheap == dear
@@ -50,9 +49,9 @@ def test_cheap_rows_are_used_and_dear_ones_are_not(folder, clock):
 @pytest.mark.parametrize(
     "consumer", [lambda count: 0.5, lambda count: 30 * (count % 20 == 0)], ids=["slow", "stalling"]
 )
-@pytest.mark.parametrize("per_row", [0.0005, 0.012])
-def test_a_slow_consumer_does_not_mislead_it(llama_folder, clock, consumer, per_row):
-    clock.per_row = per_row
+@pytest.mark.parametrize("per_draft", [0.0005, 0.012])
+def test_a_slow_consumer_does_not_mislead_it(llama_folder, clock, consumer, per_draft):
+    clock.per_draft = per_draft
     _, calm = run(mlx_mtp.load(llama_folder), clock)
     _, slowed = run(mlx_mtp.load(llama_folder), clock, consumer)
     assert slowed.cycles == pytest.approx(calm.cycles, rel=0.1)
@@ -85,7 +84,7 @@ def test_the_statistics_add_up(llama, clock):
 
 
 def test_an_idle_head_does_not_hoard_log_probabilities(tmp_path, clock):
-    clock.per_row, vocab = 0.02, 20_000
+    clock.per_draft, vocab = 0.02, 20_000
     loaded, used = mlx_mtp.load(tiny.write_llama(tmp_path, vocab_size=vocab)), []
     for response in mlx_mtp.stream_generate(*loaded, tiny.PROMPT, max_tokens=150, drafter="mtp"):
         used.append(mx.get_active_memory())

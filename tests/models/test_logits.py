@@ -11,8 +11,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_mtp
 from mlx_mtp.drafters import HeadDrafter
-from mlx_mtp.models import Target
-from mlx_mtp.sampling import Pick
+from mlx_mtp.models import FINAL, Target
+from mlx_mtp.sampling import Token
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -26,7 +26,7 @@ class Teacher:
     def __init__(self, kernels, following):
         self.kernels, self.following, self.logits = kernels, following, []
 
-    def guess(self, state, weight, ids, drafts):
+    def draft_token(self, state, weight, ids, drafts):
         self.logits.append(np.array(self.kernels.matmul(state, weight)[0]))
         return mx.array([self.following[len(drafts)]], mx.uint32)
 
@@ -42,10 +42,10 @@ def our_logits(folder, kernels):
         drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)), [])
         split = max(0, anchor - 5)
         if split:
-            drafter.prefill(hidden[:, :split], TEXT[1 : split + 1])
-        picks = [Pick(mx.array([t], mx.uint32), None) for t in TEXT[split + 1 : anchor + 2]]
-        drafter.read(hidden[:, split:], picks)
-        drafter.propose(STEPS)
+            drafter.prefill({FINAL: hidden[:, :split]}, TEXT[1 : split + 1])
+        sampled = [*map(Token.given, TEXT[split + 1 : anchor + 2])]
+        drafter.update({FINAL: hidden[:, split:]}, sampled)
+        drafter.propose([drafter], [STEPS])
         drafts.append(teacher.logits)
     return np.array(logits), np.array(drafts)
 

@@ -14,7 +14,7 @@ from mlx_mtp.errors import MTPError
 from mlx_mtp.presets import Preset
 from mlx_mtp.server.grammar import Grammar
 from mlx_mtp.server.planner import Planner
-from mlx_mtp.server.steps import steps
+from mlx_mtp.server.steps import Steps
 from mlx_mtp.server.wire import Wire
 
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
@@ -48,7 +48,12 @@ def plan(planner, **fields):
 
 def answer(planner, **fields):
     made = plan(planner, **fields)
-    return Wire(made).whole(list(steps(planner, made, lambda: None)))["choices"][0]
+    steps, follow = [], Steps(planner, made)
+    for response in planner.engine.generate(made.prompt, made.keywords):
+        steps.append(follow.of(response))
+        if steps[-1].ending:
+            break
+    return Wire(made).whole(steps)["choices"][0]
 
 
 def allows(planner, text, **fields):

@@ -40,7 +40,7 @@ def server(tmp_path_factory):
     (folder / "presets.ini").write_text(PRESETS)
     flags = ["--models-preset", folder / "presets.ini", "--api-key", "secret", "--max-queue", 1]
     flags += ["--allow-origin", PAGE.upper() + "/", "--allow-host", "mac.example"]
-    flags += ["--memory-limit", 64, "--prefill-step-size", 32]
+    flags += ["--memory-limit", 64, "--prefill-step-size", 32, "-np", 1]
     with serving(folder, *flags, key="secret") as running:
         yield running
 

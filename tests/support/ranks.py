@@ -26,7 +26,7 @@ from scripted import forcing, run, scripted, stream
 from tiny import END, PROMPT
 
 import mlx_mtp
-from mlx_mtp.engine import Sequence, drafting
+from mlx_mtp.engine import Request, speculator
 from mlx_mtp.engine.controller import PLAIN, Choice, Controller
 from mlx_mtp.kernels import Kernels
 from mlx_mtp.kernels.tuning import Tuner
@@ -129,22 +129,23 @@ def auto(loaded):
     """By rank 0's clock every cycle costs the same, so drafting pays. Rank 1's is noise."""
     ticks = itertools.count()
     clock = (lambda: next(ticks) + random.random()) if RANK else lambda: next(ticks)
-    with patch.object(drafting, "time", SimpleNamespace(perf_counter=clock)):
+    with patch.object(speculator, "time", SimpleNamespace(perf_counter=clock)):
         return told(run(loaded, 60, depth="auto", drafter="auto"))
 
 
 def overlap(loaded):
     """Rank 0 wants drafts for a while, between two runs of plain cycles."""
-    verify, waited = Sequence.verify, []
+    begin_pass, waited = Request.begin_pass, []
 
-    def noting(self, anchor, drafts):
-        waited.append(anchor.known_id is not None)
-        return verify(self, anchor, drafts)
+    def noting(self, drafts):
+        if self.decoding:
+            waited.append(self.last.known_id is not None)
+        return begin_pass(self, drafts)
 
-    def choose(self, odds, max_depth):
-        return Choice("mtp", 2) if odds and 10 <= len(waited) < 15 else PLAIN
+    def choose(self, batch):
+        return [Choice("mtp", 2) if batch[0].acceptance and 10 <= len(waited) < 15 else PLAIN]
 
-    with patch.object(Sequence, "verify", noting), patch.object(Controller, "choose", choose):
+    with patch.object(Request, "begin_pass", noting), patch.object(Controller, "choose", choose):
         return told(run(loaded, 36, depth="auto")) | {"waited": waited}
 
 

@@ -61,15 +61,18 @@ def run_mlx_lm(loaded, count=40, prompt=PROMPT, **options):
 def scripted(tokens, right=None, wrong_by=1):
     """The head drafts `tokens`, the text to come, but errs after `right` drafts in each cycle."""
 
-    def read(self, hidden, picks):
-        self.picked = getattr(self, "picked", 0) + len(picks)
+    def update(self, hidden, sampled):
+        self.seen = getattr(self, "seen", 0) + len(sampled)
 
-    def propose(self, depth):
-        drafts = (tokens[self.picked :] + [0] * depth)[:depth]
+    def propose(drafters, depths):
+        return [*map(draft, drafters, depths)]
+
+    def draft(self, depth):
+        drafts = (tokens[self.seen :] + [0] * depth)[:depth]
         good = depth if right is None else right
         return mx.array(drafts[:good] + [(t + wrong_by) % 256 for t in drafts[good:]], mx.uint32)
 
-    with patch.multiple(HeadDrafter, read=read, propose=propose):
+    with patch.multiple(HeadDrafter, update=update, propose=staticmethod(propose)):
         yield
 
 

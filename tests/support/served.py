@@ -75,20 +75,20 @@ def serving(folder, *flags, key="none"):
         process.wait()
 
 
-def _obeying(generate):
+def _obeying(make_request):
     from scripted import forcing
 
-    def obey(model, tokenizer, prompt, **keywords):
-        text, processors = tokenizer.decode(prompt), keywords.pop("logits_processors", [])
-        report = keywords["prompt_progress_callback"]
+    def obey(target, tokenizer, prompt, keywords):
+        text, keywords = tokenizer.decode(prompt), dict(keywords)
+        processors = keywords["logits_processors"] = [*keywords.get("logits_processors", ())]
         if scripts := re.findall(r"@say (\w*)@", text):
             reply = tokenizer.encode(bytes.fromhex(scripts[-1]).decode() + "<|end|>" * 2)
             processors.append(forcing(reply, prompt))
         if FAIL in text:
             processors.append(lambda seen, logits: logits if len(seen) < len(prompt) + 3 else 1 / 0)
         if SLOW in text:
-            keywords["prompt_progress_callback"] = lambda *done: (time.sleep(0.1), report(*done))
-        return generate(model, tokenizer, prompt, logits_processors=processors, **keywords)
+            keywords["prompt_progress_callback"] = lambda *done: time.sleep(0.1)
+        return make_request(target, tokenizer, prompt, keywords)
 
     return obey
 
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     from mlx_mtp.cli import main
     from mlx_mtp.server import routes
 
-    engine.stream_generate, routes.KEEP_ALIVE = _obeying(engine.stream_generate), 0.05
+    engine.make_request, routes.KEEP_ALIVE = _obeying(engine.make_request), 0.05
     main()

@@ -5,8 +5,8 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_mtp.drafters import mtp_drafter
-from mlx_mtp.models import Target
-from mlx_mtp.sampling import Pick
+from mlx_mtp.models import FINAL, Target
+from mlx_mtp.sampling import Token
 
 STEPS = 3
 
@@ -20,10 +20,10 @@ class Teacher:
     def __init__(self, target, following):
         self.target, self.following, self.logits = target, following, []
 
-    def guess(self, state, weight, ids, drafts):
-        return self.guess_from(self.target.kernels.matmul(state, weight), ids, drafts)
+    def draft_token(self, state, weight, ids, drafts):
+        return self.draft_token_from(self.target.kernels.matmul(state, weight), ids, drafts)
 
-    def guess_from(self, logits, ids, drafts):
+    def draft_token_from(self, logits, ids, drafts):
         row = np.full(self.target.vocab_size, np.nan, np.float32)
         columns = np.arange(logits.shape[-1]) if ids is None else np.array(ids)
         np.fmax.at(row, columns, np.array(logits[0].astype(mx.float32)))
@@ -45,11 +45,11 @@ def draft_logits(model, text, anchor):
     drafter = mtp_drafter(target)(target, teacher, caches, text[: split + 1])
     if split:
         caches.begin(split, provisional=False)
-        drafter.prefill(target(mx.array(text[:split]), caches)[1], text[1 : split + 1])
+        drafter.prefill({FINAL: target(mx.array(text[:split]), caches)[1]}, text[1 : split + 1])
         caches.commit(split)
     rows = [*text[split : anchor + 1], 7, 8]
     caches.begin(len(rows), provisional=True)
-    picks = [Pick(mx.array([token], mx.uint32), None) for token in text[split + 1 : anchor + 2]]
-    drafter.read(target(mx.array(rows), caches)[1], picks)
-    drafter.propose(STEPS)
+    sampled = [*map(Token.given, text[split + 1 : anchor + 2])]
+    drafter.update({FINAL: target(mx.array(rows), caches)[1]}, sampled)
+    drafter.propose([drafter], [STEPS])
     return np.array(teacher.logits)

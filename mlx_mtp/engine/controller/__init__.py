@@ -1,6 +1,6 @@
-"""Chooses each cycle's drafter and depth. Timings may steer it, since no draft changes the text."""
+"""Chooses each step's drafters and depths. Timings may steer it, as no draft changes the text."""
 
-from .choice import PLAIN, Choice
-from .policy import Controller, Memory
+from .acceptance import Acceptance
+from .policy import PLAIN, Candidates, Choice, Controller, History
 
-__all__ = ["PLAIN", "Choice", "Controller", "Memory"]
+__all__ = ["PLAIN", "Acceptance", "Candidates", "Choice", "Controller", "History"]

@@ -1,4 +1,4 @@
-"""How often a drafter's guesses are kept, by draft position."""
+"""How often a drafter's tokens are accepted, by draft position."""
 
 import math
 
@@ -26,12 +26,12 @@ class Acceptance:
         return min(1.0, (self._hits + GUESS_WEIGHT * FIRST_GUESS) / (self._trials + GUESS_WEIGHT))
 
     @property
-    def doubt(self) -> float:
+    def deviation(self) -> float:
         """The rate's standard deviation."""
         return math.sqrt(max(0.1, self.rate * (1 - self.rate)) / (self._trials + GUESS_WEIGHT))
 
-    def odds(self, bonus: float = 0.0) -> np.ndarray:
-        """The chance of each draft, given that those before it are kept."""
+    def probabilities(self, bonus: float = 0.0) -> np.ndarray:
+        """The chance of each draft, given that those before it are accepted."""
         factors = self._position_hits / self._position_expected
         return np.clip((self.rate + bonus) * factors, 0, 0.99)
 

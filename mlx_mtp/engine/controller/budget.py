@@ -1,5 +1,7 @@
 """What drafting may still risk, counted in plain cycles. This is what keeps it from losing much."""
 
+from copy import copy
+
 import numpy as np
 
 from .costs import Costs
@@ -7,9 +9,9 @@ from .costs import Costs
 FIRST = 1.5
 ALLOWANCE = 0.005  # added per token: what probing may cost in the long run
 MOST = 12.0  # of savings; more would let good text pay for a long stretch of bad
-# What a request inherits. Old savings must not make it slow, nor an old loss keep it from trying.
+# What a batch inherits. Old savings must not make it slow, nor an old loss keep it from trying.
 LEAST_INHERITED, MOST_INHERITED = 0.2, 1.5
-# After so many cycles in a row without one draft kept, probing gets only a share of the above.
+# After so many cycles in a row without one draft accepted, probing gets only a share of the above.
 HOPELESS, HOPELESS_SHARE = 16, 0.25
 RETURN_COST = 0.2  # a first plain pass has none before it to overlap with
 
@@ -26,10 +28,14 @@ class Budget:
     def balance(self) -> float:
         return self._credit - float(self._cycles @ self._costs.relative)
 
-    def begin(self) -> None:
-        self._reset(min(MOST_INHERITED, max(LEAST_INHERITED * self._share, self.balance)))
+    def inherited(self) -> "Budget":
+        """A later batch's own budget. This one stays as it is, for a batch that still runs."""
+        later = copy(self)
+        later._reset(min(MOST_INHERITED, max(LEAST_INHERITED * self._share, self.balance)))
+        return later
 
-    def enter(self, index: int, tokens: int, returning: bool) -> None:
+    def enter(self, index: int, tokens: float, returning: bool) -> None:
+        """A cycle has given its requests so many tokens on average."""
         if index:
             self._failures = self._failures + 1 if tokens == 1 else 0
         self._credit += tokens * (1 + ALLOWANCE * self._share) - RETURN_COST * returning
@@ -42,4 +48,4 @@ class Budget:
         return HOPELESS_SHARE if self._failures >= HOPELESS else 1.0
 
     def _reset(self, credit: float) -> None:
-        self._credit, self._cycles = credit, np.zeros(Costs.CHOICES)
+        self._credit, self._cycles = credit, np.zeros_like(self._costs.relative)

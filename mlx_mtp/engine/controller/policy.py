@@ -1,17 +1,20 @@
-"""Picks the choice with the most tokens per second, and keeps drafting from ever costing much."""
+"""Divides a pass's tokens among its requests for the most tokens per second.
+
+It also keeps drafting from ever costing much, where plain decoding is faster.
+"""
 
 import copy
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...drafters import DraftCost
+from ..options import MAX_DEPTH
 from .acceptance import TEXT_MEMORY, Acceptance
 from .budget import Budget
-from .choice import PLAIN, Choice
 from .costs import Costs
-
-Odds = Mapping[str, Sequence[float] | None]
 
 OPTIMISM = 0.3  # standard deviations in favour of what is uncertain, so that it gets tried
 PLAIN_OPTIMISM = 2.0  # more for plain decoding: every gain is judged by its time
@@ -19,111 +22,180 @@ CAUTION = 1.0  # and against it, in judging whether a cycle risks more than the 
 REST = 8  # in a run of plain cycles little changes, so only one in so many is looked at
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
 
-MISFIT_DRAFTS, MISFIT_RATE = 20, 0.04
+
+class Choice(NamedTuple):
+    """What one request drafts in one step."""
+
+    drafter: str | None
+    depth: int
 
 
-class Memory:
-    """What the controller carries from one request to the next."""
+PLAIN = Choice(None, 0)
 
-    def __init__(self) -> None:
-        self.costs = Costs()
-        self.budget = Budget(self.costs)
-        self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
-        self.cycles = self.first_drafts = self.first_drafts_kept = 0
-        self._warned = False
 
-    def note_first_draft(self, kept: bool) -> bool:
-        """True, once, if the head has been wrong so long that it seems another model's."""
-        self.first_drafts += 1
-        self.first_drafts_kept += kept
-        hopeless = self.first_drafts_kept < MISFIT_RATE * self.first_drafts
-        due = hopeless and self.first_drafts >= MISFIT_DRAFTS and not self._warned
-        self._warned |= due
-        return due
+class Candidates(NamedTuple):
+    """What one request could draft in one step."""
+
+    # By drafter: its own acceptance probabilities, or the estimate from its verified drafts.
+    acceptance: Mapping[str, Sequence[float] | Acceptance]
+    max_depths: Mapping[str, int]
+    context: int = 0
+    fixed_depth: int | None = None  # with this, only the drafter is chosen, and by no timing
+
+    def gains(self, drafter: str, lean: float = 0.0) -> np.ndarray:
+        """By position, the chance that a draft there adds a token to the step."""
+        own = self.acceptance[drafter]
+        each = own.probabilities(lean * own.deviation) if isinstance(own, Acceptance) else own
+        return np.cumprod(each[: self.max_depths[drafter]])
+
+
+@dataclass
+class History:
+    """What a model's requests leave to later ones. Each of those works on its own copies."""
+
+    costs: dict[Any, Costs] = field(default_factory=dict)  # of the machine, and so shared
+    budgets: dict[Any, Budget] = field(default_factory=dict)
+    acceptance: dict[str, Acceptance] = field(default_factory=dict)
+
+    def inherit_acceptance(self, drafter: str) -> Acceptance:
+        own = self.acceptance[drafter] = copy.deepcopy(self.acceptance.get(drafter, Acceptance()))
+        own.age(TEXT_MEMORY)  # a new request may be another kind of text
+        return own
 
 
 class Controller:
-    """With a `fixed` depth it chooses only the drafter, and by this request's text alone."""
+    """Serves one batch, whose requests come and go. A pass holds at most `max_tokens`."""
 
-    def __init__(self, memory: Memory, context: int, fixed: int | None = None) -> None:
-        self._memory = memory if fixed is None else Memory()
-        self._fixed = fixed
-        self._learnt: set[str] = set()  # drafters whose odds only verifying shows
+    def __init__(self, history: History, max_tokens: int = MAX_DEPTH + 1) -> None:
+        self._history, self._max_tokens = history, max_tokens
+        self._drafters: dict[str, DraftCost] = {}
+        self._by_size: dict[int, tuple[Costs, Budget]] = {}
+        self._size = 0
         self._last = 0  # the choice timed last
         self._plain_run = 0
-        self._memory.costs.begin(context)
-        self._memory.budget.begin()
-        for acceptance in self._memory.acceptance.values():
-            acceptance.age(TEXT_MEMORY)  # a new request may be another kind of text
 
-    def choose(self, odds: Odds, max_depth: int) -> Choice:
-        """`odds` has each drafter's own, as `Drafter.odds` gives them."""
-        offers = {name: own for name, own in odds.items() if own is None or len(own)}
-        if not offers or not max_depth:
-            return PLAIN
-        self._learnt.update(name for name, own in offers.items() if own is None)
-        if self._fixed is not None:
-            return self._best_at(offers, min(self._fixed, max_depth))
-        memory = self._memory
-        if (self._resting and offers.keys() <= self._learnt) or memory.cycles < WARM_UP:
-            return PLAIN
+    def add_drafter(self, name: str, cost: DraftCost) -> None:
+        if self._drafters.get(name) != cost:
+            self._drafters = dict(sorted({**self._drafters, name: cost}.items()))
+            self.restart()
 
-        costs, budget = memory.costs.relative, memory.budget.balance
-        doubt = memory.costs.doubt(self._last)
-        hoped = costs * np.exp(-OPTIMISM * doubt)
-        feared = costs * np.exp(CAUTION * memory.costs.doubt(0))
-        best, best_speed = PLAIN, np.exp(PLAIN_OPTIMISM * doubt[0])
-        for name, own in offers.items():
-            tokens = self._tokens(name, own, OPTIMISM)[:max_depth]
-            first = self._index(Choice(name, 1))
-            depths = slice(first, first + len(tokens))
-            loss = feared[depths] - self._tokens(name, own, -CAUTION)[:max_depth]
-            speeds = tokens / hoped[depths] * (loss <= max(0, budget))
-            depth = int(speeds.argmax()) + 1
-            if speeds[depth - 1] > best_speed:
-                best, best_speed = Choice(name, depth), speeds[depth - 1]
-        return best
+    def restart(self) -> None:
+        """The batch has been empty, so the machine's load and the text may have changed."""
+        self._by_size.clear()
+        self._size = 0
 
-    def observe(self, choice: Choice, accepted: int, seconds: float | None) -> None:
+    def choose(self, batch: Sequence[Candidates]) -> list[Choice]:
+        choices = [PLAIN if own.fixed_depth is None else _at_fixed_depth(own) for own in batch]
+        free = {i: own for i, own in enumerate(batch) if own.fixed_depth is None and own.acceptance}
+        if not free:
+            return choices
+        costs, budget = self._costs_for(batch)
+        estimated = (
+            isinstance(a, Acceptance) for c in free.values() for a in c.acceptance.values()
+        )
+        if costs.cycles < WARM_UP or (self._resting and all(estimated)):
+            return choices
+
+        room = costs.max_drafts - sum(choice.depth for choice in choices)
+        deviation = costs.deviation(self._last)
+        lower = costs.relative * np.exp(-OPTIMISM * deviation)
+        upper = costs.relative * np.exp(CAUTION * costs.deviation(0))
+        best, best_speed = list[tuple[int, str]](), np.exp(PLAIN_OPTIMISM * deviation[0])
+        for name in self._drafters:
+            drafts, likely, cautious = self._ranked_drafts(free, name, room)
+            if not drafts:
+                continue
+            counts = slice(costs.index(name, 1), costs.index(name, len(drafts)) + 1)
+            loss = upper[counts] - 1 - cautious.cumsum() / len(batch)
+            speeds = (1 + likely.cumsum() / len(batch)) / lower[counts]
+            speeds *= loss <= max(0, budget.balance)
+            count = int(speeds.argmax()) + 1
+            if speeds[count - 1] > best_speed:
+                best, best_speed = drafts[:count], speeds[count - 1]
+        for request, name in best:
+            choices[request] = Choice(name, choices[request].depth + 1)
+        return choices
+
+    def observe(
+        self,
+        batch: Sequence[Candidates],
+        choices: Sequence[Choice],
+        accepted: Sequence[int],
+        seconds: float | None,
+    ) -> None:
         """`seconds` is None for a cycle that could not be timed."""
-        memory, tokens = self._memory, accepted + 1
-        for acceptance in memory.acceptance.values():
-            acceptance.age(tokens)
-        if choice.drafter in self._learnt:
-            memory.acceptance[choice.drafter].observe(choice.depth, accepted)
-        if self._fixed is not None:
+        for own, (drafter, depth), count in zip(batch, choices, accepted, strict=True):
+            for name, estimate in own.acceptance.items():
+                if isinstance(estimate, Acceptance):
+                    estimate.age(count + 1)
+                    if name == drafter:
+                        estimate.observe(depth, count)
+        if not self._drafters or any(own.fixed_depth for own in batch):
             return
-        index = self._index(choice)
-        self._plain_run = self._plain_run + 1 if choice == PLAIN else 0
+        costs, budget = self._costs_for(batch)
+        # Drafts that cost nothing to make may have joined those of a network.
+        used = (choice.drafter for choice in choices if choice.drafter)
+        drafter = max(used, key=lambda name: any(self._drafters[name]), default=None)
+        index = costs.index(drafter, sum(choice.depth for choice in choices))
+        self._plain_run = 0 if index else self._plain_run + 1
         # Plain passes overlap, so one's time shows only when it follows another.
         if seconds is not None and self._plain_run != 1 and not self._resting:
-            memory.costs.observe(index, seconds)
+            costs.observe(index, seconds)
             self._last = index
-        memory.cycles += 1
-        memory.budget.enter(index, tokens, returning=self._plain_run == 1)
+        costs.cycles += seconds is not None
+        budget.enter(index, 1 + sum(accepted) / len(batch), returning=self._plain_run == 1)
 
     def wake(self) -> None:
         """Have the next choice looked at, however long the run of plain cycles."""
         self._plain_run = min(self._plain_run, REST)
 
     def detach(self) -> None:
-        """From now on, what this request learns is not passed on to the next."""
-        self._memory = copy.deepcopy(self._memory)
+        """From now on, the costs that this batch measures are not passed on."""
+        self._history, self._by_size = copy.deepcopy((self._history, self._by_size))
 
     @property
     def _resting(self) -> bool:
         return self._plain_run > REST and self._plain_run % REST > 0
 
-    def _best_at(self, offers: Odds, depth: int) -> Choice:
-        name = max(offers, key=lambda name: self._tokens(name, offers[name], 0)[depth - 1])
-        return Choice(name, depth)
+    def _ranked_drafts(
+        self, requests: Mapping[int, Candidates], name: str, room: int
+    ) -> tuple[list[tuple[int, str]], np.ndarray, np.ndarray]:
+        """The `room` drafts that are likeliest to add a token, if the step runs drafter `name`.
 
-    def _tokens(self, name: str, own: Sequence[float] | None, lean: float) -> np.ndarray:
-        """The tokens that a cycle is expected to give, at depths from 1 on."""
-        if own is None:
-            acceptance = self._memory.acceptance[name]
-            return 1 + acceptance.odds(lean * acceptance.doubt).cumprod().cumsum()
-        return 1 + np.cumprod(own).cumsum()
+        Returns each one's request and drafter, then their chances: hopeful, and cautious.
+        """
+        drafts, likely, cautious = [], [], []
+        for index, own in requests.items():
+            # A request may copy instead, since n-gram drafts add nothing to the drafting time.
+            usable = [n for n in own.acceptance if n == name or not any(self._drafters[n])]
+            if gains := {n: g for n in usable if len(g := own.gains(n, OPTIMISM))}:
+                drafter = max(gains, key=lambda n: gains[n][0])
+                drafts += [(index, drafter)] * len(gains[drafter])
+                likely.append(gains[drafter])
+                cautious.append(own.gains(drafter, -CAUTION))
+        if room <= 0 or all(drafter != name for _, drafter in drafts):
+            return [], np.empty(0), np.empty(0)
+        # Chances fall along a chain, so each request's drafts are taken from its first on.
+        order = np.argsort(-(chances := np.concatenate(likely)), kind="stable")[:room]
+        return [drafts[i] for i in order], chances[order], np.concatenate(cautious)[order]
 
-    def _index(self, choice: Choice) -> int:
-        return Costs.index(choice, choice.drafter in self._learnt)
+    def _costs_for(self, batch: Sequence[Candidates]) -> tuple[Costs, Budget]:
+        size, history = len(batch), self._history
+        if size != self._size:
+            self._size, self._last, self._plain_run = size, 0, 0
+        if size not in self._by_size:
+            key = size, *self._drafters.items()
+            if key not in history.costs:
+                max_drafts = max(0, min(MAX_DEPTH * size, self._max_tokens - size))
+                history.costs[key] = Costs(self._drafters, size, max_drafts)
+                history.budgets[key] = Budget(history.costs[key])
+            history.costs[key].begin(sum(own.context for own in batch))
+            history.budgets[key] = history.budgets[key].inherited()
+            self._by_size[size] = history.costs[key], history.budgets[key]
+        return self._by_size[size]
+
+
+def _at_fixed_depth(own: Candidates) -> Choice:
+    gains = {name: own.gains(name)[: own.fixed_depth] for name in own.acceptance}
+    name = max(gains, key=lambda name: gains[name].sum(), default=None)
+    return Choice(name, len(gains[name])) if name and len(gains[name]) else PLAIN

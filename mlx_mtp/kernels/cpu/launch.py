@@ -37,6 +37,7 @@ class CpuKernels(Backend):
     """A launch is `(threads,)`. No result depends on it."""
 
     name = "cpu"
+    max_decode_tokens = 32
 
     def __init__(self, target: str = NATIVE) -> None:
         super().__init__()

@@ -133,9 +133,9 @@ inline std::pair<float, float> exponentiate(float* x, int64_t count) {
   float top = -INFINITY;
   for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
   for (int64_t i = 0; i < count; i += LANES) {
-    Floats e = exp(load(x + i) - top);
+    Floats value = load(x + i), e = exp(value - top);
     store(x + i, e);
-    totals += e;
+    totals += value == value ? e : value;  // a NaN must show in the sum, as it does in stock MLX
   }
   return {top, sum(totals)};
 }

@@ -1,0 +1,59 @@
+"""Says which drafters a request gets."""
+
+import logging
+from dataclasses import dataclass, field
+
+from ..cache import Caches
+from ..errors import MTPError
+from ..models import Assistant, Head, Target
+from ..sampling import Sampler
+from .assistant import AssistantDrafter
+from .base import Drafter, MtpDrafter
+from .mtp import HeadDrafter
+from .ngram import NgramDrafter
+
+log = logging.getLogger("mlx_mtp")
+
+DRAFTERS = ("auto", "mtp", "ngram")
+LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
+
+_BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
+
+
+def mtp_drafter(target: Target) -> type[MtpDrafter]:
+    """The drafter for a model that has a head."""
+    return _BY_HEAD[type(target.attachment.head)]
+
+
+def select_drafters(
+    target: Target, sampler: Sampler, caches: Caches, prompt: list[int], name: str, depth: int | str
+) -> tuple[list[Drafter], str | None]:
+    """The drafters to use, and why the head is not among them if it is not."""
+    attachment = target.attachment
+    if depth == 0:
+        return [], "the depth is 0"
+    if name == "mtp" and attachment.head is None:
+        raise MTPError(f"cannot draft with MTP: {attachment.why_no_head}")
+    if caches.obstacle:
+        why = f"this model's {caches.obstacle} cannot be rolled back"
+        if (depth, name) != ("auto", "auto"):
+            raise MTPError(f"cannot draft: {why}; use depth 0")
+        return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
+    if name == "ngram":
+        return [NgramDrafter(prompt)], "the drafter is ngram"
+    ngrams = [NgramDrafter(prompt, LONG_MATCH)] if name == "auto" else []
+    if attachment.head is None:
+        return [*ngrams], _said_once(target, attachment.why_no_head)
+    return [mtp_drafter(target)(target, sampler, caches, prompt), *ngrams], None
+
+
+@dataclass
+class _Said:
+    reasons: set[str] = field(default_factory=set)
+
+
+def _said_once(target: Target, why: str) -> str:
+    if why not in (said := target.attachment.shared(_Said).reasons):
+        said.add(why)
+        log.warning("MTP is off: %s.", why)
+    return why

@@ -1,0 +1,134 @@
+"""Estimates requests' memory before they run, since running out on Metal can abort the process."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..cache import PrefixCache, arrays_of, snapshot_limit
+from ..drafters import Drafter
+from ..errors import MTPError
+from ..files import readable_size
+from ..models import Segment, Target
+from .options import Options
+from .request import Request
+
+ACTIVATIONS = 32  # arrays of the model's width that a layer holds at once, its MLP's included
+MIN_STEP = 64  # tokens of a prefill chunk
+
+
+class TooLong(MTPError):
+    """A shorter conversation would be served."""
+
+    @classmethod
+    def for_context(cls, length: str, size: int) -> "TooLong":
+        # Agents know llama.cpp's words for this, and answer them by compacting the conversation.
+        return cls(
+            f"the request exceeds the available context size: its prompt has {length}, and "
+            f"{size:,} tokens must hold the reply too; shorten it"
+        )
+
+
+class MemoryBudget:
+    """The memory beside the weights, which the running requests and the prefix cache share.
+
+    `drafters` are those of a request that will never run. They read one token here.
+    """
+
+    def __init__(
+        self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int
+    ) -> None:
+        self.free = max(0, limit - mx.get_active_memory())
+        self.prefix_cache = PrefixCache(min(cache_bytes, self.free))
+        caches, layers = target.fresh_caches(), {n for d in drafters for n in d.layers}
+        caches.begin(1, provisional=False)
+        [(logits, hidden)] = target.forward([Segment(mx.zeros(1, mx.uint32), caches)], layers)
+        assert logits is not None
+        caches.commit(1)
+        for drafter in drafters:
+            drafter.prefill(hidden, [0])
+        snapshots = [cache for drafter in drafters if (cache := drafter.snapshot())]
+        by_layer = [*map(_token_bytes, caches.kv())]
+        self._token, self._bits = sum(by_layer), 8 * logits.itemsize
+        # The drafters' are never quantised, and one layer's is held twice while its buffer grows.
+        self._other = sum(_token_bytes(c) for s in snapshots for c in s.kv)
+        self._other += max(by_layer, default=0)
+        state = sum(map(_state_bytes, caches.states()))
+        self._states = state * (3 + snapshot_limit(self.prefix_cache.max_bytes, state))
+        self._states += 3 * sum(_state_bytes(c) for s in snapshots for c in s.states)
+        args = getattr(getattr(target.model, "language_model", target.model), "args", None)
+        # MLX's attention does not always avoid holding a chunk's scores, masked and normalised.
+        heads = getattr(args, "num_attention_heads", 32)
+        self._score = 3 * logits.itemsize * heads * bool(by_layer)
+        # Latent attention expands each key and value, which costs about what 128 more queries do.
+        self._expansion = 128 * hasattr(args, "kv_lora_rank")
+        width = getattr(args, "hidden_size", 4096)
+        self._activations = (ACTIVATIONS + 2 * len(layers)) * logits.itemsize * width
+
+    def kv_bytes(self, tokens: int, options: Options) -> int:
+        """Of a text's caches and snapshots."""
+        tokens = plain = tokens + 256  # buffers grow in such steps
+        packed = 0.0
+        if options.kv_bits and tokens > options.quantized_kv_start:
+            plain = options.quantized_kv_start
+            packed = tokens * (options.kv_bits / self._bits + 2 / options.kv_group_size)
+        return int((plain + packed) * self._token) + tokens * self._other + self._states
+
+    def activation_bytes(self, prompt: int, left: int, options: Options) -> int:
+        """Of a chunk of the prompt while it runs, when so many tokens are `left` to read."""
+        chunk = min(options.prefill_step_size, left)
+        return (
+            chunk and chunk * self._activations + (chunk + self._expansion) * prompt * self._score
+        )
+
+    def fit(self, prompt: int, options: Options, must_reach: bool) -> None:
+        """Lower the prefill's step to what fits, and `max_tokens` too unless it `must_reach` it.
+
+        A request that would not fit even alone is refused.
+        """
+
+        def activations() -> int:
+            return self.activation_bytes(prompt, prompt, options)
+
+        for_prompt, reply = self.kv_bytes(prompt, options), options.max_tokens if must_reach else 1
+        spare = (self.free - for_prompt) // 2  # the rest is left to the prefix cache
+        while options.prefill_step_size > MIN_STEP and activations() > spare:
+            options.prefill_step_size //= 2
+        needed = max(for_prompt + activations(), self.kv_bytes(prompt + reply, options))
+        if needed > self.free:
+            raise TooLong(
+                f"{prompt + reply:,} tokens of prompt and reply need about {readable_size(needed)} "
+                f"of memory, and {readable_size(self.free)} is free; "
+                "shorten either, use --kv-bits, or raise --memory-limit"
+            )
+        replies = range(1, 1 + options.max_tokens)
+        options.max_tokens = bisect_right(
+            replies, self.free, key=lambda reply: self.kv_bytes(prompt + reply, options)
+        )
+
+    def holds(self, requests: Sequence[Request], lookahead: int = 0) -> bool:
+        """Whether these can run together, for so many more tokens each."""
+        return self._needed(requests, lookahead) <= self.free
+
+    def make_way(self, requests: Sequence[Request]) -> None:
+        self.prefix_cache.shrink(self.free - self._needed(requests, 0))
+
+    def _needed(self, requests: Sequence[Request], lookahead: int) -> int:
+        total = 0
+        for request in requests:
+            length, options = len(request.context.tokens), request.options
+            ahead = int(min(lookahead, request.max_tokens - request.generated))
+            total += self.kv_bytes(length + ahead, options)
+            total += self.activation_bytes(length, request.context.prefill_left, options)
+        return total
+
+
+def _token_bytes(cache: Any) -> int:
+    return sum(array.nbytes // array.shape[-2] for array in arrays_of([cache]))
+
+
+def _state_bytes(cache: Any) -> int:
+    """Of a recurrent state, or of a window once it is full."""
+    window = getattr(cache, "max_size", None) or getattr(cache, "chunk_size", None)
+    return window * _token_bytes(cache) if window else sum(a.nbytes for a in arrays_of([cache]))

@@ -1,0 +1,242 @@
+"""One seed gives one text, alone or in any batch."""
+
+import math
+import random
+from collections import defaultdict
+from types import SimpleNamespace
+
+import families
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import tiny
+from mlx_lm.models.cache import make_prompt_cache
+from scripted import Run, assert_cache_holds, held_bytes, run, text
+
+import mlx_mtp
+from mlx_mtp.api import make_request
+from mlx_mtp.engine import MemoryBudget, Scheduler, scheduler
+from mlx_mtp.models import Target
+
+SYSTEM = text(0, 48)
+
+
+class Batch:
+    """A scheduler, and each request's responses and error."""
+
+    def __init__(self, loaded, size=4, **options):
+        self.target, self.tokenizer = Target(loaded[0]), loaded[1]
+        self.scheduler = Scheduler(self.target, size, **options)
+        self.responses, self.errors = defaultdict(list), {}
+
+    def add(self, prompt, max_tokens=12, **keywords):
+        keywords = {"max_tokens": max_tokens, "depth": 3, "drafter": "mtp"} | keywords
+        request = make_request(self.target, self.tokenizer, prompt, keywords)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        for request, response in self.scheduler.step():
+            if isinstance(response, Exception):
+                self.errors[request] = response
+            else:
+                self.responses[request].append(response)
+
+    def finish(self):
+        while self.scheduler.busy:
+            self.step()
+
+    def tokens(self, request):
+        return [response.token for response in self.responses[request]]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The query lengths of each pass of the model."""
+    seen, forward = [], Target.forward
+
+    def watched(target, segments, *more):
+        seen.append([len(segment.tokens) for segment in segments])
+        return forward(target, segments, *more)
+
+    monkeypatch.setattr(Target, "forward", watched)
+    return seen
+
+
+def random_call(draw, quantisable):
+    prompt = SYSTEM * (draw.random() < 0.4) + text(draw.random(), draw.choice([1, 2, 9, 40]))
+    options = {"depth": draw.choice([0, 1, 4, "auto"]), "prefill_step_size": draw.choice([7, 64])}
+    options["drafter"] = draw.choice(["auto", "mtp", "ngram"])
+    options |= draw.choice([{}, {"temp": 1.5, "top_k": 9}, {"temp": 1.0, "presence_penalty": 0.5}])
+    options |= draw.choice([{}, {}, {"stop": "E"}, {"logits_processors": [lambda _, x: x * 0.7]}])
+    if quantisable and draw.random() < 0.3:
+        options |= {"kv_bits": 8, "quantized_kv_start": draw.choice([0, 12, 45])}
+    return prompt, draw.randint(1, 20), options | {"seed": draw.randrange(99)}
+
+
+def assert_same_in_any_batch(loaded, seed, passes, quantisable=True, exact=False):
+    draw, batch, calls = random.Random(seed), Batch(loaded), {}
+    cache = mlx_mtp.PrefixCache()
+    while len(calls) < 10:
+        if draw.random() < 0.5:
+            prompt, count, options = random_call(draw, quantisable)
+            shared = {"prefix_cache": cache} if draw.random() < 0.6 else {}
+            calls[batch.add(prompt, count, **options, **shared)] = prompt, count, options, shared
+        if calls and draw.random() < 0.08:
+            draw.choice([*calls]).close()
+        batch.step()
+    batch.finish()
+    assert not batch.errors and max(map(len, passes)) >= 3
+    for request, (prompt, count, options, shared) in calls.items():
+        cold = {"prefix_cache": mlx_mtp.PrefixCache(0)} if shared else {}
+        alone, ours = (
+            run(loaded, count, prompt, **options | cold | {"depth": 0}),
+            batch.tokens(request),
+        )
+        assert ours == alone.tokens[: len(ours)]
+        if ours and batch.responses[request][-1].finish_reason:
+            assert Run(batch.responses[request]).text == alone.text
+        if ours and exact:
+            together = Run(batch.responses[request]).logprobs
+            np.testing.assert_array_equal(together, alone.logprobs[: len(ours)])
+    assert any(own[-1].stats.accepted for own in batch.responses.values() if own)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_arrivals_and_hang_ups(loaded, seed, passes):
+    assert_same_in_any_batch(loaded, seed, passes)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next", "gemma4", "glm4_moe"])
+def test_in_the_other_families(name, passes):
+    assert_same_in_any_batch(families.loaded(name), 2, passes, name.startswith("qwen"))
+
+
+@pytest.mark.parametrize("write", [tiny.write_llama, tiny.write_qwen])
+@pytest.mark.parametrize("bits", [None, 4])
+def test_in_bfloat16_our_cpu_kernels_give_the_same_bits(write, bits, tmp_path, passes):
+    folder = write(tmp_path / "model", dtype=mx.bfloat16)
+    loaded = mlx_mtp.load(tiny.convert(folder, tmp_path / "4", bits=bits) if bits else folder)
+    if loaded[0].mtp.kernels.name != "cpu":
+        pytest.skip("only the CPU kernels promise this")
+    assert_same_in_any_batch(loaded, 2, passes, quantisable=False, exact=True)
+
+
+def test_the_head_drafts_for_a_batch_what_it_drafts_alone(loaded, passes):
+    batch, calls = Batch(loaded), [(text(seed, 9 + seed), 1 + seed) for seed in range(3)]
+    requests = [batch.add(prompt, 20, depth=depth) for prompt, depth in calls]
+    batch.finish()
+    assert [2, 3, 4] in passes
+    for request, (prompt, depth) in zip(requests, calls, strict=True):
+        assert Run(batch.responses[request]).drafts == run(loaded, 20, prompt, depth=depth).drafts
+
+
+def test_one_requests_error_touches_no_other(loaded):
+    def failing(history, logits):
+        return logits if len(history) < 12 else 1 / 0
+
+    def overflowing(history, logits):
+        return logits * (1 if len(history) < 12 else math.inf)
+
+    def leaving(done, total):
+        raise InterruptedError
+
+    batch, prompt = Batch(loaded), text(1, 9)
+    bad = [batch.add(prompt, logits_processors=[fault]) for fault in (failing, overflowing)]
+    bad.append(batch.add(prompt, prompt_progress_callback=leaving))
+    good = batch.add(prompt)
+    batch.finish()
+    kinds = ZeroDivisionError, mlx_mtp.MTPError, InterruptedError
+    assert all(isinstance(batch.errors[r], kind) for r, kind in zip(bad, kinds, strict=True))
+    assert good not in batch.errors and batch.tokens(good) == run(loaded, 12, prompt).tokens
+
+
+def test_a_long_prefill_is_chunked_by_time_and_a_short_request_passes_it(
+    llama, passes, monkeypatch
+):
+    """On a clock by which a token takes 10 ms."""
+    clock = SimpleNamespace(perf_counter=lambda: 0.01 * sum(map(sum, passes)))
+    monkeypatch.setattr(scheduler, "time", clock)
+    batch = Batch(llama, step_seconds=1.0)
+    stream, long = batch.add(text(1, 5), 100), batch.add(text(2, 900))
+    for _ in range(4):
+        batch.step()
+    short = batch.add(text(3, 30), 2)
+    while not short.finished:
+        batch.step()
+    assert long.context.prefill_left and len(batch.responses[stream]) > 4
+    batch.finish()
+    assert 80 < max(map(sum, passes)) <= 110
+    assert batch.tokens(long) == run(llama, 12, text(2, 900)).tokens
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 2**30])
+def test_requests_that_share_a_prefix_compute_it_once(loaded, passes, cache_bytes):
+    batch, cache, shared = Batch(loaded), mlx_mtp.PrefixCache(cache_bytes), text(0, 200)
+    prompts = [shared + text(1, 9), shared + text(2, 5), shared + text(1, 9)]
+    requests = [batch.add(prompt, 6, prefix_cache=cache) for prompt in prompts]
+    batch.finish()
+    assert sum(map(sum, passes)) < 300
+    for request, prompt in zip(requests, prompts, strict=True):
+        assert Run(batch.responses[request]).drafts == run(loaded, 6, prompt).drafts
+        assert batch.tokens(request) == run(loaded, 6, prompt).tokens
+
+
+def budget_for(loaded, tokens):
+    """Room for the caches of requests of these lengths, and little more."""
+    target = Target(loaded[0])
+    request = make_request(target, loaded[1], [1], {})
+    memory = MemoryBudget(target, [*request.drafters.values()], held_bytes(), 0)
+    memory.free = sum(memory.kv_bytes(count, request.options) for count in tokens)
+    return memory
+
+
+def test_what_does_not_fit_waits(qwen, passes):
+    batch = Batch(qwen, memory=budget_for(qwen, [20, 20, 100]))
+    requests = [batch.add(text(seed, 2), 12) for seed in range(4)]
+    batch.finish()
+    assert max(map(len, passes)) == 3 and all(len(batch.tokens(r)) == 12 for r in requests)
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_bits": 8, "quantized_kv_start": 9}])
+def test_a_request_that_is_preempted_goes_on_with_the_same_text(
+    loaded, passes, monkeypatch, options
+):
+    monkeypatch.setattr(scheduler, "ADMISSION_LOOKAHEAD", 0)
+    memory = budget_for(loaded, [20, 20])
+    memory.kv_bytes = lambda tokens, _: memory.free * tokens // 50
+    memory.activation_bytes = lambda *_: 0
+    batch, options = Batch(loaded, memory=memory), {"temp": 1.0, "seed": 1, **options}
+    requests = [batch.add(text(seed, 5), 40, **options) for seed in range(2)]
+    batch.finish()
+    assert max(map(len, passes)) == 2 and max(map(max, passes)) > 9  # its reply was read again
+    for seed, request in enumerate(requests):
+        assert batch.tokens(request) == run(loaded, 40, text(seed, 5), **options).tokens
+
+
+def test_batch_generate_gives_what_mlx_lms_gives(loaded, stock, passes):
+    prompts = [text(seed, size) for seed, size in enumerate([3, 30, 11, 1, 7])]
+    asked = {"max_tokens": [9, 4, 12, 1, 6], "return_token_ids": True, "return_logprobs": True}
+    asked |= {"return_prompt_caches": True, "completion_batch_size": 3, "prefill_batch_size": 2}
+    theirs = mlx_lm.batch_generate(*stock, prompts, **asked)
+    ours = mlx_mtp.batch_generate(*loaded, prompts, depth=2, **asked)
+    assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
+    assert max(map(len, passes)) == 3 and [3, 3, 3] in passes
+    assert ours.stats.generation_tokens == theirs.stats.generation_tokens
+    assert ours.stats.prompt_tps > 0 < ours.stats.generation_tps
+    for index, prompt in enumerate(prompts):
+        assert ours.logprobs[index] == pytest.approx(theirs.logprobs[index], abs=1e-3)
+        assert_cache_holds(ours.caches[index], stock[0], prompt + ours.token_ids[index])
+    later = [[65, 66]] * len(prompts)
+    again = mlx_mtp.batch_generate(*loaded, later, ours.caches, 5).texts
+    assert again == mlx_lm.batch_generate(*stock, later, theirs.caches, 5).texts
+    assert again == mlx_mtp.batch_generate(*loaded, later, ours.caches, 5).texts
+
+
+def test_batch_generate_takes_texts_and_a_seed_for_each(llama):
+    ours = mlx_mtp.batch_generate(*llama, ["abc", "abc"], max_tokens=9, temp=2.0, seed=[1, 2])
+    alone = [mlx_mtp.generate(*llama, "abc", max_tokens=9, temp=2.0, seed=n) for n in (1, 2)]
+    assert ours.texts == alone and alone[0] != alone[1]
+    with pytest.raises(mlx_mtp.MTPError, match="1 entries for 2 prompts"):
+        mlx_mtp.batch_generate(*llama, ["a", "b"], [make_prompt_cache(llama[0])])
