@@ -15,6 +15,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
+from mlx_mtp.cache import Caches
 from mlx_mtp.kernels import Kernels, SamplingParams, TailCache
 from mlx_mtp.kernels.backend import Case, Launch
 from mlx_mtp.kernels.metal import MetalKernels
@@ -28,9 +29,13 @@ CONTEXT = 16  # tokens in the caches at the start
 BUILDS = 10  # timed in each round
 BASELINE, VERIFY = "mlx-lm, 1 token", "4 tokens"
 
-Step = Callable[[], Any]
-# Each line of the table: what builds its graph, and the module that has its weights.
-Steps = dict[str, tuple[Step, nn.Module]]
+
+class Step(NamedTuple):
+    """A line of the table."""
+
+    build: Callable[[Any], Any]  # takes the caches, and gives the outputs
+    caches: Any
+    module: nn.Module  # which has its weights
 
 
 class Cost(NamedTuple):
@@ -46,23 +51,24 @@ class StockMatmuls(MetalKernels):
 
 
 def mlx_lm_pass(model: nn.Module) -> Step:
-    cache, token = make_prompt_cache(model), mx.array([[0]])
+    cache = make_prompt_cache(model)
     model(mx.array([[0] * CONTEXT]), cache)
-    return lambda: model(token, cache)
+    return Step(partial(model, mx.array([[0]])), cache, model)
 
 
 def our_pass(target: Target, count: int) -> Step:
-    """Each pass of several tokens has half of them rejected."""
-    caches = target.fresh_caches()
+    """Each pass of several tokens has half of them rejected, as had the one before it."""
 
-    def run(tokens: mx.array, drafted: bool) -> mx.array:
+    def run(tokens: mx.array, drafted: bool, caches: Caches) -> mx.array:
         caches.begin(len(tokens), drafted)
         logits, _ = target(tokens, caches)
         caches.commit(len(tokens) // 2 if drafted else len(tokens))
         return logits
 
-    run(mx.array([0] * CONTEXT), False)
-    return partial(run, mx.array([0] * count), count > 1)
+    step = Step(partial(run, mx.array([0] * count), count > 1), target.fresh_caches(), target.model)
+    run(mx.array([0] * CONTEXT), False, step.caches)
+    step.build(step.caches)
+    return step
 
 
 def draft_step(target: Target, head: nn.Module, params: SamplingParams) -> Step:
@@ -70,25 +76,25 @@ def draft_step(target: Target, head: nn.Module, params: SamplingParams) -> Step:
     cache, token = KVCache(), mx.array([0])
     state = target.embed(token)
     head(state, state, cache)
-    tail, output = TailCache(cache), weight_of(target.output_layer)
+    output = weight_of(target.output_layer)
 
-    def run() -> mx.array:
+    def run(tail: TailCache) -> mx.array:
         hidden = head(target.embed(token), state, tail)
         return target.kernels.draft_sample(hidden[0], output, params, 0, None)
 
-    return run
+    return Step(run, TailCache(cache), head)
 
 
-def steps_of(stock: nn.Module, kernels: Kernels, fewer: Kernels) -> Steps:
+def steps_of(stock: nn.Module, kernels: Kernels, fewer: Kernels) -> dict[str, Step]:
     ours, without_matmuls = deepcopy(stock), deepcopy(stock)
     family = attach(ours, kernels, None).family
     attach(without_matmuls, fewer, None)
     target = Target(ours)
     steps = {
-        BASELINE: (mlx_lm_pass(stock), stock),
-        "1 token (depth 0)": (our_pass(target, 1), ours),
-        VERIFY: (our_pass(target, 4), ours),
-        "4 tokens, stock matmuls": (our_pass(Target(without_matmuls), 4), without_matmuls),
+        BASELINE: mlx_lm_pass(stock),
+        "1 token (depth 0)": our_pass(target, 1),
+        VERIFY: our_pass(target, 4),
+        "4 tokens, stock matmuls": our_pass(Target(without_matmuls), 4),
     }
     if family and family.head_layer:
         head = new_head(family, family.text_model(ours))
@@ -99,32 +105,33 @@ def steps_of(stock: nn.Module, kernels: Kernels, fewer: Kernels) -> Steps:
             ("draft step", SamplingParams(1.0)),
             ("draft step, top-k 20 and top-p", SamplingParams(1.0, top_p=0.95, top_k=20)),
         ):
-            steps[label] = draft_step(target, head, params), head
+            steps[label] = draft_step(target, head, params)
     return steps
 
 
 def measure(name: str, rounds: int) -> dict[str, Cost]:
     model = shapes.build(name)
-    for step, _ in steps_of(model, Kernels(), Kernels()).values():
-        step()  # which traces the compiled functions
+    for step in steps_of(model, Kernels(), Kernels()).values():
+        step.build(step.caches)  # which traces the compiled functions
     return graphs.as_on_metal(
         lambda: costs_of(steps_of(model, MetalKernels(), StockMatmuls()), rounds)
     )
 
 
-def costs_of(steps: Steps, rounds: int) -> dict[str, Cost]:
+def costs_of(steps: dict[str, Step], rounds: int) -> dict[str, Cost]:
     """The builds take turns, and each line's quickest counts, since noise only adds time."""
     counts = {
-        label: graphs.launches(step, module.parameters()).total()
-        for label, (step, module) in steps.items()
+        label: graphs.launches(partial(build, deepcopy(caches)), module.parameters()).total()
+        for label, (build, caches, module) in steps.items()
     }
     seconds: dict[str, list[float]] = {label: [] for label in steps}
     for _ in range(rounds * BUILDS):
-        for label, (step, _) in steps.items():
+        for label, (build, caches, _) in steps.items():
+            own = deepcopy(caches)  # or they would keep every graph, which running one frees
             began = time.thread_time()
-            graph = step()
+            outputs = build(own)
             seconds[label].append(time.thread_time() - began)
-            del graph
+            del outputs
     return {label: Cost(counts[label], min(seconds[label], default=0.0)) for label in steps}
 
 
