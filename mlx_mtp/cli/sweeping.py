@@ -24,6 +24,7 @@ sweep_options = together(
     ),
     click.option("--runs", type=int, help="Repeats of each prompt."),
     click.option("--tokens", type=int, help="The most tokens in a reply."),
+    click.option("--clients", type=int, help="Requests sent at once. [default: 1]"),
     click.option("--threads", type=int, help="CPU threads, for every engine."),
 )
 

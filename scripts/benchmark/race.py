@@ -17,9 +17,7 @@ import os
 import re
 import shlex
 import sys
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import cycle, islice
@@ -116,10 +114,9 @@ def prompts(tokenizer: Any, kind: str, length: int) -> Iterator[list[int]]:
 
 
 def measure(server: Server, requests: Requests) -> Run:
-    with ThreadPoolExecutor(len(requests)) as pool, server.child.watching_memory() as peak:
-        began = time.perf_counter()
-        replies = list(pool.map(partial(server.post, "/v1/completions"), requests))
-        seconds, peak_bytes = time.perf_counter() - began, peak()
+    with server.child.watching_memory() as peak:
+        replies, seconds = server.post_together("/v1/completions", requests)
+        peak_bytes = peak()
 
     def total(key: str) -> Any:
         return sum(reply["timings"].get(key, 0) for reply in replies)

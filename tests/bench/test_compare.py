@@ -123,6 +123,19 @@ def test_every_engine_has_the_adapters_and_stops_at_the_end_token(llama_folder, 
 
 
 @needs_llama_cpp
+def test_every_engine_serves_several_clients(llama_folder, tmp_path):
+    replies = [greedy(llama_folder, text) for text in PROMPTS["code"][1:]]
+    end = replies[0][3]
+    model = tiny.write_llama(tmp_path / "model", eos_token_id=[end, tiny.OTHER_END])
+    total = sum(reply.index(end) + 1 if end in reply else 8 for reply in replies)
+    options = {"tokens": 8, "runs": 1, "threads": 1, "progress": False}
+    rows = compare(model, prompts="code-2", depths=0, clients=3, **options)
+    assert [(row.error, row.tokens) for row in rows] == [("", total)] * 3 and total < 24
+    assert "--parallel 3" in rows[-1].command
+    assert "default, 3 clients" in str(rows) and "total tok/s" in str(rows)
+
+
+@needs_llama_cpp
 def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -178,7 +191,7 @@ def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
     engine = LlamaEngine(find_build(None), model, ["--alias", "draft-mtp", "--threads", "1"])
     try:
         with pytest.raises(MTPError, match="no MTP drafts"):
-            engine.run(Job(tiny.PROMPT, 8, [], {"seed": 0}))
+            engine.run(Job([tiny.PROMPT], 8, [], {"seed": 0}))
     finally:
         engine.child.close()
 
@@ -193,7 +206,7 @@ def scripted_runs(monkeypatch):
 
         def run(self, job):
             script.jobs.append(job)
-            return Outcome(script.reply(job), 1, 1)
+            return Outcome([script.reply(job)] * len(job.prompts), 1, 1)
 
     script = SimpleNamespace(jobs=[], reply=lambda job: [1] * job.max_tokens)
     monkeypatch.setattr(arms, "MlxEngine", Scripted)
@@ -212,6 +225,14 @@ def test_only_tokens_up_to_the_end_count(llama_folder, scripted_runs, reply, err
     scripted_runs.reply = lambda job: reply if len(scripted_runs.jobs) == 2 else [1, 1]
     first, _ = compare(llama_folder, runs=2, **OURS_ONLY)
     assert error in first.error and first.decode_tps == speed
+
+
+def test_clients_get_different_prompts_and_their_speed_includes_the_prefill(
+    llama_folder, scripted_runs
+):
+    (row,) = compare(llama_folder, clients=4, tokens=5, runs=1, **OURS_ONLY)
+    assert len(set(map(tuple, scripted_runs.jobs[-1].prompts))) == 4
+    assert (row.tokens, row.decode_tps, row.clients) == (20, 10, 4)
 
 
 def test_ctrl_c_keeps_the_finished_runs(llama_folder, scripted_runs):
@@ -354,7 +375,7 @@ def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
     assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
     found = settings(new, True, Preset(options={"temp": 1.0}), [2])
     assert [flags[-1] for flags in found.values()] == ["0", "probabilistic", "--backend-sampling"]
-    assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None))
+    assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None, 1))
 
 
 @pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod draft-mtp", True)])
@@ -387,17 +408,17 @@ def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
 def test_a_first_token_counts_when_it_arrives(llama_folder, monkeypatch):
     now = [0]
 
-    def responses(ids, tokens, options):
+    def stream_generate(*_, prompt_progress_callback, **options):
         now[0] = 5
-        options["prompt_progress_callback"](1, 1)
+        prompt_progress_callback(1, 1)
         for token in (1, tiny.END):
             now[0] += 2
             yield SimpleNamespace(token=token)
 
     engine = worker.Worker(str(llama_folder), None, trust_remote_code=False)
-    monkeypatch.setattr(engine, "_responses", responses)
+    monkeypatch.setattr(mlx_lm, "stream_generate", stream_generate)
     monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    outcome = Outcome(**engine.run([1], 2, {}))
+    outcome = Outcome(**engine.run(prompts=[[1]], max_tokens=2, ends=[], options={"seed": 0}))
     assert (outcome.first_seconds, outcome.rest_seconds) == (7, 4)
 
 
@@ -414,7 +435,7 @@ def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
         def run(self, job):
             if self.ended:
                 raise MTPError("it has ended")
-            return Outcome([1] * job.max_tokens, 1, 1)
+            return Outcome([[1] * job.max_tokens], 1, 1)
 
     monkeypatch.setattr(arms, "MlxEngine", Fragile)
     rows = compare(llama_folder, engines="mlx_mtp", depths=0, prompts="short", progress=False)
@@ -433,7 +454,7 @@ def test_a_key_left_blank_is_not_set(tmp_path):
 
 
 def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
-    body = request(Job([1], 9, [], {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}))
+    body = request(Job([[1]], 9, [], {"temp": 0.6, "presence_penalty": 1.5, "seed": 0}), [1])
     assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
 
 

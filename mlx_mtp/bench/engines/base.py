@@ -8,16 +8,21 @@ from .child import Child
 
 @dataclass(frozen=True)
 class Job:
-    ids: list[int]
+    prompts: list[list[int]]  # one for each client. They are all sent at once
     max_tokens: int
     ends: list[int]  # the model's end tokens
     options: dict[str, Any]  # sampling and cache keywords of `stream_generate`
 
+    @property
+    def context(self) -> int:
+        """The most tokens that one request may hold."""
+        return max(map(len, self.prompts)) + self.max_tokens
+
 
 @dataclass
 class Outcome:
-    tokens: list[int]
-    first_seconds: float  # until the caller has the first token
+    replies: list[list[int]]
+    first_seconds: float  # until the caller has the first token, or a batch is prefilled
     rest_seconds: float  # from when that token is known, which may be sooner, until the last
     drafted: int = 0
     accepted: int = 0

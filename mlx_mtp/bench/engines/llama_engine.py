@@ -17,13 +17,16 @@ class LlamaEngine(Server):
         super().__init__("llama-server", command, llama_environment())
 
     def run(self, job: Job) -> Outcome:
-        reply = self.post("/completion", request(job))
-        timings = reply["timings"]
-        if timings["prompt_n"] != len(job.ids):
+        bodies = [request(job, ids) for ids in job.prompts]
+        answers, seconds = self.post_together("/completion", bodies)
+        replies, timings = ([answer[key] for answer in answers] for key in ("tokens", "timings"))
+        if [each["prompt_n"] for each in timings] != list(map(len, job.prompts)):
             raise MTPError("llama-server did not read the whole prompt afresh; update llama.cpp")
-        if self._must_draft and len(reply["tokens"]) > 3 and not timings.get("draft_n"):
+        drafted = sum(each.get("draft_n", 0) for each in timings)
+        if self._must_draft and not drafted and max(map(len, replies)) > 3:
             raise MTPError("llama-server made no MTP drafts; update it, or use a GGUF with a head")
         # Not its tokens per second, in which some builds count the first token but not its time.
-        seconds = timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000
-        drafts = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
-        return Outcome(reply["tokens"], *seconds, *drafts)
+        first = max(each["prompt_ms"] for each in timings) / 1000
+        rest = timings[0]["predicted_ms"] / 1000 if len(answers) == 1 else seconds - first
+        accepted = sum(each.get("draft_n_accepted", 0) for each in timings)
+        return Outcome(replies, first, rest, drafted, accepted)

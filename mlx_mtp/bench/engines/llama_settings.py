@@ -72,7 +72,7 @@ def _mtp(build: Build, preset: Preset, depths: list[int | str]) -> dict[str, lis
 def head_apart(preset: Preset) -> list[str]:
     """Gemma's head is a file of its own. Under another spec-type, that file is a whole model."""
     path = preset.values.get("spec-draft-model")
-    is_head = "draft-mtp" in preset.values.get("spec-type", ())
+    is_head = MTP in preset.values.get("spec-type", ())
     return ["--model-draft", path] if path and is_head else []
 
 
@@ -82,7 +82,7 @@ def _drafting(preset: Preset, kind: str, depth: int | str) -> list[str]:
     return ["--spec-type", kind, "--spec-draft-n-max", str(depth), "--spec-draft-p-min", threshold]
 
 
-def common_flags(preset: Preset, context: int, threads: int | None, clients: int = 1) -> list[str]:
+def common_flags(preset: Preset, context: int, threads: int | None, clients: int) -> list[str]:
     """`context` is one request's. llama-server divides its own among the slots."""
     flags = ["--ctx-size", str(context * clients), "--parallel", str(clients)]
     flags += ["--offline", "--no-webui"]
@@ -96,11 +96,11 @@ def common_flags(preset: Preset, context: int, threads: int | None, clients: int
     return flags
 
 
-def request(job: Job) -> dict[str, Any]:
+def request(job: Job, ids: list[int]) -> dict[str, Any]:
     """Every sampling value is sent, since llama.cpp's defaults are not mlx-lm's."""
     options = job.options
     body = {name: options.get(name, neutral) for name, neutral in _NEUTRAL.items()} | {
-        "prompt": job.ids,
+        "prompt": ids,
         "n_predict": job.max_tokens,
         "cache_prompt": False,
         "return_tokens": True,
@@ -110,7 +110,7 @@ def request(job: Job) -> dict[str, Any]:
         "min_keep": options.get("min_tokens_to_keep", 0),
         "seed": options["seed"] % (2**32 - 1),
         "repeat_penalty": options.get("repetition_penalty") or 1.0,
-        "repeat_last_n": _window(job),
+        "repeat_last_n": _window(options, len(ids) + job.max_tokens),
         "logit_bias": [[t, max(bias, -1e30)] for t, bias in options.get("logit_bias", {}).items()],
     }
     body["top_p"] = body["top_p"] or 1.0  # mlx-lm's 0 is no filter
@@ -118,9 +118,9 @@ def request(job: Job) -> dict[str, Any]:
     return body
 
 
-def _window(job: Job) -> int:
+def _window(options: dict[str, Any], length: int) -> int:
     """llama.cpp has one window for all three penalties."""
     for kind, neutral in (("repetition", 1), ("presence", 0), ("frequency", 0)):
-        if job.options.get(f"{kind}_penalty") not in (None, 0, neutral):
-            return job.options.get(f"{kind}_context_size", 20) or len(job.ids) + job.max_tokens
+        if options.get(f"{kind}_penalty") not in (None, 0, neutral):
+            return options.get(f"{kind}_context_size", 20) or length
     return 0

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,8 @@ class MlxEngine:
         self.notes: list[str] = loaded["notes"]
 
     def run(self, job: Job) -> Outcome:
-        outcome = Outcome(
-            **self._ask("run", {"ids": job.ids, "tokens": job.max_tokens, "options": job.options})
-        )
-        return replace(
-            outcome, acceptance=[(accepted, drafted) for accepted, drafted in outcome.acceptance]
-        )
+        outcome = Outcome(**self._ask("run", asdict(job)))
+        return replace(outcome, acceptance=[(right, made) for right, made in outcome.acceptance])
 
     def verify_ms(self, options: dict[str, Any]) -> list[tuple[int, float]]:
         """The time of a pass, by its tokens."""

@@ -4,7 +4,9 @@ import json
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from subprocess import TimeoutExpired
@@ -15,6 +17,8 @@ from .child import Child
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS, REPLY_SECONDS = 900, 3600
+
+Json = dict[str, Any]
 
 
 class Server:
@@ -30,7 +34,16 @@ class Server:
             self.child.close()
             raise
 
-    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    def post_together(self, path: str, bodies: list[Json]) -> tuple[list[Json], float]:
+        """The answers to requests that are sent at once, and the seconds until the last."""
+        pool = ThreadPoolExecutor(len(bodies))
+        try:
+            began = time.perf_counter()
+            return list(pool.map(partial(self._post, path), bodies)), time.perf_counter() - began
+        finally:
+            pool.shutdown(wait=False)  # Ctrl-C must not wait for the replies
+
+    def _post(self, path: str, body: Json) -> Json:
         try:
             status, reply = self._call("POST", path, json.dumps(body), REPLY_SECONDS)
         except (OSError, HTTPException, ValueError) as error:

@@ -20,22 +20,22 @@ import mlx_lm
 from mlx_lm.generate import generation_stream
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from ...api import stream_generate
+import mlx_mtp
+
 from ...engine import Stats
-from ...errors import first_line
-from ...loading.load import load
+from ...errors import MTPError, first_line
 from ...loading.memory import weight_bytes
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..curve import measure_curve
-from .base import Outcome
+from .base import Job, Outcome
 
 
 class Worker:
     def __init__(self, folder: str, depth: int | str | None, **loading: Any) -> None:
         self.depth = depth
         config = {"trust_remote_code": loading["trust_remote_code"]}
-        loader = mlx_lm.load if depth is None else load
-        self.model, self.tokenizer = loader(folder, config, **loading)
+        self._library: Any = mlx_lm if depth is None else mlx_mtp
+        self.model, self.tokenizer = self._library.load(folder, config, **loading)
 
     def facts(self) -> dict[str, Any]:
         size, notes = weight_bytes(self.model), []
@@ -47,38 +47,58 @@ class Worker:
                 notes.append("mlx_mtp ran without its kernels; 'mlx_mtp doctor' says why.")
         return {"weight_bytes": size, "notes": notes}
 
-    def run(self, ids: list[int], tokens: int, options: dict[str, Any]) -> dict[str, Any]:
-        if "logit_bias" in options:
-            options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
-        marks, arrivals, written = list[float](), list[float](), []
-        # Both libraries make the last of these calls when the first token is known.
-        options["prompt_progress_callback"] = lambda *_: marks.append(time.perf_counter())
-        responses = self._responses(ids, tokens, options)
+    def run(self, **fields: Any) -> dict[str, Any]:
+        job = Job(**fields)
+        keywords = self._keywords(job.options)
         mx.reset_peak_memory()
-        began = time.perf_counter()
-        for response in responses:
-            written.append(response.token)
-            arrivals.append(time.perf_counter())
+        outcome = (
+            self._stream(job, keywords) if len(job.prompts) == 1 else self._batch(job, keywords)
+        )
         mx.synchronize(generation_stream)  # or a queued pass would run in the next engine's time
-        # We hold the first token back while the next pass is queued: both clocks count that time.
-        outcome = Outcome(written, arrivals[0] - began, arrivals[-1] - marks[-1])
         outcome.mlx_peak_bytes = mx.get_peak_memory()
+        return asdict(outcome)
+
+    def _stream(self, job: Job, keywords: dict[str, Any]) -> Outcome:
+        progress, arrivals, reply = list[float](), list[float](), []
+        # Both libraries make the last of these calls when the first token is known.
+        keywords["prompt_progress_callback"] = lambda *_: progress.append(time.perf_counter())
+        arguments = self.model, self.tokenizer, job.prompts[0], job.max_tokens
+        began = time.perf_counter()
+        for response in self._library.stream_generate(*arguments, **keywords):
+            reply.append(response.token)
+            arrivals.append(time.perf_counter())
+        # We hold the first token back while the next pass is queued: both clocks count that time.
+        outcome = Outcome([reply], arrivals[0] - began, arrivals[-1] - progress[-1])
         stats: Stats = getattr(response, "stats", Stats("stock"))
         outcome.drafted, outcome.accepted = stats.drafted, stats.accepted
         outcome.acceptance = stats.kept_by_position
-        return asdict(outcome)
+        return outcome
+
+    def _batch(self, job: Job, keywords: dict[str, Any]) -> Outcome:
+        if self.depth is None and keywords.get("kv_bits"):
+            raise MTPError("mlx-lm's batches cannot quantise the KV cache; leave out mlx-lm")
+        keywords |= {"max_tokens": job.max_tokens, "completion_batch_size": len(job.prompts)}
+        began = time.perf_counter()
+        result = self._library.batch_generate(
+            self.model, self.tokenizer, job.prompts, return_token_ids=True, **keywords
+        )
+        seconds, prefill = time.perf_counter() - began, result.stats.prompt_time
+        # The result leaves out a reply's end token, which every other count includes.
+        replies = [(ids + job.ends[:1])[: job.max_tokens] for ids in result.token_ids]
+        return Outcome(replies, prefill, seconds - prefill)
 
     def curve(self, options: dict[str, Any]) -> list[tuple[int, float]]:
         curve = measure_curve(self.model, 5, options.get("kv_bits"))
         mx.clear_cache()
         return [(tokens, round(ms, 2)) for tokens, ms in curve.ms.items()]
 
-    def _responses(self, ids: list[int], tokens: int, options: dict[str, Any]) -> Iterator[Any]:
+    def _keywords(self, options: dict[str, Any]) -> dict[str, Any]:
+        if "logit_bias" in options:
+            options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
         if not self.depth:
             options.pop("drafter", None)
-        arguments = self.model, self.tokenizer, ids, tokens
         if self.depth is not None:
-            return stream_generate(*arguments, depth=self.depth, **options)
+            return options | {"depth": self.depth}
 
         def take(names: tuple[str, ...]) -> dict[str, Any]:
             return {name: options.pop(name) for name in names if name in options}
@@ -86,7 +106,7 @@ class Worker:
         mx.random.seed(options.pop("seed") % 2**64)
         options["sampler"] = make_sampler(**take(SAMPLER_KEYWORDS))
         options["logits_processors"] = make_logits_processors(**take(PROCESSOR_KEYWORDS))
-        return mlx_lm.stream_generate(*arguments, **options)
+        return options
 
 
 def _answers() -> Iterator[Any]:

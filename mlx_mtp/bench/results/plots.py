@@ -58,7 +58,7 @@ def _spread(centres: list[float], samples: list[list[float]]) -> list[list[float
 
 def _speed(axes: Axes, group: Group) -> bool:
     _bars(axes, group, "decode_tps", geometric_mean, "{:.1f}")
-    axes.set(xlabel="decoding, tokens/s")
+    axes.set(xlabel=f"{group.first.speed_kind} tokens/s")
     return True
 
 
@@ -132,7 +132,7 @@ def draw(name: str, groups: list[Group], form: str = "svg") -> bytes | None:
         for number, group in enumerate(groups, 1):
             PLOTS[name](axes := figure.add_subplot(lines, columns, number), group)
             first = (group.lead or group.rows)[0]
-            about = f"{first.model} {first.weights}: {first.preset}", first.chip
+            about = f"{first.model} {first.weights}: {first.scenario}", first.chip
             past_end = ["Counted past the end token"] * (first.format == PAST_END_FORMAT)
             titles = filter(None, (axes.get_title("left"), *about, *past_end))
             axes.set_title("\n".join(map(printable, titles)))

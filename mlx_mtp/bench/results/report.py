@@ -125,12 +125,12 @@ def _summary(group: Group) -> list[Block]:
     date = f"{' to '.join(dict.fromkeys([days[0], days[-1]]))}; " if days else ""
     longest = max(row.tokens for row in group.rows)
     about = (
-        f"{first.options or 'Greedy'}; longest reply: {longest} tokens; "
+        f"{first.options or 'Greedy'}; most tokens in a run: {longest}; "
         f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
         f"{'; '.join(versions)}."
     )
     return [
-        Heading(f"{first.model} on {first.chip}: {first.preset}", 2),
+        Heading(f"{first.model} on {first.chip}: {first.scenario}", 2),
         Paragraph(f"{date}{first.system}. {about}", "small"),
         *([tables.by_engine(group)] if group.arms else []),
         *(Paragraph(note, "warning") for note in warnings(group)),

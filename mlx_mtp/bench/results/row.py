@@ -1,5 +1,6 @@
 """One engine's run of one prompt."""
 
+import re
 from dataclasses import dataclass, field
 
 OURS, MLX_LM, LLAMA_CPP = "mlx_mtp", "mlx-lm", "llama.cpp"
@@ -57,6 +58,20 @@ class Row:
     @property
     def unfair(self) -> bool:
         return self.engine == LLAMA_CPP and any(note.endswith(UNFAIR) for note in self.notes)
+
+    @property
+    def clients(self) -> int:
+        """With several, the counts of tokens are totals, and `decode_tps` includes the prefill."""
+        found = re.search(r"\bclients=(\d+)", self.options)
+        return int(found[1]) if found else 1
+
+    @property
+    def scenario(self) -> str:
+        return self.preset + f", {self.clients} clients" * (self.clients > 1)
+
+    @property
+    def speed_kind(self) -> str:
+        return "total" if self.clients > 1 else "decode"
 
     @property
     def greedy(self) -> bool:

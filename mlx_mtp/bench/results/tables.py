@@ -14,8 +14,13 @@ NONE = "-"
 
 def by_engine(group: Group) -> Table:
     lead, theirs = group.lead, group.best(LLAMA_CPP)
-    header = ["engine", "decode tok/s", "prefill tok/s", "first token", "accepted", "peak memory"]
-    header += ["weights", f"{lead[0].setting if lead else OURS} against it"]
+    header = ["engine", f"{group.first.speed_kind} tok/s", "prefill tok/s", "first token"]
+    header += [
+        "accepted",
+        "peak memory",
+        "weights",
+        f"{lead[0].setting if lead else OURS} against it",
+    ]
     rows = []
     for label, arm in group.arms.items():
         drafted = sum(row.drafted for row in arm)
@@ -79,7 +84,7 @@ def by_preset(groups: list[Group]) -> Table:
         base = NONE if group is groups[0] else _against(lead, groups[0].lead)
         cells = lead[0].setting, f"{speed(lead):.1f}", _against(lead, group.plain), base
         rows.append([group.first.preset, *cells])
-    header = ["preset", OURS, "decode tok/s", "against depth 0"]
+    header = ["preset", OURS, f"{groups[0].first.speed_kind} tok/s", "against depth 0"]
     return _filled([*header, f"against {groups[0].first.preset}"], rows)
 
 
@@ -94,7 +99,7 @@ def by_chip(groups: list[Group]) -> Table:
         depth = (fixed or best)[0].setting.removeprefix("depth ") if pays else "0"
         rows.append(
             [
-                *(first.chip, f"{first.model} {group.lead[0].weights}", first.preset),
+                *(first.chip, f"{first.model} {group.lead[0].weights}", first.scenario),
                 f"{speed(plain):.1f}" if plain else NONE,
                 *(("on" if pays else "off", depth) if gain else (NONE, NONE)),
                 _against(fixed or best, plain),

@@ -96,7 +96,7 @@ class Arms:
             self._note("llama.cpp ran its GGUF as it is; check that the adapters are merged in it.")
         if keys := withheld(preset):
             self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
-        common = common_flags(preset, context, matrix.threads)
+        common = common_flags(preset, context, matrix.threads, matrix.clients)
         memory = self._memory(gguf.size, context)
         head = [Path(path) for path in head_apart(preset)[1:] if Path(path).is_file()]
         files = fingerprint([*build.files, *gguf.parts, *head])
@@ -115,7 +115,8 @@ class Arms:
         return gguf
 
     def _memory(self, weights: int, context: int) -> int:
-        return int(weights * 1.15) + self._subject.cache_bytes(context) + RUNTIME_BYTES
+        caches = self._matrix.clients * self._subject.cache_bytes(context)
+        return int(weights * 1.15) + caches + RUNTIME_BYTES
 
     def _note(self, *notes: str) -> None:
         """Said at once too, so that the user need not wait for the table to act on it."""

@@ -40,6 +40,7 @@ def compare(
     runs: int | None = None,
     tokens: int = 64,
     threads: int | None = None,
+    clients: int = 1,
     models_preset: str | Path | None = None,
     preset: str | None = None,
     against_greedy: bool = False,
@@ -80,6 +81,7 @@ def compare(
         str(head) if head else None,
         trust_remote_code,
         str(adapter_path) if adapter_path else None,
+        clients,
     )
     cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
     with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:

@@ -12,7 +12,7 @@ from ..prompts import PROMPTS
 from ..results.row import ENGINES
 
 SHORT_TOKENS = 16  # the most for a short answer, which shows the costs of starting
-MAX_RUNS, MAX_TOKENS = 1000, 1_000_000
+MAX_RUNS, MAX_TOKENS, MAX_CLIENTS = 1000, 1_000_000, 256
 _OTHER_NAMES = {"creative": "prose"}
 
 
@@ -21,6 +21,14 @@ class Prompt(NamedTuple):
     task: str
     text: str
     most_tokens: int = MAX_TOKENS
+
+    def texts(self, clients: int) -> list[str]:
+        """This one and the task's next ones. Repeats are numbered, so that no two are the same."""
+        known = PROMPTS.get(self.task, ())
+        start = known.index(self.text) if self.text in known else None
+        texts = [self.text] if start is None else [*known[start:], *known[:start]]
+        numbered = (f"Request {n + 1}: {texts[n % len(texts)]}" for n in range(len(texts), clients))
+        return [*texts[:clients], *numbered]
 
 
 @dataclass
@@ -38,10 +46,12 @@ class Matrix:
     head: str | None = None
     trust_remote_code: bool = False
     adapter_path: str | None = None
+    clients: int = 1
 
     def __post_init__(self) -> None:
         require_number("runs", self.runs, 1, MAX_RUNS, whole=True)
         require_number("tokens", self.tokens, 2, MAX_TOKENS, whole=True)
+        require_number("clients", self.clients, 1, MAX_CLIENTS, whole=True)
         if self.threads is not None:
             require_number("threads", self.threads, 1, 64, whole=True)
         self.engines = list(dict.fromkeys(map(_engine, listed("engines", self.engines))))

@@ -61,7 +61,7 @@ def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> 
     for key, value in values.items():
         if key not in ("presets", "engines", "depths", "prompts") and not isinstance(value, str):
             raise MTPError(f"{key} has several values; give it one")
-        if key in ("runs", "tokens", "threads") and value.isdecimal():
+        if key in ("runs", "tokens", "threads", "clients") and value.isdecimal():
             values[key] = int(value[:20])
         elif key in PATH_KEYS and (folder / value).exists():
             values[key] = str(folder / value)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from .subject import Subject
 
 log = logging.getLogger("mlx_mtp")
 
-WARM_UP, WARM_UP_TOKENS = "Count from one to ten in Python.", 24
+WARM_UP = Prompt("warm-up", "warm-up", "Count from one to ten in Python.", 24)
 SPARE_CONTEXT = 64  # for drafts beyond the last token
 MOST_THREADS = 16
 # A sweep sets these itself, so that every engine has the same limit at each depth.
@@ -51,22 +52,17 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
     setup = device.current(), matrix.tokens, matrix.threads, _environment(), _own_code()
     batch = _name("b", FORMAT, place, subject.fingerprint, setup, occasion)
     shared: dict[str, Any] = place | {"threads": matrix.threads or 0, "batch": batch}
-    cells = []
+    cells, clients = [], {"clients": matrix.clients} if matrix.clients > 1 else {}
     for preset, given in zip(matrix.presets, options, strict=True):
-        jobs = {
-            prompt: _job(subject, preset, prompt, matrix.tokens, given) for prompt in matrix.prompts
-        }
-        tokens = min(matrix.tokens, WARM_UP_TOKENS)
-        warm_up = Job(subject.ids(WARM_UP, preset), tokens, subject.ends, {"seed": 0} | given)
-        needed = (
-            max(len(job.ids) + job.max_tokens for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
-        )
+        job_of = partial(_job, subject, matrix, preset, {"seed": 0} | given)
+        jobs, warm_up = {prompt: job_of(prompt) for prompt in matrix.prompts}, job_of(WARM_UP)
+        needed = max(job.context for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
         for arm in arms.of(preset, preset.context_size or needed):
             for run in range(1, matrix.runs + 1):
                 for prompt, job in jobs.items():
                     seeded = replace(job, options=given | {"seed": given.get("seed", 0) + run - 1})
                     row = _blank(arm, prompt, seeded, run, shared)
-                    row.notes, row.options = arms.notes, _described(given)
+                    row.notes, row.options = arms.notes, _described(given | clients)
                     cells.append(Cell(arm, seeded, warm_up, row))
     if not cells:
         raise MTPError("no engine that was asked for can run; add mlx_mtp to the engines")
@@ -74,10 +70,10 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
 
 
 def _job(
-    subject: Subject, preset: Preset, prompt: Prompt, tokens: int, options: dict[str, Any]
+    subject: Subject, matrix: Matrix, preset: Preset, options: dict[str, Any], prompt: Prompt
 ) -> Job:
-    ids = subject.ids(prompt.text, preset)
-    return Job(ids, min(tokens, prompt.most_tokens), subject.ends, options)
+    prompts = [subject.ids(text, preset) for text in prompt.texts(matrix.clients)]
+    return Job(prompts, min(matrix.tokens, prompt.most_tokens), subject.ends, options)
 
 
 def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any]) -> Row:
@@ -88,7 +84,7 @@ def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any])
         task=prompt.task,
         prompt=prompt.name,
         run=run,
-        prompt_tokens=len(job.ids),
+        prompt_tokens=sum(map(len, job.prompts)),
         weights=arm.weights,
         version=arm.version,
         **shared,

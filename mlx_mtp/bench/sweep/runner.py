@@ -86,7 +86,7 @@ def _measured(pool: Pool, cell: Cell) -> Row:
     row = replace(cell.row, time=datetime.now(UTC).strftime("UTC %Y-%m-%d %H:%M:%S.%f"))
     job = cell.job
     try:
-        if cell.arm.preset.tokens_left(len(job.ids), job.max_tokens) < job.max_tokens:
+        if cell.arm.preset.tokens_left(max(map(len, job.prompts)), job.max_tokens) < job.max_tokens:
             raise MTPError("the prompt and the reply do not fit the preset's ctx-size; raise it")
     except MTPError as error:
         return replace(row, error=str(error))
@@ -98,16 +98,16 @@ def _measured(pool: Pool, cell: Cell) -> Row:
     except MTPError as error:
         pool.stop(cell.arm)  # its next cell gets a fresh process
         return replace(row, error=impersonal(str(error)))
-    if fault := _length_fault(job, outcome.tokens):
+    if fault := _length_fault(job, outcome.replies):
         return replace(row, error=fault)
     return _filled(row, engine, outcome, resident)
 
 
-def _length_fault(job: Job, tokens: list[int]) -> str | None:
+def _length_fault(job: Job, replies: list[list[int]]) -> str | None:
     """A model that writes on past its end token repeats itself, which flatters drafts."""
-    if any(token in job.ends for token in tokens[:-1]):
+    if any(token in job.ends for reply in replies for token in reply[:-1]):
         return "it wrote on past an end token; use a GGUF that has the model's end tokens"
-    if len(tokens) < 2:
+    if max(map(len, replies)) < 2:
         return "the reply ended at once, which leaves no decoding to time; use another prompt"
     return None
 
@@ -116,10 +116,15 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
     def rate(tokens: int, seconds: float) -> float:
         return max(round(tokens / max(seconds, 1e-6), 2), 0.01)
 
+    tokens = sum(map(len, outcome.replies))
+    if len(outcome.replies) == 1:
+        speed = rate(tokens - 1, outcome.rest_seconds)
+    else:  # one request is prefilled while another decodes, so only the total is well defined
+        speed = rate(tokens, outcome.first_seconds + outcome.rest_seconds)
     return replace(
         row,
-        tokens=len(outcome.tokens),
-        decode_tps=rate(len(outcome.tokens) - 1, outcome.rest_seconds),
+        tokens=tokens,
+        decode_tps=speed,
         prefill_tps=rate(row.prompt_tokens, outcome.first_seconds),
         first_token_ms=round(1000 * outcome.first_seconds, 2),
         drafted=outcome.drafted,
@@ -129,7 +134,7 @@ def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
         peak_mb=round(max(resident, outcome.mlx_peak_bytes) / 1e6, 2),
         mlx_peak_mb=round(outcome.mlx_peak_bytes / 1e6, 2),
         weights_mb=round(engine.weight_bytes / 1e6, 2),
-        first_tokens=outcome.tokens[:FIRST_TOKENS],
+        first_tokens=outcome.replies[0][:FIRST_TOKENS],
         command=impersonal(engine.child.command),
         notes=[*row.notes, *map(impersonal, engine.notes)],
     )
