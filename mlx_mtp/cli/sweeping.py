@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 sweep_options = together(
     model_options,
     click.option("--gguf", metavar="FILE|REPO[:QUANT]", help="The same model, for llama.cpp."),
+    click.option("--gguf-draft", metavar="FILE|REPO[:QUANT]", help="A drafter, for llama.cpp."),
     click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
     click.option("--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp."),
     click.option("--depths", metavar="LIST", help="Such as 0,2,auto."),

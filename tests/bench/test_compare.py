@@ -32,7 +32,13 @@ from mlx_mtp.bench.engines.child import Child
 from mlx_mtp.bench.engines.gguf_files import find_gguf, read_gguf
 from mlx_mtp.bench.engines.llama_build import Build, find_build
 from mlx_mtp.bench.engines.llama_engine import LlamaEngine
-from mlx_mtp.bench.engines.llama_settings import common_flags, request, settings
+from mlx_mtp.bench.engines.llama_settings import (
+    Drafter,
+    common_flags,
+    drafters_of,
+    request,
+    settings,
+)
 from mlx_mtp.bench.engines.mlx_engine import MlxEngine
 from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.results import report
@@ -45,6 +51,7 @@ from mlx_mtp.presets import Preset
 ROOT = Path(__file__).parents[2]
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
 LLAMA_ONLY = {"engines": "llama.cpp", "tokens": 8, "threads": 1, "progress": False}
+HEAD = [Drafter("draft-mtp")]
 MATRIX = """Models-Preset: presets.ini
 engines: llama.cpp
 depths: [0]
@@ -188,9 +195,9 @@ def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypat
 def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
     compare(llama_folder, prompts="short", depths=0, runs=1, **LLAMA_ONLY)
     model = read_gguf(next(tmp_path.rglob("*.gguf")))
-    engine = LlamaEngine(find_build(None), model, ["--alias", "draft-mtp", "--threads", "1"])
+    engine = LlamaEngine(find_build(None), [model], ["--alias", "draft-mtp", "--threads", "1"])
     try:
-        with pytest.raises(MTPError, match="no MTP drafts"):
+        with pytest.raises(MTPError, match="made no drafts"):
             engine.run(Job([tiny.PROMPT], 8, [], {"seed": 0}))
     finally:
         engine.child.close()
@@ -328,7 +335,7 @@ input()"""
     assert not alive or child.status() == psutil.STATUS_ZOMBIE
 
 
-def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", usage=""):
+def build(number=11500, features="CPU : AVX2 = 1 |", devices="MTL0: Apple M4", usage="draft-mtp"):
     return Build(Path("/bin/sh"), usage, number, "abc", features, devices)
 
 
@@ -353,7 +360,7 @@ def test_a_handicapped_build_is_named(device, changes, warning):
 
 
 def test_a_head_gets_mtp_at_each_depth():
-    found = settings(build(), True, Preset(), [0, 6, "auto"])
+    found = settings(build(), HEAD, Preset(), [0, 6, "auto"])
     depths = (1, 2, 3, 4, 6, "3, n-grams")
     assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in depths)]
     assert found["MTP depth 3, n-grams"][1] == "ngram-simple,draft-mtp"
@@ -371,18 +378,31 @@ def test_an_old_build_is_refused(tmp_path, number, usage):
 
 
 def test_llama_cpp_may_sample_its_drafts_and_keeps_no_checkpoints():
-    new = build(usage="--spec-draft-sampling")
-    assert list(settings(new, True, Preset(), [2])) == ["MTP depth 2"]
-    found = settings(new, True, Preset(options={"temp": 1.0}), [2])
+    new = build(usage="draft-mtp --spec-draft-sampling")
+    assert list(settings(new, HEAD, Preset(), [2])) == ["MTP depth 2"]
+    found = settings(new, HEAD, Preset(options={"temp": 1.0}), [2])
     assert [flags[-1] for flags in found.values()] == ["0", "probabilistic", "--backend-sampling"]
     assert "--ctx-checkpoints 0" in " ".join(common_flags(Preset(), 64, None, 1))
 
 
-@pytest.mark.parametrize("kinds, is_head", [("draft-simple", False), ("ngram-mod draft-mtp", True)])
-def test_a_draft_model_is_a_head_only_under_mtp(kinds, is_head):
-    preset = Preset(values={"spec-draft-model": "a.gguf", "spec-type": kinds.split()})
-    found = settings(build(), not is_head, preset, [2])
-    assert ("a.gguf" in found["MTP depth 2"]) == is_head
+@pytest.mark.parametrize(
+    "architecture, tensors, kind",
+    [
+        ("llama", "blk.0.attn_q.weight", "draft-simple"),
+        ("qwen35", "blk.0.attn_q.weight blk.2.nextn.eh_proj.weight", "draft-simple"),
+        ("qwen35", "blk.2.nextn.eh_proj.weight", "draft-mtp"),
+        ("gemma4-assistant", "blk.0.attn_q.weight", "draft-mtp"),
+        ("dflash", "blk.0.attn_q.weight", "draft-dflash"),
+    ],
+)
+def test_a_drafter_is_known_by_its_file(tmp_path, architecture, tensors, kind):
+    write_part(model := tmp_path / "model.gguf", "output.weight")
+    write_part(draft := tmp_path / "draft.gguf", tensors, architecture=architecture)
+    drafters = drafters_of(read_gguf(model), read_gguf(draft), Preset())
+    (flags,) = settings(build(usage=kind), drafters, Preset(), [2]).values()
+    assert (flags[1], *flags[-2:]) == (kind, "--model-draft", str(draft))
+    with pytest.raises(MTPError, match=f"{kind}.; update"):
+        settings(build(usage=""), drafters, Preset(), [2])
 
 
 def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
@@ -458,9 +478,10 @@ def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
     assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
 
 
-def write_part(path, tensor, width=32):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor(tensor, np.zeros((2, width), np.float16))
+def write_part(path, tensors, width=32, architecture="llama"):
+    writer = gguf.GGUFWriter(path, architecture)
+    for tensor in tensors.split():
+        writer.add_tensor(tensor, np.zeros((2, width), np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -24,7 +24,9 @@ class Gguf:
     parts: list[Path]  # one, unless it is split
     size: int  # of its tensors
     kind: str  # the type that holds most of them, such as Q4_K
+    architecture: str
     has_head: bool
+    is_head: bool  # with no model around it
     width: int | None  # of its embeddings
 
     @property
@@ -35,7 +37,9 @@ class Gguf:
 def read_gguf(path: Path) -> Gguf:
     parts = [path.with_name(name) for name in _parts(path.name, _names_in(path.parent))]
     try:
-        tensors = [tensor for part in parts for tensor in gguf.GGUFReader(part).tensors]
+        readers = list(map(gguf.GGUFReader, parts))
+        architecture = readers[0].fields["general.architecture"].contents()
+        tensors = [tensor for reader in readers for tensor in reader.tensors]
         sizes = Counter[str]()
         for tensor in tensors:
             sizes[tensor.tensor_type.name] += int(tensor.n_bytes)
@@ -46,7 +50,9 @@ def read_gguf(path: Path) -> Gguf:
             "download it again, or update the gguf package if its types are new"
         ) from None
     width = next((int(t.shape[0]) for t in tensors if t.name == "token_embd.weight"), None)
-    return Gguf(parts, sizes.total(), kind, any(".nextn." in t.name for t in tensors), width)
+    has_head = any(".nextn." in t.name for t in tensors)
+    is_head = has_head and not any(t.name.startswith("blk.0.") for t in tensors)
+    return Gguf(parts, sizes.total(), kind, architecture, has_head, is_head, width)
 
 
 def find_gguf(name: str) -> Path:

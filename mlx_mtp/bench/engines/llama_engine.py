@@ -5,15 +5,16 @@ from .base import Job, Outcome
 from .child import llama_environment
 from .gguf_files import Gguf
 from .llama_build import Build
-from .llama_settings import MTP, request
+from .llama_settings import KINDS, request
 from .server import Server
 
 
 class LlamaEngine(Server):
-    def __init__(self, build: Build, gguf: Gguf, flags: list[str]) -> None:
-        self.weight_bytes, self.notes = gguf.size, list[str]()
-        self._must_draft = MTP in flags
-        command = [str(build.server), "--model", str(gguf.path), *flags]
+    def __init__(self, build: Build, files: list[Gguf], flags: list[str]) -> None:
+        """`files` are the model's, and then that of any drafter which `flags` name."""
+        self.weight_bytes, self.notes = sum(file.size for file in files), list[str]()
+        self._must_draft = any(kind in flags for kind in KINDS)
+        command = [str(build.server), "--model", str(files[0].path), *flags]
         super().__init__("llama-server", command, llama_environment())
 
     def run(self, job: Job) -> Outcome:
@@ -24,7 +25,7 @@ class LlamaEngine(Server):
             raise MTPError("llama-server did not read the whole prompt afresh; update llama.cpp")
         drafted = sum(each.get("draft_n", 0) for each in timings)
         if self._must_draft and not drafted and max(map(len, replies)) > 3:
-            raise MTPError("llama-server made no MTP drafts; update it, or use a GGUF with a head")
+            raise MTPError("llama-server made no drafts; update it, or check its drafter's GGUF")
         # Not its tokens per second, in which some builds count the first token but not its time.
         first = max(each["prompt_ms"] for each in timings) / 1000
         rest = timings[0]["predicted_ms"] / 1000 if len(answers) == 1 else seconds - first

@@ -1,17 +1,27 @@
 """llama-server's flags for each setting that is tried, and its names for our sampling values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import device
+from ...errors import MTPError
 from ...presets import Preset
 from ...presets.keys import READERS
 from ..results.row import PLAIN
 from .base import Job
+from .gguf_files import Gguf
 from .llama_build import Build
 
-MTP = "draft-mtp"
-MTP_DEPTHS, USUAL_DEPTH = (1, 2, 3, 4), 3
+MTP, DRAFT_MODEL, BLOCK, EAGLE = "draft-mtp", "draft-simple", "draft-dflash", "draft-eagle3"
+# For each --spec-type: its name in a report, our `drafter` of that kind, and the depths for `auto`.
+KINDS = {
+    MTP: ("MTP", "mtp", (1, 2, 3, 4)),
+    DRAFT_MODEL: ("draft model", "model", (2, 3, 5, 8)),
+    BLOCK: ("block drafter", "block", (3, 7, 15)),
+    EAGLE: ("EAGLE-3", "model", (2, 3, 4)),
+}
+USUAL_DEPTH = 3
+CONFIDENT = 16, "0.75"  # a long draft that ends where the draft model is unsure
 # Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
 # left out because it remembers earlier requests, and would copy a repeated run from the last.
 NGRAMS = (("ngram-simple", 12, 48), ("ngram-simple", 3, 6), ("ngram-map-k", 4, 12))
@@ -23,14 +33,31 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "xtc_probability": 0.0, "xtc
 _NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
+class Drafter(NamedTuple):
+    kind: str  # its --spec-type
+    file: Gguf | None = None  # None for a head inside the model's own file
+
+
+def drafters_of(model: Gguf, draft: Gguf | None, preset: Preset) -> list[Drafter]:
+    """Those that the files offer, of the kinds that our own engine may use."""
+    found = {MTP: Drafter(MTP)} if model.has_head else {}
+    if draft:
+        apart = {"dflash": BLOCK, "eagle3": EAGLE, "gemma4-assistant": MTP}
+        kind = apart.get(draft.architecture, MTP if draft.is_head else DRAFT_MODEL)
+        found[kind] = Drafter(kind, draft)
+    wanted = preset.options.get("drafter", "auto")
+    return [drafter for kind, drafter in found.items() if wanted in ("auto", KINDS[kind][1])]
+
+
 def settings(
-    build: Build, has_head: bool, preset: Preset, depths: Sequence[int | str]
+    build: Build, drafters: Sequence[Drafter], preset: Preset, depths: Sequence[int | str]
 ) -> dict[str, list[str]]:
     """Flags by the setting's name. It has no automatic depth, so `auto` tries several."""
     found = {PLAIN: list[str]()} if 0 in depths else {}
     if drafting := [depth for depth in depths if depth != 0]:
-        mtp = preset.options.get("drafter") != "ngram" and (has_head or head_apart(preset))
-        found |= _mtp(build, preset, drafting) if mtp else _ngrams(preset)
+        for drafter in drafters:
+            found |= _drafted_by(drafter, build, preset, drafting)
+        found |= {} if drafters else _ngrams(preset)
     if device.current() != "cpu" or preset.options.get("temp"):
         # Sampling in the graph spares a copy of the logits. Each try is one more loaded model, so
         # of the depths that stand in for `auto` only the usual one gets it.
@@ -50,35 +77,36 @@ def _ngrams(preset: Preset) -> dict[str, list[str]]:
 
 def withheld(preset: Preset) -> list[str]:
     """The preset's keys that neither a flag nor a request takes to llama.cpp."""
-    used = {*READERS, *PASSED_ON, "spec-draft-p-min"}
-    used |= {"spec-draft-model"} if head_apart(preset) else set()
+    used = {*READERS, *PASSED_ON, "spec-draft-p-min", "spec-draft-model"}
     return [key for key in preset.values if key not in used]
 
 
-def _mtp(build: Build, preset: Preset, depths: list[int | str]) -> dict[str, list[str]]:
-    fixed = {each for depth in depths for each in (MTP_DEPTHS if depth == "auto" else [depth])}
-    found = {f"MTP depth {d}": _drafting(preset, MTP, d) for d in sorted(fixed)}
+def _drafted_by(
+    drafter: Drafter, build: Build, preset: Preset, depths: list[int | str]
+) -> dict[str, list[str]]:
+    kind, (name, _, automatic) = drafter.kind, KINDS[drafter.kind]
+    if not build.knows(kind):
+        raise MTPError(f"this llama.cpp cannot run a {name} ({kind}); update it")
+    fixed = {each for depth in depths for each in (automatic if depth == "auto" else [depth])}
+    found = {f"{name} depth {depth}": _drafting(preset, kind, depth) for depth in sorted(fixed)}
     if preset.options.get("temp") and build.knows("--spec-draft-sampling"):
-        # Rejection sampling keeps more drafts than its default, and costs more: either may win.
+        # Rejection sampling accepts more drafts than its default, and costs more: either may win.
         sampling = ["--spec-draft-sampling", "probabilistic"]
-        found |= {f"{name}, sampled": flags + sampling for name, flags in found.items()}
-    if "auto" in depths and preset.options.get("drafter") != "mtp":
+        found |= {f"{setting}, sampled": flags + sampling for setting, flags in found.items()}
+    if "auto" in depths and kind == DRAFT_MODEL:
+        depth, threshold = CONFIDENT
+        found[f"{name} depth {depth}, p-min {threshold}"] = _drafting(preset, kind, *CONFIDENT)
+    if "auto" in depths and preset.options.get("drafter", "auto") == "auto":
         # Our `auto` copies long matches too, which is most of its gain on an edit.
-        both = _drafting(preset, f"ngram-simple,{MTP}", USUAL_DEPTH)
-        found[f"MTP depth {USUAL_DEPTH}, n-grams"] = both
-    return {name: flags + head_apart(preset) for name, flags in found.items()}
+        both = _drafting(preset, f"ngram-simple,{kind}", USUAL_DEPTH)
+        found[f"{name} depth {USUAL_DEPTH}, n-grams"] = both
+    file = ["--model-draft", str(drafter.file.path)] if drafter.file else []
+    return {setting: flags + file for setting, flags in found.items()}
 
 
-def head_apart(preset: Preset) -> list[str]:
-    """Gemma's head is a file of its own. Under another spec-type, that file is a whole model."""
-    path = preset.values.get("spec-draft-model")
-    is_head = MTP in preset.values.get("spec-type", ())
-    return ["--model-draft", path] if path and is_head else []
-
-
-def _drafting(preset: Preset, kind: str, depth: int | str) -> list[str]:
+def _drafting(preset: Preset, kind: str, depth: int | str, threshold: str = "") -> list[str]:
     """The depth and the threshold are always given, since their defaults differ between builds."""
-    threshold = preset.values.get("spec-draft-p-min", "0")
+    threshold = threshold or preset.values.get("spec-draft-p-min", "0")
     return ["--spec-type", kind, "--spec-draft-n-max", str(depth), "--spec-draft-p-min", threshold]
 
 

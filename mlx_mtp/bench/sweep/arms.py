@@ -16,7 +16,7 @@ from ..engines.gguf_files import Gguf, find_gguf, read_gguf
 from ..engines.gguf_writer import can_write, gguf_for
 from ..engines.llama_build import INSTALL, find_build
 from ..engines.llama_engine import LlamaEngine
-from ..engines.llama_settings import common_flags, head_apart, settings, withheld
+from ..engines.llama_settings import common_flags, drafters_of, settings, withheld
 from ..engines.mlx_engine import MlxEngine
 from ..results.row import AUTO, LLAMA_CPP, MLX_LM, OURS, PLAIN
 from .matrix import Matrix
@@ -45,6 +45,7 @@ class Arms:
     def __init__(self, matrix: Matrix, subject: Subject) -> None:
         self._matrix, self._subject = matrix, subject
         self._read: Callable[[Path], Gguf] = cache(read_gguf)
+        self._fingerprint: Callable[[tuple[Path, ...]], str] = cache(fingerprint)
         self._build = find_build(matrix.llama_server) if LLAMA_CPP in matrix.engines else None
         self.notes = subject.notes
         if self._build:
@@ -87,22 +88,28 @@ class Arms:
         else:
             self._note("llama.cpp was not run, for want of this model's GGUF; name it with --gguf.")
             return
-        if name and any(matrix.depths) and not (gguf.has_head or head_apart(preset)):
+        draft = self._draft(preset) if any(matrix.depths) else None
+        drafters = drafters_of(gguf, draft, preset)
+        if name and any(matrix.depths) and not (gguf.has_head or draft):
             self._note(
                 "llama.cpp drafted by n-grams only: the GGUF has no MTP head; "
-                "use one that has, or name it as a preset's model-draft."
+                "use one that has, or name a drafter with --gguf-draft."
             )
         if name and subject.adapters:
             self._note("llama.cpp ran its GGUF as it is; check that the adapters are merged in it.")
         if keys := withheld(preset):
             self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
         common = common_flags(preset, context, matrix.threads, matrix.clients)
-        memory = self._memory(gguf.size, context)
-        head = [Path(path) for path in head_apart(preset)[1:] if Path(path).is_file()]
-        files = fingerprint([*build.files, *gguf.parts, *head])
-        for setting, flags in settings(build, gguf.has_head, preset, matrix.depths).items():
-            start = partial(LlamaEngine, build, gguf, common + flags)
+        for setting, flags in settings(build, drafters, preset, matrix.depths).items():
+            used = [gguf, draft] if draft and str(draft.path) in flags else [gguf]
+            memory = self._memory(sum(file.size for file in used), context)
+            files = self._fingerprint((*build.files, *(p for file in used for p in file.parts)))
+            start = partial(LlamaEngine, build, used, common + flags)
             yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, files)
+
+    def _draft(self, preset: Preset) -> Gguf | None:
+        name = self._matrix.gguf_draft or preset.values.get("spec-draft-model")
+        return self._read(find_gguf(name)) if name else None
 
     def _named(self, name: str) -> Gguf:
         """A larger model would take the ids without complaint, and lose by far."""

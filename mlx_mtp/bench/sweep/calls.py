@@ -34,6 +34,7 @@ def compare(
     model: str | Path,
     *,
     gguf: str | Path | None = None,
+    gguf_draft: str | Path | None = None,
     engines: str | Sequence[str] = ENGINES,
     depths: str | Sequence[int | str] | None = None,
     prompts: str | Sequence[str | Mapping[str, str]] | Mapping[str, str] = PROMPTS,
@@ -76,12 +77,13 @@ def compare(
         RUNS if runs is None else runs,
         tokens,
         threads,
-        str(gguf) if gguf else None,
-        llama_server,
-        str(head) if head else None,
-        trust_remote_code,
-        str(adapter_path) if adapter_path else None,
-        clients,
+        clients=clients,
+        llama_server=llama_server,
+        trust_remote_code=trust_remote_code,
+        gguf=_text(gguf),
+        gguf_draft=_text(gguf_draft),
+        head=_text(head),
+        adapter_path=_text(adapter_path),
     )
     cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
     with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:
@@ -134,6 +136,10 @@ def _interrupted(run: Callable[[], None]) -> bool:
     except KeyboardInterrupt:
         return True
     return False
+
+
+def _text(path: str | Path | None) -> str | None:
+    return str(path) if path else None
 
 
 def _greedy(preset: Preset) -> Preset:

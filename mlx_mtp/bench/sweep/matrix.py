@@ -47,6 +47,7 @@ class Matrix:
     trust_remote_code: bool = False
     adapter_path: str | None = None
     clients: int = 1
+    gguf_draft: str | None = None
 
     def __post_init__(self) -> None:
         require_number("runs", self.runs, 1, MAX_RUNS, whole=True)

@@ -18,7 +18,7 @@ FORMAT_VERSION = "1"
 # Code is trusted from the command line only, and a file that was passed around names no program.
 KEYS = {field.name for field in fields(Matrix)} - {"trust_remote_code", "llama_server"}
 KEYS |= {"version", "models_preset"}
-PATH_KEYS = ("model", "head", "adapter_path", "gguf", "models_preset")
+PATH_KEYS = ("model", "head", "adapter_path", "gguf", "gguf_draft", "models_preset")
 
 
 def read_matrix(path: Path, default_model: str, overrides: dict[str, Any]) -> Matrix:
