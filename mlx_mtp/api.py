@@ -26,7 +26,7 @@ def stream_generate(
     tokenizer: Any,
     prompt: Prompt,
     max_tokens: int = 256,
-    draft_model: None = None,
+    draft_model: nn.Module | None = None,
     stream: Any = generation_stream,
     **kwargs: Any,
 ) -> Generator[Response, None, None]:
@@ -124,8 +124,6 @@ def _read_call(
     target: Target, tokenizer: TokenizerWrapper, prompt: Prompt, keywords: dict[str, Any]
 ) -> tuple[list[int], Options, Settings]:
     keywords = dict(keywords)
-    if keywords.pop("draft_model", None) is not None:
-        raise MTPError("draft_model is not supported, since the MTP head drafts; leave it out")
     if keywords.pop("input_embeddings", None) is not None:
         raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")
     depth = keywords.pop("num_draft_tokens", None)

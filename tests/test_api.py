@@ -73,7 +73,7 @@ def test_max_kv_size_equals_mlx_lms(tmp_path):
         ({"depth": -1}, "depth is -1"),
         ({"depth": 16}, "from 0 to 15"),
         ({"num_draft_tokens": 2}, "only one"),
-        ({"drafter": "eagle"}, "auto, mtp, ngram"),
+        ({"drafter": "eagle"}, "auto, mtp, "),
         ({"stop": [""]}, "stop string"),
         ({"stop": 13}, "stop string"),
         ({"temp": -1}, "temp is -1"),

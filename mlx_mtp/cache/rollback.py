@@ -15,6 +15,7 @@ from mlx_lm.models.cache import (
     RotatingKVCache,
 )
 
+from ..kernels import TailCache
 from .copies import arrays_of, detached, is_trimmable
 from .delta import DeltaCache
 from .window import WindowCache
@@ -111,7 +112,7 @@ def _refilled(cache: Any, kv: Iterator[Any], states: Iterator[Any]) -> Any:
 def _rollback(cache: Any) -> _Rollback:
     if isinstance(cache, DeltaCache):
         return cache
-    if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache, WindowCache):
+    if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache, WindowCache, TailCache):
         return _Trim(cache)
     # Over several tokens mlx-lm's mask hides the first ones, which `max_kv_size` keeps.
     return _Window(cache) if type(cache) is RotatingKVCache and not cache.keep else _Snapshot(cache)
@@ -190,6 +191,19 @@ class Caches:
         """Go on from copies made earlier, which stay as they are."""
         sources = iter(kv), iter(deepcopy(states))
         self._use([_refilled(cache, *sources) for cache in self.layers])
+
+    def fork(self, tails: bool) -> "Caches":
+        """Caches that go on from these and leave them as they are. Call between passes.
+
+        With `tails`, new keys and values go to short buffers of their own, which spares a copy.
+        """
+        kv = (
+            TailCache(cache) if tails and type(cache) is KVCache else deepcopy(cache)
+            for cache in _leaves(self.layers)
+            if is_trimmable(cache)
+        )
+        states = iter(self.states())
+        return Caches([], [_refilled(cache, kv, states) for cache in self.layers])
 
     def evaluate(self, by_layer: bool = False) -> None:
         """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""

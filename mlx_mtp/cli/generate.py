@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import MTPError, require_mlx
+from ..errors import require_mlx
 from . import options
 from .launch import for_this_rank
 
@@ -42,7 +42,6 @@ class _Command(click.Command):
 @options.cache_options
 @click.option("--prompt-cache-file", metavar="FILE", help="A file from mlx_lm.cache_prompt.")
 @click.option("--quantize-activations", "-qa", is_flag=True, help="As in mlx-lm.")
-@click.option("--draft-model", hidden=True)
 @click.option("--verbose", type=bool, default=True, help="False prints only the text.")
 @click.option("--show-drafts", is_flag=True, help="Colour the tokens from accepted drafts.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the text.")
@@ -53,8 +52,6 @@ def generate(
     verbose: bool, show_drafts: bool, as_json: bool, trace: Path | None, **flags: Any
 ) -> None:
     """Generate text. It goes to standard output, and statistics to standard error."""
-    if flags.pop("draft_model"):
-        raise MTPError("--draft-model is not supported, since the MTP head drafts; leave it out")
     trace = for_this_rank(flags, trace)
     require_mlx()
     from .output import print_json, print_text, traced

@@ -9,7 +9,7 @@ from ..loading.target import model_folder
 from ..presets import Preset
 from .options import DEFAULT_MODEL
 
-LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "kernels")
+LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "draft_model", "kernels")
 
 
 def load_model(
@@ -28,6 +28,11 @@ def load_model(
         tokenizer_config["chat_template"] = template
     if (name := loading.pop("model")) is None:
         name = _named_by(presets, trusted)
+    if loading["draft_model"] is None:
+        drafts = [preset.draft_model for preset in presets if preset.draft_model]
+        loading["draft_model"] = _shared(
+            drafts or [None], "draft models; choose one with --draft-model"
+        )
     return load(name, tokenizer_config, model_config, **loading)
 
 

@@ -79,6 +79,14 @@ device_option = click.option(
 model_options = together(
     click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
+    click.option(
+        "--draft-model",
+        "--model-draft",
+        "-md",
+        "draft_model",
+        metavar="PATH|REPO",
+        help="A smaller model with the same vocabulary, or any other drafter.",
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
     device_option,
     click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters."),
@@ -107,9 +115,9 @@ depth_option = click.option(
 
 drafter_option = click.option(
     "--drafter",
-    type=click.Choice(["auto", "mtp", "ngram"], case_sensitive=False),
+    type=click.Choice(["auto", "mtp", "model", "ngram"], case_sensitive=False),
     default="auto",
-    help="Where drafts come from: the head, earlier text, or both.",
+    help="Where drafts come from: the head, a draft model, earlier text, or the fastest of them.",
 )
 
 engine_options = together(

@@ -2,6 +2,7 @@
 
 from .assistant import AssistantDrafter
 from .base import DraftCost, Drafter, MtpDrafter
+from .model import ModelDrafter, require_same_vocabulary
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 from .select import DRAFTERS, mtp_drafter, select_drafters
@@ -12,8 +13,10 @@ __all__ = [
     "DraftCost",
     "Drafter",
     "HeadDrafter",
+    "ModelDrafter",
     "MtpDrafter",
     "NgramDrafter",
     "mtp_drafter",
+    "require_same_vocabulary",
     "select_drafters",
 ]

@@ -65,6 +65,9 @@ class Drafter:
     def restore(self, cache: DrafterCache | None, position: int) -> None:
         """Start at `position` of the text, with a snapshot that ends there or before it."""
 
+    def close(self, tokens: list[int]) -> None:
+        """The request has ended, and left these `tokens` in the caller's `prompt_cache`."""
+
 
 class MtpDrafter(Drafter):
     """Drafts with the head that was loaded with the model."""

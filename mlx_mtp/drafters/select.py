@@ -2,6 +2,9 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.nn as nn
 
 from ..cache import Caches
 from ..errors import MTPError
@@ -9,12 +12,13 @@ from ..models import Assistant, Head, Target
 from ..sampling import Sampler
 from .assistant import AssistantDrafter
 from .base import Drafter, MtpDrafter
+from .model import ModelDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 
 log = logging.getLogger("mlx_mtp")
 
-DRAFTERS = ("auto", "mtp", "ngram")
+DRAFTERS = ("auto", "mtp", "model", "ngram")
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
 
 _BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
@@ -26,25 +30,45 @@ def mtp_drafter(target: Target) -> type[MtpDrafter]:
 
 
 def select_drafters(
-    target: Target, sampler: Sampler, caches: Caches, prompt: list[int], name: str, depth: int | str
+    target: Target,
+    sampler: Sampler,
+    caches: Caches,
+    prompt: list[int],
+    name: str,
+    depth: int | str,
+    draft_model: nn.Module | None = None,
+    draft_caches: list[Any] | None = None,
 ) -> tuple[list[Drafter], str | None]:
     """The drafters to use, and why the head is not among them if it is not."""
     attachment = target.attachment
+    draft_model = draft_model or attachment.draft_model
     if depth == 0:
         return [], "the depth is 0"
     if name == "mtp" and attachment.head is None:
         raise MTPError(f"cannot draft with MTP: {attachment.why_no_head}")
+    if name == "model" and draft_model is None:
+        raise MTPError(
+            "cannot draft with a model, since none is given; name one with --draft-model"
+        )
     if caches.obstacle:
         why = f"this model's {caches.obstacle} cannot be rolled back"
-        if (depth, name) != ("auto", "auto"):
+        if (depth, name, draft_model) != ("auto", "auto", None):
             raise MTPError(f"cannot draft: {why}; use depth 0")
         return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
     if name == "ngram":
         return [NgramDrafter(prompt)], "the drafter is ngram"
-    ngrams = [NgramDrafter(prompt, LONG_MATCH)] if name == "auto" else []
-    if attachment.head is None:
-        return [*ngrams], _said_once(target, attachment.why_no_head)
-    return [mtp_drafter(target)(target, sampler, caches, prompt), *ngrams], None
+    drafters: list[Drafter] = []
+    if name in ("auto", "mtp") and attachment.head is not None:
+        drafters.append(mtp_drafter(target)(target, sampler, caches, prompt))
+    if name in ("auto", "model") and draft_model is not None:
+        draft = Target(draft_model)
+        drafters.append(ModelDrafter(target, draft, sampler, prompt, caches.length, draft_caches))
+    if name != "auto":
+        return drafters, None if name == "mtp" else f"the drafter is {name}"
+    if not drafters:
+        _said_once(target, attachment.why_no_head)
+    mtp_off = attachment.why_no_head if attachment.head is None else None
+    return [*drafters, NgramDrafter(prompt, LONG_MATCH)], mtp_off
 
 
 @dataclass

@@ -31,7 +31,8 @@ class Context:
     def __init__(self, target: Target, text: list[int], options: Options, prompt_size: int) -> None:
         """`text` is to be read: the prompt, and after a preemption the reply so far."""
         self._options = options
-        self.caches = target.caches(_stock_caches(target, options))
+        stock, self.draft_caches = _stock_caches(target, options)
+        self.caches = target.caches(stock)
         self.start = self.caches.length  # what the caller's prompt_cache held already
         self.tokens = text[:-1]  # all that is committed or is to be prefilled
         self.position = 0  # how many of them the closed passes hold
@@ -143,6 +144,9 @@ class Context:
         if self._options.prompt_cache is not None:
             self.end_pass()
             self.caches.settle()
+            for drafter in self.drafters:
+                drafter.close(self.tokens[: self.position])
+            self._options.prompt_cache[:] = *self.caches.layers, *self.draft_caches
             snapshots = self._snapshots()
             mx.eval([cache.arrays for cache in snapshots.values()])
             self._notes[self.caches.layers[-1]] = self._weights, snapshots
@@ -182,7 +186,8 @@ def _quantisation_point(options: Options, cached: int, prompt_size: int) -> floa
     )
 
 
-def _stock_caches(target: Target, options: Options) -> list[Any]:
+def _stock_caches(target: Target, options: Options) -> tuple[list[Any], list[Any]]:
+    """The model's, and a draft model's, which as in mlx-lm may follow them in `prompt_cache`."""
     given = options.prompt_cache
     if options.max_kv_size is not None and (given or hasattr(target.model, "make_cache")):
         raise MTPError(
@@ -193,13 +198,15 @@ def _stock_caches(target: Target, options: Options) -> list[Any]:
     if options.kv_bits:
         _check_quantisable(target, options.kv_bits, options)
     if given is None:
-        return fresh
-    if not isinstance(given, list) or len(given) != len(fresh):
+        return fresh, []
+    draft_model = options.draft_model or target.attachment.draft_model
+    extra = len(make_prompt_cache(draft_model)) if draft_model else 0
+    if not isinstance(given, list) or len(given) not in (len(fresh), len(fresh) + extra):
         raise MTPError(
             f"prompt_cache is not a list of this model's {len(fresh)} caches; "
             "make it with mlx_lm.models.cache.make_prompt_cache(model)"
         )
-    return given
+    return given[: len(fresh)], given[len(fresh) :]
 
 
 def _check_quantisable(target: Target, bits: int, options: Options) -> None:

@@ -16,6 +16,7 @@ class Options:
     max_tokens: int = 256
     depth: int | str = "auto"
     drafter: str = "auto"
+    draft_model: Any = None
     stop: str | Sequence[str] | None = None
     prompt_cache: list[Any] | None = None
     prefill_step_size: int = 2048
@@ -36,6 +37,8 @@ class Options:
             raise MTPError(f"depth is {self.depth!r}; use 'auto' or a number from 0 to {MAX_DEPTH}")
         if self.drafter not in DRAFTERS:
             raise MTPError(f"drafter is {self.drafter!r}; use one of {', '.join(DRAFTERS)}")
+        if not (self.draft_model is None or hasattr(self.draft_model, "layers")):
+            raise MTPError("draft_model is not a model; pass the first value that load returns")
         if not all(isinstance(stop, str) and stop for stop in self.stops):
             raise MTPError("a stop string is empty or not text; give each at least one character")
         require_number("prefill_step_size", self.prefill_step_size, 1, whole=True)

@@ -179,8 +179,19 @@ class Request:
     def _add_drafters(self, text: list[int]) -> None:
         options, context = self.options, self.context
         context.drafters, self.recorder.stats.mtp_off = select_drafters(
-            self._target, self.sampler, context.caches, text, options.drafter, options.depth
+            self._target,
+            self.sampler,
+            context.caches,
+            text,
+            options.drafter,
+            options.depth,
+            options.draft_model,
+            context.draft_caches,
         )
+        if (options.drafter, options.depth) == ("auto", "auto"):
+            context.drafters = self._target.attachment.shared(History).worth_feeding(
+                context.drafters
+            )
         self.drafters = {drafter.name: drafter for drafter in context.drafters}
         self.layers = {layer for drafter in context.drafters for layer in drafter.layers}
 

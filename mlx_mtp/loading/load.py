@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import mlx.nn as nn
 
@@ -20,6 +20,7 @@ from ..errors import MTPError
 from ..kernels import select_kernels
 from ..models import FAMILIES, attach, attach_head, can_take_head
 from ..sharding import group_of, launched, output_head, scoring_on, split
+from .draft_model import attach_draft_model
 from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .passes import CHECK_TEXT
@@ -39,7 +40,8 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     *,
-    head: str | Path | None = None,
+    head: str | Path | Literal[False] | None = None,
+    draft_model: str | Path | None = None,
     kernels: str = "auto",
     device: str = "auto",
     shard: bool = True,
@@ -48,7 +50,8 @@ def load(
 
     Args:
         head: The head's file, folder or Hub repo. By default it is looked for in and beside the
-            checkpoint, then in mlx_mtp's cache, then on the Hub.
+            checkpoint, then in mlx_mtp's cache, then on the Hub. `False` loads none.
+        draft_model: A smaller model with the same vocabulary, to draft with.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
         device: `"metal"`, `"cuda"` or `"cpu"` becomes MLX's default device, for the whole process.
         shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
@@ -74,10 +77,16 @@ def load(
         watch.expect(weight_bytes(model))
         tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
         attach(model, select_kernels(kernels), context_size(config))
+        model.mtp.vocabulary = tokenizer.convert_ids_to_tokens(range(0, tokenizer.vocab_size, 61))
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
         # The head comes before the model is read, so that what its quantisation leaves is freed.
         found = None
-        if not ranks or ranks.first:
+        if draft_model is not None and (not ranks or ranks.first):
+            own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
+            attach_draft_model(model, load(draft_model, lazy=True, head=False, **own)[0])  # type: ignore[arg-type]
+        if head is False:
+            model.mtp.why_no_head = "the model was loaded without its head"
+        elif not ranks or ranks.first:
             with scoring_on(whole_output, model):
                 found = give_head(model, folder, config, head, watch)
     del whole_output  # or reading this rank's share of it would keep it all

@@ -2,7 +2,7 @@
 
 from .assistant import Assistant
 from .families import FAMILIES
-from .head import COPY_LENGTHS, Head
+from .head import COPY_LENGTHS, Head, quantise_head
 from .layers import install, weight_of
 from .output import DraftOutput
 from .taps import EMBEDDING, FINAL
@@ -24,5 +24,6 @@ __all__ = [
     "attach_head",
     "can_take_head",
     "install",
+    "quantise_head",
     "weight_of",
 ]

@@ -55,6 +55,8 @@ class Attachment:
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
     why_no_head: str = ""
+    draft_model: nn.Module | None = None
+    vocabulary: Sequence[str] = ()  # evenly spaced tokens, to tell whether two models share theirs
     check_tokens: Sequence[int] = ()  # the text that the first-use check runs
     vocab_size: int = 0  # found on first use
     _shared: dict[type, Any] = field(default_factory=dict)
@@ -167,6 +169,12 @@ class Target:
     def packs(self) -> bool:
         """Whether one pass can serve several requests."""
         return self._family is not None and self._family.packs and not self.model.training
+
+    @property
+    def takes_tails(self) -> bool:
+        """Whether its attention runs on a `TailCache`, as it does in the layers that heads use."""
+        own = type(self.model) in FAMILIES and not self.model.training
+        return own and self._family is not None and self._family.head_layer is not None
 
     def forward(
         self, segments: Sequence[Segment], layers: Collection[int] = (), submit_every: int = 0

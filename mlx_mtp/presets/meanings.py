@@ -12,6 +12,7 @@ Values = dict[str, Any]
 _SAME = {key: key.replace("-", "_") for key in ("temp", "top-k", "top-p", "min-p", "logit-bias")}
 _SAME |= {"ubatch-size": "prefill_step_size"}
 _PENALTIES = {"repeat": "repetition", "presence": "presence", "frequency": "frequency"}
+_DRAFTERS = {"draft-mtp": "mtp", "draft-simple": "model"}
 _WINDOW = 64  # tokens that llama.cpp's penalties count by default
 RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed is unsigned
 
@@ -62,14 +63,15 @@ def _kv(values: Values, notes: list[str]) -> Values:
 def _drafts(values: Values, notes: list[str]) -> Values:
     kinds = values.pop("spec-type", []) + ["ngram-mod"] * values.pop("spec-default", False)
     depth = values.pop("spec-draft-n-max", None)
+    values.pop("spec-draft-model", None)  # it is loaded with the model
     if set(kinds) == {"none"}:
         return {"depth": 0}
     drafters = set()
     for kind in kinds:
-        if kind == "draft-mtp" or kind.startswith("ngram-"):
-            drafters.add("ngram" if kind.startswith("ngram-") else "mtp")
+        if kind in _DRAFTERS or kind.startswith("ngram-"):
+            drafters.add(_DRAFTERS.get(kind, "ngram"))
         elif kind != "none":
-            notes.append(f"spec-type {kind} has no match on MLX, which drafts by MTP and n-grams")
+            notes.append(f"spec-type {kind} has no match on MLX")
     options: Values = {"drafter": drafters.pop()} if len(drafters) == 1 else {}
     if depth is not None:
         options["depth"] = min(depth, MAX_DEPTH)

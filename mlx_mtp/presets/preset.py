@@ -39,6 +39,11 @@ class Preset:
         return self.gguf or self.values.get("model-url") or self.values.get("docker-repo")
 
     @property
+    def draft_model(self) -> str | None:
+        """The drafter that the section names, of whatever kind, unless it asks for no drafts."""
+        return None if self.options.get("depth") == 0 else self.values.get("spec-draft-model")
+
+    @property
     def chat_template(self) -> str | None:
         return self.template_kwargs.get("chat_template")
 

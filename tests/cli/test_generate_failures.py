@@ -35,7 +35,7 @@ from command import mlx_mtp
         (["--trace", "/no/such/trace"], "not a folder", "--trace"),
         (["--prompt-cache-file", __file__], "not a prompt cache", "mlx_lm.cache_prompt"),
         (["--extra-eos-token", "STOP"], "not a token", "--stop"),
-        (["--draft-model", "small"], "not supported", "leave it out"),
+        (["--drafter", "model"], "none is given", "--draft-model"),
         (["--ignore-chat-template", "--system-prompt", "Hi"], "need a chat template", "--prompt"),
         (["--chat-template-config", '{"tokenize": true}'], "template failed", "change the flags"),
         (["--temprature", "1"], "No such option", "--help"),

@@ -4,13 +4,14 @@ It also keeps drafting from ever costing much, where plain decoding is faster.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...drafters import DraftCost
+from ...drafters import DraftCost, Drafter, MtpDrafter
 from ..options import MAX_DEPTH
 from .acceptance import TEXT_MEMORY, Acceptance
 from .budget import Budget
@@ -21,6 +22,9 @@ PLAIN_OPTIMISM = 2.0  # more for plain decoding: every gain is judged by its tim
 CAUTION = 1.0  # and against it, in judging whether a cycle risks more than the budget holds
 REST = 8  # in a run of plain cycles little changes, so only one in so many is looked at
 WARM_UP = 4  # plain cycles before the first draft, to have a time to compare with
+
+# A drafter that gets so small a share of the last cycles is fed only in one request of several.
+LOSING_SHARE, SHARE_MEMORY, RETRY_EVERY = 0.04, 96, 4
 
 
 class Choice(NamedTuple):
@@ -56,6 +60,17 @@ class History:
     costs: dict[Any, Costs] = field(default_factory=dict)  # of the machine, and so shared
     budgets: dict[Any, Budget] = field(default_factory=dict)
     acceptance: dict[str, Acceptance] = field(default_factory=dict)
+    shares: defaultdict[str, float] = field(default_factory=lambda: defaultdict(lambda: 1.0))
+    requests: int = 0
+
+    def worth_feeding(self, drafters: Collection[Drafter]) -> list[Drafter]:
+        """Those of a new request that may win. Reading the prompt costs each network some time."""
+        self.requests += 1
+        networks = [drafter.name for drafter in drafters if any(drafter.cost)]
+        # A head costs little to feed, and whether it pays changes with the text.
+        if networks == [MtpDrafter.name] or self.requests % RETRY_EVERY == 0:
+            return list(drafters)
+        return [drafter for drafter in drafters if self.shares[drafter.name] >= LOSING_SHARE]
 
     def inherit_acceptance(self, drafter: str) -> Acceptance:
         own = self.acceptance[drafter] = copy.deepcopy(self.acceptance.get(drafter, Acceptance()))
@@ -124,10 +139,12 @@ class Controller:
         seconds: float | None,
     ) -> None:
         """`seconds` is None for a cycle that could not be timed."""
+        shares = self._history.shares
         for own, (drafter, depth), count in zip(batch, choices, accepted, strict=True):
             for name, estimate in own.acceptance.items():
                 if isinstance(estimate, Acceptance):
                     estimate.age(count + 1)
+                    shares[name] += ((name == drafter) - shares[name]) / SHARE_MEMORY
                     if name == drafter:
                         estimate.observe(depth, count)
         if not self._drafters or any(own.fixed_depth for own in batch):
