@@ -47,6 +47,8 @@ from .weights import Weights, store_option
 ROOT = Path(__file__).parents[2]
 KINDS = PROMPTS | TEXTS
 RATES = ("decode", "prefill", "total")
+# transformers imports PyTorch wherever it finds it, which would count as our server's memory.
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from mlx_mtp.cli import main; main()"
 
 Requests = list[dict[str, Any]]  # the bodies that the clients send at the same moment
 
@@ -85,7 +87,7 @@ class Field(NamedTuple):
         checkout = ROOT if name == "ours" else Path(name).absolute()
         if not (checkout / "mlx_mtp").is_dir():
             raise MTPError(f"{name} is no server; use ours, llama or the path of a checkout")
-        command = [sys.executable, "-P", "-m", "mlx_mtp", "serve", "--model", self.model.mlx()]
+        command = [sys.executable, "-P", "-c", WITHOUT_TORCH, "serve", "--model", self.model.mlx()]
         command += ["--parallel", str(self.clients)] * (name == "ours" and self.clients > 1)
         env = os.environ | {"PYTHONPATH": str(checkout)}
         env |= {"MLX_MTP_THREADS": str(threads)} if threads else {}
