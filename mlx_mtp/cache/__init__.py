@@ -2,8 +2,10 @@
 
 from .copies import DrafterCache, arrays_of, detached
 from .delta import DeltaCache
-from .prefix import MIN_HIT, Prefix, PrefixCache, PrefixTracker, shared_length, snapshot_limit
+from .entry import MIN_HIT, Prefix, shared_length
+from .prefix import PrefixCache, PrefixTracker, snapshot_limit
 from .rollback import Caches
+from .weights import WeightsWatch
 from .window import WindowCache
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "Prefix",
     "PrefixCache",
     "PrefixTracker",
+    "WeightsWatch",
     "WindowCache",
     "arrays_of",
     "detached",

@@ -7,107 +7,25 @@ prompts are expected to part from this one.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ..errors import require_number
-from .copies import DrafterCache, arrays_of, detached, first_tokens
+from .copies import DrafterCache, arrays_of, first_tokens
+from .disk import DiskCache
+from .entry import MAX_SNAPSHOTS, MIN_HIT, Prefix, Snapshot, shared_length, thinned
 from .rollback import Caches
 
 MAX_PREFIXES = 64  # each is compared with every prompt
-MAX_SNAPSHOTS = 8  # of one text
-MIN_HIT = 16  # tokens; fewer are read in about the time of one
 MAX_OPENER = 16  # tokens that open a reply, and that a template may drop from the next prompt
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    size = min(len(first), len(second))
-    differ = np.flatnonzero(first[:size] != second[:size])
-    return int(differ[0]) if len(differ) else size
 
 
 def snapshot_limit(max_bytes: int, size: int) -> int:
     """How many snapshots of this size one text may have."""
     return min(MAX_SNAPSHOTS, max(3, max_bytes // 2 // max(1, size)))
-
-
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """The caches that cannot be trimmed, at one token."""
-
-    states: list[Any]
-    hidden: dict[int, mx.array]  # of that token, which a drafter pairs with the next one
-
-    @cached_property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in arrays_of(self.states))
-
-
-@dataclass(frozen=True, eq=False)
-class Prefix:
-    """One text's caches."""
-
-    kind: tuple[Any, ...]  # the weights and the KV format
-    tokens: np.ndarray
-    kv: list[Any]  # the caches that can be trimmed
-    drafters: Mapping[str, DrafterCache]
-    snapshots: dict[int, Snapshot]  # by the tokens before each; none if all caches are in `kv`
-    breakpoints: Sequence[int]
-    continuation: int  # a prompt that shares so many tokens carries its conversation on
-    quantised_at: int = 0  # the entries before this were plain when they were used
-
-    @property
-    def kv_arrays(self) -> list[mx.array]:
-        return arrays_of(self.kv) + [a for cache in self.drafters.values() for a in cache.arrays]
-
-    @cached_property
-    def kv_bytes(self) -> int:
-        return sum(array.nbytes for array in self.kv_arrays)
-
-    @property
-    def nbytes(self) -> int:
-        return self.kv_bytes + sum(snapshot.nbytes for snapshot in self.snapshots.values())
-
-    def hit_length(self, shared: int, size: int) -> int:
-        """The tokens that a prompt of `size` can skip. Its last one must run, for the logits."""
-        if self.snapshots:
-            hit = max((at for at in self.snapshots if at <= min(shared, size - 1)), default=0)
-        else:
-            hit = shared - 1  # a head's last entry depends on the token after it
-        return hit if hit >= self.quantised_at else 0
-
-    def smaller(self, max_bytes: int) -> "Prefix | None":
-        """Less a snapshot, if the whole text would fit with two, or else less its end."""
-        places = sorted(self.snapshots)
-        if len(places) > 2 and self.kv_bytes + 2 * self.snapshots[places[-1]].nbytes <= max_bytes:
-            return replace(self, snapshots=_thinned(self.snapshots, self.breakpoints))
-        length = places[-2:][0] if places else len(self.tokens) * 7 // 8
-        if not self.quantised_at < length < len(self.tokens):
-            return None
-        drafters = {name: cache.until(length) for name, cache in self.drafters.items()}
-        return replace(
-            self,
-            tokens=self.tokens[:length],
-            kv=[detached(first_tokens(cache, length)) for cache in self.kv],
-            drafters={name: cache.detached() for name, cache in drafters.items() if cache},
-            snapshots={at: snapshot for at, snapshot in self.snapshots.items() if at <= length},
-        )
-
-
-def _thinned(snapshots: dict[int, Snapshot], breakpoints: Sequence[int]) -> dict[int, Snapshot]:
-    """Less the snapshot that saves least. Breakpoints go last, and old ones lie ever wider."""
-    *places, end = sorted(snapshots)
-    wanted = {max((at for at in snapshots if at <= point), default=0) for point in breakpoints}
-    worth = {
-        at: (at in wanted, (at - before) / (end - before))
-        for before, at in zip([0, *places], places, strict=False)
-    }
-    least = min(worth, key=worth.__getitem__)
-    return {at: snapshot for at, snapshot in snapshots.items() if at != least}
 
 
 class Hit(NamedTuple):
@@ -119,11 +37,19 @@ class Hit(NamedTuple):
 class PrefixCache:
     """Pass one as `prefix_cache` to each call. It holds at most `max_bytes`, snapshots included.
 
-    What it holds is never written to, so no failure of a later generation can spoil it.
+    What it holds is never written to, so no failure of a later generation can spoil it. With a
+    `path`, it also keeps up to `max_disk_bytes` in that folder, for later processes.
     """
 
-    def __init__(self, max_bytes: int = 8 * 2**30) -> None:
+    def __init__(
+        self,
+        max_bytes: int = 8 * 2**30,
+        path: str | Path | None = None,
+        max_disk_bytes: int = 32 * 2**30,
+    ) -> None:
         require_number("max_bytes", max_bytes, 0)
+        require_number("max_disk_bytes", max_disk_bytes, 0)
+        self.disk = None if path is None else DiskCache(Path(path).expanduser(), max_disk_bytes)
         self.max_bytes = max_bytes
         self._prefixes: list[Prefix] = []  # the oldest first
 
@@ -132,8 +58,17 @@ class PrefixCache:
         snapshots = {s for prefix in self._prefixes for s in prefix.snapshots.values()}
         return sum(p.kv_bytes for p in self._prefixes) + sum(s.nbytes for s in snapshots)
 
+    @property
+    def keeps_anything(self) -> bool:
+        return self.max_bytes > 0 or self.disk is not None
+
+    def flush(self) -> None:
+        """Wait until what is on its way to the disk is there. Python's exit waits for it too."""
+        if self.disk:
+            self.disk.flush()
+
     def shrink(self, max_bytes: int) -> None:
-        """Forget the oldest texts until no more than `max_bytes` are held."""
+        """Forget the oldest texts until no more than `max_bytes` are held in memory."""
         while self._prefixes and self.nbytes > max_bytes:
             del self._prefixes[0]
 
@@ -144,30 +79,40 @@ class PrefixCache:
             for prefix in (*self._prefixes, *others)
             if prefix.kind == kind
         }
-        ranks = {p: (p.hit_length(n, len(prompt)), _continues(p, n)) for p, n in shares.items()}
+        ranks = {p: (p.hit_length(n, len(prompt)), p.is_continued(n)) for p, n in shares.items()}
         if not ranks:
             return Hit()
         best = max(ranks, key=ranks.__getitem__)
         return Hit(best, ranks[best][0], max(shares.values()))
 
-    def take(self, kind: tuple[Any, ...], prompt: np.ndarray, others: Iterable[Prefix]) -> Hit:
-        """`find`. A prefix that the prompt continues leaves, so that its memory is reused."""
-        prefix = (hit := self.find(kind, prompt, others)).prefix
-        if prefix in self._prefixes and _continues(prefix, shared_length(prefix.tokens, prompt)):
+    def take(
+        self,
+        kind: tuple[Any, ...],
+        prompt: np.ndarray,
+        others: Sequence[Prefix],
+        owners: Mapping[str, object],
+    ) -> Hit:
+        """`find`, on disk too. A prefix that the prompt continues leaves, and its memory is reused.
+
+        `owners` has the weights of each drafter whose cache is wanted.
+        """
+        hit = self.find(kind, prompt, others)
+        if self.disk and (stored := self.disk.read(kind, prompt, hit.length + MIN_HIT, owners)):
+            hit = self.find(kind, prompt, [*others, stored])
+        prefix = hit.prefix
+        if prefix in self._prefixes and prefix.is_continued(shared_length(prefix.tokens, prompt)):
             self._prefixes.remove(prefix)
         return hit
 
     def put(self, prefix: Prefix | None) -> None:
+        if prefix and self.disk:
+            self.disk.write(prefix)
         while prefix and prefix.nbytes > self.max_bytes:
             prefix = prefix.smaller(self.max_bytes)
         if prefix:
             mx.eval(prefix.kv_arrays)
             self._prefixes = [*self._prefixes, prefix][-MAX_PREFIXES:]
             self.shrink(self.max_bytes)
-
-
-def _continues(prefix: Prefix, shared: int) -> bool:
-    return shared >= min(prefix.continuation, len(prefix.tokens))
 
 
 class PrefixTracker:
@@ -187,14 +132,14 @@ class PrefixTracker:
         openers = [point for point in self._breakpoints if point >= len(prompt) - MAX_OPENER]
         self._continuation = max(openers, default=len(prompt) - 1)
         self._breakpoints.append(len(prompt) - 1)
-        self._keeps_snapshots = not caches.trimmable and store.max_bytes > 0
+        self._keeps_snapshots = not caches.trimmable and store.keeps_anything
         self._snapshots: dict[int, Snapshot] = {}
 
     def resume(
-        self, others: Iterable[Prefix]
+        self, others: Sequence[Prefix], owners: Mapping[str, object]
     ) -> tuple[int, dict[int, mx.array], Mapping[str, DrafterCache]]:
         """Fill the caches. Returns their length, the last token's states and the drafters'."""
-        prefix, length, shared = self.store.take(self.kind, self.prompt, others)
+        prefix, length, shared = self.store.take(self.kind, self.prompt, others, owners)
         if shared - length >= MIN_HIT:  # where one prompt has parted, others will
             self._breakpoints.append(shared)
         if prefix is None or length <= 0:
@@ -216,7 +161,7 @@ class PrefixTracker:
             return
         self._snapshots[length] = snapshot = self._snapshot(hidden)
         if len(self._snapshots) > snapshot_limit(self.store.max_bytes, snapshot.nbytes):
-            self._snapshots = _thinned(self._snapshots, self._breakpoints)
+            self._snapshots = thinned(self._snapshots, self._breakpoints)
 
     def prefix(
         self,

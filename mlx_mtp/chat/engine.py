@@ -24,13 +24,18 @@ STEP_SECONDS = 0.7  # of prefill between two steps of the running streams
 
 class Engine:
     def __init__(
-        self, model: nn.Module, tokenizer: Any, cache_bytes: int, memory_limit: int | None = None
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        cache_bytes: int,
+        memory_limit: int | None = None,
+        **disk: Any,
     ) -> None:
         self.model, self.tokenizer, self._target = model, tokenizer, Target(model)
         self.vocab_size = self._target.vocab_size
         limit = memory_limit or int(USABLE_SHARE * usable_bytes())
         drafters = make_request(self._target, tokenizer, [0], {}).context.drafters
-        self.memory = MemoryBudget(self._target, [*drafters], limit, cache_bytes)
+        self.memory = MemoryBudget(self._target, [*drafters], limit, cache_bytes, **disk)
         self.cache = self.memory.prefix_cache
         self.template = Template(tokenizer, model.mtp.context_size)
         self._alone = self.scheduler(1)

@@ -44,6 +44,19 @@ session_options = options.together(
         help="The prefix cache's budget; 0 turns it off.",
     ),
     click.option(
+        "--cache-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Keep the prefix cache in this folder too, so that it survives a restart.",
+    ),
+    click.option(
+        "--cache-disk",
+        type=click.IntRange(1),
+        default=32768,
+        show_default=True,
+        metavar="MIB",
+        help="The most that --cache-dir may hold.",
+    ),
+    click.option(
         "--memory-limit",
         type=click.IntRange(1),
         metavar="MIB",
@@ -63,12 +76,14 @@ def open_session(
 
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
     cache_ram, limit = flags.pop("cache_ram"), flags.pop("memory_limit")
+    disk = {"path": flags.pop("cache_dir"), "max_disk_bytes": flags.pop("cache_disk") << 20}
+    cache = PrefixCache(**disk)  # which refuses a folder that cannot be used
     size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
     merged = []
     for preset in presets:
         given = options.over_preset(flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
-        Options.split(given | {"prefix_cache": PrefixCache()})  # refuse before a long load
+        Options.split(given | {"prefix_cache": cache})  # refuse before a long load
         # The template itself goes to the tokenizer, as the model loads.
         variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
         merged.append(
@@ -81,7 +96,7 @@ def open_session(
         )
     model, tokenizer = load_model(loading, presets)
     merged = [_with_published(preset, Path(tokenizer.name_or_path)) for preset in merged]
-    engine = Engine(model, tokenizer, cache_ram << 20, limit and limit << 20)
+    engine = Engine(model, tokenizer, cache_ram << 20, limit and limit << 20, **disk)
     for preset in merged:
         engine.try_out(preset)
     return engine, merged

@@ -1,7 +1,7 @@
 """One request's caches: what they hold, where that came from, and where it goes afterwards."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -58,11 +58,12 @@ class Context:
             store, breakpoints = options.prefix_cache, options.prefix_marks
             self.tracker = PrefixTracker(store, kind, self.caches, text, breakpoints)
 
-    def resume(self, following: int, others: Iterable[Prefix]) -> None:
+    def resume(self, following: int, others: Sequence[Prefix]) -> None:
         """Take what is known of the text from the prefix cache, or from running requests."""
         hidden: Hidden = {}
         if self.tracker:
-            self.position, hidden, self._inherited = self.tracker.resume(others)
+            owners = {name: cache.owner for name, cache in self._snapshots().items()}
+            self.position, hidden, self._inherited = self.tracker.resume(others, owners)
             self._last_hidden = hidden, 1
         for drafter in self.drafters:
             # A snapshot's last states wait for the token after them, which only this prompt has.
@@ -150,12 +151,12 @@ class Context:
             snapshots = self._snapshots()
             mx.eval([cache.arrays for cache in snapshots.values()])
             self._notes[self.caches.layers[-1]] = self._weights, snapshots
-        elif self.tracker and self.tracker.store.max_bytes:
+        elif self.tracker and self.tracker.store.keeps_anything:
             self.end_pass()
             self._save()
 
     def _save(self) -> None:
-        if self.tracker and self.tracker.store.max_bytes and self.position >= MIN_HIT:
+        if self.tracker and self.tracker.store.keeps_anything and self.position >= MIN_HIT:
             self.tracker.store.put(self.prefix())
 
     def _snapshots(self) -> dict[str, DrafterCache]:

@@ -34,13 +34,14 @@ class MemoryBudget:
     """The memory beside the weights, which the running requests and the prefix cache share.
 
     `drafters` are those of a request that will never run. They read one token here.
+    `disk` has the prefix cache's other arguments.
     """
 
     def __init__(
-        self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int
+        self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int, **disk: Any
     ) -> None:
         self.free = max(0, limit - mx.get_active_memory())
-        self.prefix_cache = PrefixCache(min(cache_bytes, self.free))
+        self.prefix_cache = PrefixCache(min(cache_bytes, self.free), **disk)
         caches, layers = target.fresh_caches(), {n for d in drafters for n in d.layers}
         caches.begin(1, provisional=False)
         [(logits, hidden)] = target.forward([Segment(mx.zeros(1, mx.uint32), caches)], layers)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -76,7 +76,7 @@ class Request:
         left = self.max_tokens - self.generated - 2
         return int(min(MAX_DEPTH, left, self.context.max_drafts()))
 
-    def start(self, others: Iterable[Prefix] = ()) -> None:
+    def start(self, others: Sequence[Prefix] = ()) -> None:
         """Join a batch. `others` are the caches of running requests with a prefix in common."""
         self._started = True
         self.context.resume(self.last.id, others)

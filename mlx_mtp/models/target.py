@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.base import gather_last_axis
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
-from ..cache import Caches, DeltaCache, WindowCache
+from ..cache import Caches, DeltaCache, WeightsWatch, WindowCache
 from ..checkpoints import StoredHead
 from ..kernels import Kernels, PackedCache
 from .assistant import Assistant, build_assistant
@@ -23,7 +23,6 @@ from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
 from .taps import FINAL, tapped
-from .version import WeightsVersion
 
 T = TypeVar("T")
 Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
@@ -138,7 +137,7 @@ class Target:
 
     @property
     def weights_version(self) -> object:
-        return self.attachment.shared(WeightsVersion).of(self.model)
+        return self.attachment.shared(WeightsWatch).version(self.model)
 
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""

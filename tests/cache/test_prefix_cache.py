@@ -13,7 +13,7 @@ from scripted import held_bytes, run, run_mlx_lm, stream, text
 
 from mlx_mtp import MTPError, PrefixCache, load
 from mlx_mtp.cache import Caches
-from mlx_mtp.cache.prefix import MAX_SNAPSHOTS
+from mlx_mtp.cache.entry import MAX_SNAPSHOTS
 from mlx_mtp.models import Target
 
 SYSTEM, QUESTION = text(0, 40), text(1, 20)
