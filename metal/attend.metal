@@ -1,6 +1,9 @@
 // Attention of few rows over one span of the context. attend_merge.metal joins the spans.
 //   queries       (1, heads, rows, D)
-//   keys, values  (1, KV heads, capacity, D), plain or quantised; `tokens` of them are filled
+//   keys, values  (1, KV heads, tokens, D), plain or quantised. These three are read by their
+//                 strides, so a cache's slices need no copy, but their last axis must be dense
+//   tail_keys, tail_values  `tail_tokens` more tokens in other buffers, for a draft step
+//   window        if `causal`, a query sees its own token and those before it, so many in all
 //   partial       (heads, rows, spans, D + 4): the unnormalised output, the top score and the sum
 //                 of exp(score - top), then padding that keeps the next entry aligned
 //
@@ -10,7 +13,7 @@
 //   scores   by token, so each key goes from device memory straight into one lane's registers;
 //   softmax  by tile, four lanes to a query, which keep its running top and sum;
 //   output   by column, so each value also goes to one lane, and the accumulators are divided.
-// Only scores pass through threadgroup memory.
+// Only scores pass through threadgroup memory. The spans of a tail follow those of the keys.
 #include "fragments.h"
 
 constexpr int BLOCK = 64;
@@ -28,15 +31,38 @@ const uint packed = uint(queries_shape[1] / keys_shape[1]) * rows;
 const uint first = place.z * (8 * TILES);
 const uint live = min(packed - first, uint(8 * TILES));
 const uint first_query = place.y * packed + first;
-const uint first_token = place.y * uint(keys_shape[2]);
-const uint begin = place.x * uint(span), end = min(begin + uint(span), uint(tokens));
+const uint own_spans = (uint(keys_shape[2]) + uint(span) - 1) / uint(span);
+const bool in_tail = place.x >= own_spans;
+const uint tokens = in_tail ? uint(tail_tokens) : uint(keys_shape[2]);
+const uint begin = (place.x - (in_tail ? own_spans : 0u)) * uint(span);
+const uint end = min(begin + uint(span), tokens);
 
-// The top starts finite: a query may see nothing of the last span, and -inf + inf is NaN.
+// Strides in the runs that are loaded: of 16 values for keys, and of 8 * OCTETS for values.
+constexpr int KEY_RUN = 16 * (BITS ? BITS : 32) / 32, VALUE_RUN = OCTETS * KEY_RUN / 2;
+const auto key_from = in_tail ? tail_keys : keys;
+const auto value_from = in_tail ? tail_values : values;
+const auto key_steps = in_tail ? tail_keys_strides : keys_strides;
+const auto value_steps = in_tail ? tail_values_strides : values_strides;
+const uint first_key = uint(place.y * key_steps[1] / KEY_RUN);
+const uint first_value = uint(place.y * value_steps[1] / VALUE_RUN);
+const uint key_pitch = uint(key_steps[2] / KEY_RUN), value_pitch = uint(value_steps[2] / VALUE_RUN);
+
+// Where this lane's two queries of each tile start, in octets. Spare lanes repeat the last query.
+uint query_at[TILES][2];
+UNROLL for (uint n = 0; n < 2 * TILES; n++) {
+  const uint query = first_query + min(n / 2 * 8 + 2 * pair + n % 2, live - 1);
+  const int64_t at = query / rows * queries_strides[1] + query % rows * queries_strides[2];
+  query_at[n / 2][n % 2] = uint(at / 8);
+}
+
+// The top starts finite: a query may see nothing of a span, and -inf + inf is NaN.
 float top[OWNED], total[OWNED];
-uint seen[OWNED];
+uint hidden[OWNED], seen[OWNED];  // a query sees the tokens from `hidden` up to `seen`
 UNROLL for (int i = 0; i < OWNED; i++) {
   const uint later_rows = rows - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % rows;
-  seen[i] = min(end, uint(tokens) - (causal ? later_rows : 0u));
+  const uint upto = tokens - (causal ? later_rows : 0u);
+  hidden[i] = upto - min(upto, uint(window));
+  seen[i] = min(end, upto);
   top[i] = Limits<float>::finite_min;
   total[i] = 0.0f;
 }
@@ -47,19 +73,17 @@ for (uint block = begin; block < end; block += BLOCK) {
 
   // Tokens past the end repeat the last one: the buffer may hold anything there, even NaN.
   for (uint at = 8 * simd; at < filled; at += 8 * SIMDS) {
-    const uint token = first_token + min(block + at + row, end - 1);
+    const uint token = min(block + at + row, end - 1);
     float2 sum[TILES] = {};
     for (uint d = 0; d < D / 64; d++) {
       const Run<T, BITS, 16> key = load_run<T, BITS, GROUP, 16>(
-          keys, key_scales, key_biases, token * (D / 16) + 4 * d + pair);
+          key_from, key_scales, key_biases, first_key + token * key_pitch + 4 * d + pair);
       const Octet even = unpack_octet(key, 0), odd = unpack_octet(key, 1);
       UNROLL for (uint t = 0; t < TILES; t++) {
         if (8 * t < live) {
-          const uint left = first_query + min(8 * t + 2 * pair, live - 1);
-          const uint right = first_query + min(8 * t + 2 * pair + 1, live - 1);
           multiply_octets(
-              sum[t], even, odd, load_octet(queries, left * (D / 8) + 8 * d + row),
-              load_octet(queries, right * (D / 8) + 8 * d + row));
+              sum[t], even, odd, load_octet(queries, query_at[t][0] + 8 * d + row),
+              load_octet(queries, query_at[t][1] + 8 * d + row));
         }
       }
     }
@@ -78,7 +102,8 @@ for (uint block = begin; block < end; block += BLOCK) {
       float highest = top[i];
       UNROLL for (int j = 0; j < BLOCK / 4; j++) {
         score[j] = -INFINITY;
-        if (block + 4 * j + lane % 4 < seen[i]) score[j] = own[4 * j];
+        const uint token = block + 4 * j + lane % 4;
+        if (token >= hidden[i] && token < seen[i]) score[j] = own[4 * j];
         highest = max(highest, score[j]);
       }
       highest = max(highest, simd_shuffle_xor(highest, ushort(1)));
@@ -104,9 +129,10 @@ for (uint block = begin; block < end; block += BLOCK) {
     }
   }
   for (uint at = 0; at < filled; at += 8) {
-    const uint token = first_token + min(block + at + row, end - 1);
+    const uint token = min(block + at + row, end - 1);
     const Run<T, BITS, 8 * OCTETS> value = load_run<T, BITS, GROUP, 8 * OCTETS>(
-        values, value_scales, value_biases, (token * SIMDS + simd) * 4 + pair);
+        value_from, value_scales, value_biases,
+        first_value + token * value_pitch + 4 * simd + pair);
     Octet columns[OCTETS];
     UNROLL for (int i = 0; i < OCTETS; i++) columns[i] = unpack_octet(value, i);
     UNROLL for (uint t = 0; t < TILES; t++) {

@@ -80,7 +80,7 @@ def test_matrix_kernels_are_offered_from_m1_to_m4(monkeypatch, architecture, nam
     assert bool(kernels.withheld) != offered
     assert bool(kernels.launches(Case("matmul", product, 8))) == offered
     assert {launch[0] for launch in kernels.launches(Case("matmul", product, 4))} == {0, offered}
-    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, True), 4, 256)
+    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, False, True), 4, 256)
     assert bool(kernels.launches(heads)) == offered
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 
+from ..kernels import WindowMask
+
 
 class WindowCache:
     """Stands in for mlx-lm's `RotatingKVCache` during a generation.
@@ -56,7 +58,9 @@ class WindowCache:
         window = options.get("window_size") or self.max_size
         if tokens == 1 and window < (seen := min(self.offset + 1, self.max_size)):
             return mx.arange(seen) >= seen - window
-        return None if tokens == 1 else RotatingKVCache.make_mask(self, tokens, **options)
+        if tokens == 1:
+            return None
+        return WindowMask(RotatingKVCache.make_mask(self, tokens, **options), window)
 
     def trim(self, count: int) -> None:
         """Take back tokens of the last pass."""

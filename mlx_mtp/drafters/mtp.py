@@ -49,7 +49,8 @@ class HeadDrafter(MtpDrafter):
         head = target.attachment.head
         assert isinstance(head, Head)
         embeddings = target.embed(mx.zeros(hidden.shape[1], mx.uint32))
-        state = head(embeddings, hidden, KVCache())[:, -1]
+        state = head(embeddings, hidden, cache := KVCache())[:, -1:]
+        state = head(embeddings[:, -1:], state, TailCache(cache))[:, -1]
         outputs = list(filter(None, (_output(target, common) for common in (False, True))))
         copier = _copier(target, head, [0, 0])
         for output in outputs:

@@ -10,6 +10,7 @@ from .operands import (
     SamplingParams,
     TailCache,
     Weight,
+    WindowMask,
 )
 from .reference import Kernels
 from .sampling import filtered
@@ -26,6 +27,7 @@ __all__ = [
     "SamplingParams",
     "TailCache",
     "Weight",
+    "WindowMask",
     "filtered",
     "select_kernels",
 ]

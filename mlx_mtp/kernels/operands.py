@@ -117,6 +117,23 @@ class SamplingParams(NamedTuple):
         return self.temp > 0 and (0 < self.top_p < 1 or self.min_p > 0 or self.top_k > 0)
 
 
+class WindowMask(NamedTuple):
+    """Each query sees its own token and those before it, `window` in all.
+
+    A kernel needs only that number, and `stock`, the same mask as MLX takes it, is then never run.
+    """
+
+    stock: mx.array | str
+    window: int
+
+
+Mask = WindowMask | mx.array | str | None
+
+
+def stock_mask(mask: Mask) -> mx.array | str | None:
+    return mask.stock if isinstance(mask, WindowMask) else mask
+
+
 class TailCache(KVCache):
     """A few provisional rows that follow those of `prefix`, which stays untouched.
 

@@ -13,12 +13,14 @@ from .operands import (
     DeltaInputs,
     DeltaRows,
     DeltaWeights,
+    Mask,
     Norm,
     PackedCache,
     SamplingParams,
     TailCache,
     Weight,
     next_position,
+    stock_mask,
 )
 from .sampling import filtered, gumbel, log_probabilities
 
@@ -161,15 +163,16 @@ class Kernels:
         values: Any,
         cache: Any,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Mask,
     ) -> mx.array:
         """The last step of `attention`, on `(batch, heads, rows, head_size)`.
 
-        `keys` and `values` are what `cache` handed out: triples if it is quantised.
+        `keys` and `values` are what `cache` handed out: triples if it is quantised. The arrays may
+        be slices or transposed, but not along their last axis.
         """
         if type(cache) is TailCache:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
-        return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
+        return scaled_dot_product_attention(queries, keys, values, cache, scale, stock_mask(mask))
 
     def add_attention(
         self,

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import pytest
 import tiny
+import tiny_families
 from emulator import gpu_backend
 
 import mlx_mtp
@@ -63,7 +64,8 @@ def test_the_tokens_and_the_drafts_are_the_references(folder, on_gpu, options):
     assert ours == expected
     assert [cycle.drafts for cycle in stats.trace] == [cycle.drafts for cycle in reference.trace]
     assert 0 < stats.accepted < stats.drafted
-    assert set(kernels.log.kernels) >= KERNELS[kernels.name]
+    used = {"draft_sample" if name == "sample" else name for name in kernels.log.kernels}
+    assert used >= KERNELS[kernels.name]
     assert not kernels.log.large_copies
 
 
@@ -103,6 +105,32 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
         assert trial.is_right(outputs), case
         assert not trial.is_right([(y + 1 if y.dtype == mx.uint32 else y * 1.1) for y in outputs])
         assert trial.seconds(None, 2) > 0
+
+
+def test_all_of_gemmas_attention_runs_packed(tmp_path):
+    """Its sliding and full layers, those that share their keys, and the assistant's."""
+    wider = {"head_dim": 64}
+    with (
+        patch.dict(tiny_families._GEMMA, wider),
+        patch.dict(tiny_families.GEMMA_CONFIGS["gemma4_edge"], wider),
+    ):
+        model, head = tiny_families.write(tmp_path, "gemma4_edge")
+    expected, reference = tokens_of(mlx_mtp.load(model, head=head, kernels="stock"), tiny.PROMPT)
+    with gpu_backend("metal", checked=False) as kernels:
+        kernels.decide = lambda case: (
+            next(iter(kernels.launches(case)), None) if case.op == "attend" else None
+        )
+        with patch.object(loading, "select_kernels", lambda _: kernels):
+            loaded = mlx_mtp.load(model, head=head)
+        ours, stats = tokens_of(loaded, tiny.PROMPT)
+        attended = {c: on for c, on in kernels.plan.items() if c.op == "attend" and c.tokens <= 16}
+        assert (ours, stats.accepted) == (expected, reference.accepted)
+        assert attended and all(attended.values())
+        uses = tuning.uses_of(Target(loaded[0]))
+        assert attended.keys() <= uses.keys()
+        for case in attended:
+            trial = Trial(kernels, case, "attend", uses[case].calls)
+            assert trial.is_right(trial.result(attended[case]))
 
 
 def test_the_whole_model_passes_its_check_on_every_kernel(on_gpu, folder):

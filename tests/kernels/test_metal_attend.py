@@ -3,10 +3,9 @@
 import mlx.core as mx
 import pytest
 from emulator import metal_backend
-from emulator.calls import Call, assert_close, attend, check, normal
+from emulator.calls import Call, assert_close, attend, check, normal, windowed, with_tail
 from mlx_lm.models.cache import KVCache
 
-from mlx_mtp.kernels import TailCache
 from mlx_mtp.kernels.metal import stock_attention
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
@@ -31,6 +30,23 @@ QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
 )
 def test_attend(dtype, bits, group, rows, heads, tokens, mask):
     check(attend(dtype, bits, group, rows, heads, tokens, mask))
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(70, 67), (200, 9), (5, 512)])
+def test_a_sliding_window(tokens, window):
+    check(windowed(F32, 4, (4, 2, 64), tokens, window))
+
+
+@pytest.mark.parametrize(("tokens", "drafts"), [(1, 1), (64, 3), (130, 70)])
+def test_a_draft_step_reads_its_tail_and_the_cache_before_it(tokens, drafts):
+    check(with_tail(F32, (4, 2, 64), tokens, drafts))
+
+
+def test_slices_and_transposed_arrays_are_read_in_place():
+    """As Gemma's layers without a cache get them."""
+    queries = normal(0, (1, 4, 5, 64), F32)[:, :, 1:].swapaxes(1, 2)
+    keys, values = normal(1, (1, 2, 90, 64), F32)[:, :, 7:77], normal(2, (1, 70, 2, 64), F32)
+    check(Call("attend", (queries, keys, values.swapaxes(1, 2), None, 0.2, "causal")))
 
 
 def test_scores_past_the_range_of_exp():
@@ -60,18 +76,13 @@ def test_a_row_has_the_same_bits_whatever_follows_it():
         assert mx.array_equal(four[:, :, :1], one)
 
 
-@pytest.mark.parametrize("kind", ["array mask", "no cache", "tail", "head size", "prefill"])
+@pytest.mark.parametrize("kind", ["array mask", "head size", "prefill"])
 def test_other_calls_go_to_stock(kind):
-    rows = {"tail": 1, "prefill": 17}.get(kind, 12)
+    rows = 17 if kind == "prefill" else 12
     heads = (12, 2, 96 if kind == "head size" else 64)
     queries, keys, values, cache, scale, mask = attend(F32, 0, 0, rows, heads, 40).args
     if kind == "array mask":
         mask = normal(3, (rows, 40), F32) > -1
-    elif kind == "no cache":
-        cache, mask = None, None
-    elif kind == "tail":
-        cache = TailCache(cache)
-        keys, values = cache.update_and_fetch(keys[:, :, :2], values[:, :, :2])
     call = Call("attend", (queries, keys, values, cache, scale, mask))
     with metal_backend() as kernels:
         assert_close(call.on(kernels), call.expected(), stock=True)

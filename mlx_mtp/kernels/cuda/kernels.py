@@ -9,6 +9,7 @@ from ..backend import Case, Launch
 from ..gpu import GpuKernels, grids, row_split
 from ..gpu.linear import Kernel
 from ..gpu.sources import CUDA
+from ..operands import Mask, stock_mask
 
 _LARGEST_CUDNN_HEAD = 128
 _MOST_OUTPUTS = 65535 * 16  # CUDA's limit on blocks along y
@@ -38,12 +39,12 @@ class CudaKernels(GpuKernels):
         values: Any,
         cache: Any,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Mask,
     ) -> mx.array:
         """A token at a time where cuDNN would take more, as it plans anew for each context."""
         _, _, tokens, size = queries.shape
         planned = size <= _LARGEST_CUDNN_HEAD and queries.dtype != mx.float32
         if planned and isinstance(keys, mx.array) and 1 < tokens <= min(16, keys.shape[2]):
-            parts = row_split.split(queries, keys, values, mask, 1)
+            parts = row_split.split(queries, keys, values, stock_mask(mask), 1)
             return self.attend_in_parts(parts, cache, scale)
         return super().attend(queries, keys, values, cache, scale, mask)

@@ -13,13 +13,14 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 
 _PAIR = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
 _CACHE = "keys key_scales key_biases values value_scales value_biases"
+_TAIL = "tail_keys tail_values tail_tokens"
 _ROWS = "keys past_keys values decay beta past_values past_decay past_beta"
 _SAMPLING = "logits ids keys temp trimmed"
 _FILTERS = "filters top_k top_p log_min_p min_tokens"
 _ARGUMENTS = {  # each kernel's inputs and outputs
     "matmul": ("x matrix scales biases", "y"),
     "swiglu": (f"x {_PAIR}", "y"),
-    "attend": (f"queries {_CACHE} tokens span scale causal", "partial"),
+    "attend": (f"queries {_CACHE} {_TAIL} span scale causal window", "partial"),
     "attend_merge": ("partial", "out"),
     "gated_delta": (f"state queries {_ROWS} kept commit", "out saved"),
     "gated_delta_layer": (
@@ -40,7 +41,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "sample": (f"{_SAMPLING} tops masses winners {_FILTERS}", "tokens"),
 }
 # These read slices in place, by their strides.
-_STRIDED = {"gated_delta", "gated_delta_layer", "norm_rope", "route"}
+_STRIDED = {"attend", "gated_delta", "gated_delta_layer", "norm_rope", "route"}
 
 
 class Sources:

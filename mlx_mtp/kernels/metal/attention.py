@@ -4,28 +4,32 @@ import functools
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache, QuantizedKVCache
+from mlx_lm.models.cache import QuantizedKVCache
 
 from ..backend import Case, Launch, context_bucket, token_bucket
 from ..gpu.linear import BITS, FLOATS, GROUP_SIZES, Kernel
+from ..operands import Mask, TailCache, WindowMask
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
 
 # Short spans fill the GPU, and long ones write less for the merge. A span that is fixed within a
-# band, rather than a share of the context, gives a row the same bits whatever follows it.
+# bucket, rather than a share of the context, gives a row the same bits whatever follows it.
 _SPANS = {256: (64, 128), 4096: (256, 128, 512), 16384: (512, 256, 1024)}
 
 
-def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Case:
+def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Mask) -> Case:
     batch, heads, rows, size = queries.shape
-    bits, group_size = 0, 0
+    bits, group_size, tail = 0, 0, type(cache) is TailCache
     if isinstance(keys, mx.array):
-        plain = type(cache) is KVCache and keys.dtype == values.dtype == queries.dtype
+        plain = keys.dtype == values.dtype == queries.dtype
+        if tail:
+            keys, values = cache.prefix.keys_and_values()
+            plain = plain and rows == 1 and keys.dtype == values.dtype == queries.dtype
     else:
-        bits, group_size = cache.bits, cache.group_size
         plain = (
             type(cache) is QuantizedKVCache and keys[1].dtype == values[1].dtype == queries.dtype
         )
+        bits, group_size = (cache.bits, cache.group_size) if plain else (0, 0)
         keys, values = keys[0], values[0]
     _, kv_heads, tokens, width = keys.shape
     taken = (
@@ -35,20 +39,21 @@ def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Any) -> Ca
         and heads % kv_heads == 0
         and keys.shape == values.shape
         and width * 32 == size * (bits or 32)
-        and rows <= tokens == cache.offset
+        and rows <= tokens
     )
-    shape = queries.dtype, bits, group_size, heads, kv_heads, size, taken
+    # A tail is a case of its own, since its fallback is far slower.
+    shape = queries.dtype, bits, group_size, heads, kv_heads, size, tail, taken
     return Case("attend", shape, token_bucket(rows), context_bucket(tokens))
 
 
 def _tiles(case: Case) -> int:
-    """Tiles of 8 queries per KV head, at the band's most rows."""
+    """Tiles of 8 queries per KV head, at the bucket's most rows."""
     heads, kv_heads = case.shape[3:5]
     return -(-heads // kv_heads * case.tokens // 8)
 
 
 def launches(case: Case) -> tuple[Launch, ...]:
-    dtype, bits, group_size, _, _, size, taken = case.shape
+    dtype, bits, group_size, _, _, size, _, taken = case.shape
     known = bits == 0 or (bits in BITS and group_size in GROUP_SIZES)
     if not (taken and known and dtype in FLOATS and size in HEAD_SIZES):
         return ()
@@ -62,7 +67,7 @@ def launches(case: Case) -> tuple[Launch, ...]:
 @functools.cache
 def _layout(case: Case, most_tiles: int) -> tuple[list[tuple[str, Any]], int, int]:
     """The template arguments, and a threadgroup's threads and queries."""
-    dtype, bits, group_size, _, _, size, _ = case.shape
+    dtype, bits, group_size, _, _, size, _, _ = case.shape
     batches = -(-_tiles(case) // most_tiles)
     tiles, simds = -(-_tiles(case) // batches), min(size // 32, 8)
     template = {"T": dtype, "BITS": bits, "GROUP": group_size, "D": size}
@@ -74,19 +79,28 @@ def run(
     case: Case,
     launch: Launch,
     queries: mx.array,
+    keys: Any,
+    values: Any,
     cache: Any,
     scale: float,
-    causal: bool,
+    mask: Mask,
 ) -> mx.array:
     attend, merge = kernels
-    dtype, bits, _, heads, kv_heads, size, _ = case.shape
+    dtype, bits, _, heads, kv_heads, size, has_tail, _ = case.shape
     span, most_tiles = launch
     template, threads, packed = _layout(case, most_tiles)
-    rows, spans = queries.shape[2], -(-cache.offset // span)
-    # Whole buffers: the slices that the cache hands out are strided, and would be copied.
-    stored = (*cache.keys, *cache.values) if bits else (cache.keys,) * 3 + (cache.values,) * 3
+    # What a call lacks is stood in for by its keys and values, and is then never read.
+    tail = (keys[0], values[0]) if bits else (keys, values)
+    tail_tokens = keys.shape[2] if has_tail else 0
+    if has_tail:
+        keys, values = cache.prefix.keys_and_values()
+    stored = (*keys, *values) if bits else (keys,) * 3 + (values,) * 3
+    rows, tokens = queries.shape[2], stored[0].shape[2]
+    spans = -(-tokens // span) + -(-tail_tokens // span)
+    window = mask.window if isinstance(mask, WindowMask) else tokens + tail_tokens
+    scalars = tail_tokens, span, float(scale), int(mask is not None), window
     partial = attend(
-        inputs=[queries, *stored, cache.offset, span, float(scale), int(causal)],
+        inputs=[queries, *stored, *tail, *scalars],
         template=template,
         grid=(threads * spans, kv_heads, -(-heads // kv_heads * rows // packed)),
         threadgroup=(threads, 1, 1),

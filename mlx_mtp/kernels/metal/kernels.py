@@ -12,7 +12,7 @@ from ..gpu.grids import Settings
 from ..gpu.linear import Kernel
 from ..gpu.sources import METAL
 from ..moe import experts_shape
-from ..operands import DeltaInputs, DeltaWeights, Norm, SamplingParams, Weight
+from ..operands import DeltaInputs, DeltaWeights, Mask, Norm, SamplingParams, Weight, stock_mask
 from ..reference import Kernels, Rope
 from ..sampling import log_probabilities
 from . import attention, delta_layer, fused_norms, linear, moe, sample, stock_attention
@@ -158,13 +158,14 @@ class MetalKernels(GpuKernels):
         values: Any,
         cache: Any,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Mask,
     ) -> mx.array:
         case = attention.case(queries, keys, values, cache, mask)
         if (launch := self.choose(case)) is not None:
-            causal = mask is not None
-            return attention.run(self._attend, case, launch, queries, cache, scale, causal)
-        parts = stock_attention.parts(queries, keys, values, mask)
+            return attention.run(
+                self._attend, case, launch, queries, keys, values, cache, scale, mask
+            )
+        parts = stock_attention.parts(queries, keys, values, stock_mask(mask))
         return self.attend_in_parts(parts, cache, scale)
 
     def gated_delta_layer(

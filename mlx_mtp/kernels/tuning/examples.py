@@ -5,10 +5,19 @@ import math
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from ..backend import CONTEXT_BUCKETS
-from ..operands import DeltaInputs, DeltaRows, DeltaWeights, SamplingParams, Weight
+from ..operands import (
+    DeltaInputs,
+    DeltaRows,
+    DeltaWeights,
+    SamplingParams,
+    TailCache,
+    Weight,
+    WindowMask,
+)
 
 Arguments = tuple[Any, ...]
 
@@ -47,20 +56,36 @@ def example(op: str, args: Arguments) -> Arguments:
         )
         rest = [noise(keys.shape, x.dtype, 1), noise(values.shape, x.dtype, 2), cache, size, *rest]
     elif op == "attend":
-        rest = list(with_context(args, max(rest[2].offset, CONTEXT_BUCKETS[0] - 3))[1:])
+        tail, keys = type(rest[2]) is TailCache, rest[0]
+        held = rest[2].prefix.offset if tail else _first_array(keys).shape[2]
+        rest = list(with_context(args, max(held, CONTEXT_BUCKETS[0] - 3))[1:])
     elif op == "sample":
         x, rest[0] = 3 * x, SamplingParams(0.8, top_p=0.95, top_k=min(40, x.shape[-1] - 1))
     return x, *rest
 
 
 def with_context(args: Arguments, tokens: int) -> Arguments:
-    """A call of `attend` on a cache of so many tokens."""
-    queries, keys, _, cache, *rest = args
-    quantised = not isinstance(keys, mx.array)
-    shape = (1, (keys[0] if quantised else keys).shape[1], tokens, queries.shape[-1])
-    empty = QuantizedKVCache(cache.group_size, cache.bits) if quantised else KVCache()
-    cache = _filled(empty, shape, queries.dtype)
-    return queries, *cache.keys_and_values(), cache, *rest
+    """A call of `attend` on a cache of so many tokens, or of as many as its window holds."""
+    queries, keys, _, like, scale, mask = args
+    _, _, count, size = queries.shape
+    tokens = min(tokens, getattr(like, "max_size", tokens) + count - 1)
+    heads = _first_array(keys).shape[1]
+    empty = (
+        KVCache() if isinstance(keys, mx.array) else QuantizedKVCache(like.group_size, like.bits)
+    )
+    cache = _filled(empty, (1, heads, tokens, size), queries.dtype)
+    if type(like) is TailCache:
+        # Large values, or two tokens among thousands would not show in the result.
+        shape, cache = (1, heads, 2, size), TailCache(cache)
+        cache.update_and_fetch(noise(shape, queries.dtype), 50 * noise(shape, queries.dtype, 1))
+    if isinstance(mask, WindowMask):  # a narrow one, so that a fault at its edge shows
+        window = tokens // 2 + 1
+        mask = WindowMask(create_causal_mask(count, tokens - count, window), window)
+    return queries, *cache.keys_and_values(), cache, scale, mask
+
+
+def _first_array(keys: Any) -> mx.array:
+    return keys if isinstance(keys, mx.array) else keys[0]
 
 
 def renewed(args: Arguments) -> Arguments:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from mlx_mtp.kernels import (
@@ -15,7 +16,9 @@ from mlx_mtp.kernels import (
     Kernels,
     Norm,
     SamplingParams,
+    TailCache,
     Weight,
+    WindowMask,
 )
 from mlx_mtp.kernels.backend import Launch
 
@@ -89,6 +92,20 @@ def attend(
     cache.trim(2)
     queries = normal(0, (1, query_heads, rows, size), dtype, 2.0)
     return Call("attend", (queries, *cache.keys_and_values(), cache, size**-0.5, mask))
+
+
+def windowed(
+    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int], tokens: int, window: int
+) -> Call:
+    mask = WindowMask(create_causal_mask(rows, tokens - rows, window), window)
+    return attend(dtype, 0, 0, rows, heads, tokens, mask)
+
+
+def with_tail(dtype: mx.Dtype, heads: tuple[int, int, int], tokens: int, drafts: int) -> Call:
+    queries, _, _, prefix, scale, _ = attend(dtype, 0, 0, 1, heads, tokens).args
+    tail, shape = TailCache(prefix), (1, heads[1], drafts, heads[2])
+    stored = tail.update_and_fetch(normal(3, shape, dtype), normal(4, shape, dtype))
+    return Call("attend", (queries, *stored, tail, scale, None))
 
 
 def gated_delta(

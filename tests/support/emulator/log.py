@@ -31,10 +31,6 @@ class Log(list[Record]):
 
     @property
     def large_copies(self) -> set[tuple[str, str]]:
-        """The copies of weights and of KV buffers."""
+        """The copies of weights."""
         large = ("matrix", "scales", "biases")
-        return {
-            (kernel, name)
-            for kernel, name in self.copies
-            if name.endswith(large) or (kernel == "attend" and name != "queries")
-        }
+        return {(kernel, name) for kernel, name in self.copies if name.endswith(large)}
