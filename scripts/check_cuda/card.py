@@ -12,8 +12,6 @@ import cupy
 import numpy as np
 import torch
 
-from . import signature
-
 DEVICE = "cuda"
 ROUNDS = 15
 
@@ -21,6 +19,7 @@ ROUNDS = 15
 _SHARED = Path(__file__).resolve().parents[2] / "mlx_mtp/kernels/gpu"
 SOURCES = runpy.run_path(str(_SHARED / "sources.py"))["CUDA"]
 grids = SimpleNamespace(**runpy.run_path(str(_SHARED / "grids.py")))
+signature = SimpleNamespace(**runpy.run_path(str(_SHARED.parent / "cuda/signature.py")))
 
 Step = Callable[[], Any]
 

@@ -1,8 +1,7 @@
-"""nvcc compiles every kernel, as MLX would write it out, without spilling a register."""
+"""NVRTC compiles every kernel, in both of its signatures, without spilling a register."""
 
 import re
-import shutil
-import subprocess
+import sys
 
 import mlx.core as mx
 import pytest
@@ -10,13 +9,13 @@ from emulator import calls, toolchain
 from emulator.kernel import as_arrays
 
 from mlx_mtp.files import atomic_path
-from mlx_mtp.kernels.cuda import CudaKernels
+from mlx_mtp.kernels.cuda import CudaKernels, signature
+from mlx_mtp.kernels.cuda.compiled import Compiler
 from mlx_mtp.kernels.gpu.sources import CUDA
-from scripts.check_cuda import signature
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
 
 
 class Written(CudaKernels):
@@ -31,17 +30,19 @@ class Written(CudaKernels):
 
         def kernel(inputs, output_shapes, output_dtypes, template, **_):
             function = signature.function(spec, as_arrays(inputs), output_dtypes, template)
-            self.functions[function.name] = function.text
+            self.functions[function.name] = function
             return list(map(mx.zeros, output_shapes, output_dtypes))
 
         return kernel
 
-    def program(self):
-        return signature.PREAMBLE + "".join([*self.headers, "\n", *self.functions.values()])
+    def program(self, flat=True):
+        preamble = signature.FLAT_PREAMBLE if flat else signature.PREAMBLE
+        texts = (signature.flat(one) if flat else one.text for one in self.functions.values())
+        return preamble + "".join([*self.headers, "\n", *texts])
 
 
 @pytest.fixture(scope="module")
-def program():
+def written():
     """Each branch on a type or format, and the variants that need the most registers."""
     kernels = Written()
     for call in (
@@ -55,22 +56,19 @@ def program():
         calls.gated_delta(BF16, 2, (1, 1, 128, 8), 1, False),
     ):
         call.on(kernels)
-    return kernels.program()
+    return kernels
 
 
 def report_of(program, architecture, *flags):
     """What ptxas says of the program. It is kept, as the emulator's builds are."""
-    version = subprocess.check_output(["nvcc", "--version"])
-    path = toolchain.CACHE / f"nvcc-{toolchain.digest(program, architecture, flags, version)}.txt"
+    compiler = Compiler(architecture)
+    path = toolchain.CACHE / f"nvrtc-{toolchain.digest(program, compiler.version, flags)}.txt"
     if not path.exists():
+        cubin, report = compiler.compile(program, "--ptxas-options=-v", "--no-cache", *flags)
+        assert cubin.startswith(b"\x7fELF")
         path.parent.mkdir(parents=True, exist_ok=True)
-        source = path.with_suffix(".cu")
-        source.write_text(program)
-        command = ["nvcc", "-std=c++17", "-cubin", f"-arch={architecture}", "-Xptxas=-v", *flags]
-        done = subprocess.run([*command, source, "-o", "/dev/null"], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
         with atomic_path(path) as partial:
-            partial.write_text(done.stderr)
+            partial.write_text(report)
     return path.read_text()
 
 
@@ -80,9 +78,11 @@ def local_bytes(report):
     return {name: sum(map(int, re.findall(r"(\d+) bytes", line))) for name, line in found}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
-def test_every_kernel_compiles_into_registers(program, architecture):
-    report = report_of(program, architecture)
+@pytest.mark.parametrize(
+    ("architecture", "flat"), [("sm_80", True), ("sm_90", False), ("sm_120", True)]
+)
+def test_every_kernel_compiles_into_registers(written, architecture, flat):
+    report = report_of(written.program(flat), architecture)
     used = local_bytes(report)
     for body in (name.removesuffix(".cu") for name in CUDA.texts if name.endswith(".cu")):
         assert any(f"custom_kernel_{body}_" in name for name in used), body
@@ -95,3 +95,8 @@ def test_a_spill_would_be_seen():
     calls.gated_delta(F32, 2, (1, 1, 128, 8), 1, False).on(kernels)
     (spilt,) = local_bytes(report_of(kernels.program(), "sm_90", "-maxrregcount=24")).values()
     assert spilt > 0
+
+
+def test_a_compile_error_is_raised_with_its_cause():
+    with pytest.raises(RuntimeError, match=r"error.*no_such_type"):
+        Compiler("sm_90").compile("__global__ void f(no_such_type x) {}")

@@ -11,8 +11,7 @@ import pytest
 import torch
 from emulator import calls, require_emulator, stand_in_card
 
-from mlx_mtp.kernels.cuda import CudaKernels
-from scripts.check_cuda import signature
+from mlx_mtp.kernels.cuda import CudaKernels, signature
 from scripts.check_cuda.__main__ import main
 from scripts.check_cuda.targets import QWEN3_6_27B, Cost, Layer, Model, verdicts, whole_pass
 

@@ -10,6 +10,7 @@ from ..gpu import GpuKernels, grids, row_split
 from ..gpu.linear import Kernel
 from ..gpu.sources import CUDA
 from ..operands import Mask, stock_mask
+from .compiled import CachedKernel, find_compiler
 
 _LARGEST_CUDNN_HEAD = 128
 _MOST_OUTPUTS = 65535 * 16  # CUDA's limit on blocks along y
@@ -20,8 +21,15 @@ class CudaKernels(GpuKernels):
     name = "cuda"
     sources = CUDA
 
+    def __init__(self) -> None:
+        self._compiler = find_compiler()
+        super().__init__()
+        if self._compiler:  # what it compiles is other code than MLX's, with a check of its own
+            self.version += f"-{self._compiler.version}"
+
     def build(self, **spec: Any) -> Kernel:
-        return cast(Kernel, mx.fast.cuda_kernel(**spec))
+        kernel = cast(Kernel, mx.fast.cuda_kernel(**spec))
+        return CachedKernel(self._compiler, spec, kernel) if self._compiler else kernel
 
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         outputs, inputs = case.shape[3:5]

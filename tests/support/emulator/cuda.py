@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from scripts.check_cuda import signature
+from mlx_mtp.kernels.cuda import signature
 
 from . import toolchain
 from .kernel import EmulatedKernel
@@ -44,3 +44,20 @@ class EmulatedCudaKernel(EmulatedKernel):
 
     def axes(self, values: Any, dtype: type) -> np.ndarray:
         return np.pad(np.array(values, dtype), (0, signature.MAX_NDIM - len(values)))
+
+
+def run_precompiled(
+    *, name: str, compiled_source: bytes, inputs: list[Any], scalars: list[int], **call: Any
+) -> list[mx.array]:
+    """A stand-in for `mx.fast.precompiled_cuda_kernel`, whose source here is still text."""
+    unit = translate(compiled_source.decode())
+    assert f'extern "C" __global__ void {name}(' in unit.text
+    # MLX passes the inputs, then the outputs, then the scalars.
+    outputs = unit.buffers[len(inputs) : len(inputs) + len(call["output_shapes"])]
+    kernel = EmulatedCudaKernel(
+        input_names=[buffer for buffer in unit.buffers if buffer not in outputs],
+        output_names=outputs,
+        ensure_row_contiguous=call.pop("ensure_row_contiguous"),
+    )
+    kernel.translated = lambda *_: unit
+    return kernel(inputs=[*inputs, *scalars], **call)
