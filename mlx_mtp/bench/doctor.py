@@ -15,7 +15,7 @@ from ..kernels.backend import Case
 from ..kernels.gpu import GpuKernels
 from ..kernels.tuning import Tuner
 from ..loading.memory import usable_bytes
-from ..loading.tuning import check_of, uses_of, whole_model
+from ..loading.tuning import tuner_of, uses_of, whole_model
 from ..models import Target
 from .curve import curve_table, measure_curve
 from .forecast import CODE, PROSE, Curve
@@ -98,9 +98,9 @@ def _bandwidth(kernels: Kernels) -> float:
 
 
 def _kernels(target: Target) -> list[dict[str, Any]]:
-    if not (check := check_of(target)):
+    if not (tuner := tuner_of(target)):
         return []
-    tuner, uses = check.tuner, uses_of(target)
+    uses = uses_of(target)
     tuner.check(uses, whole_model(target))
     by_op: dict[str, list[Case]] = defaultdict(list)
     for case in uses:

@@ -42,6 +42,10 @@ class Kernels:
         """A copy of a model shares its kernels."""
         return self
 
+    def submit_every(self, tokens: int) -> int:
+        """After how many layers a pass gives the device what it has built. 0 is at its end."""
+        return 0
+
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(x, norm.gain, norm.eps)
 

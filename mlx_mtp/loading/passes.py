@@ -109,9 +109,10 @@ def pass_timer(
     """
     caches, added = None, 0
 
-    def run(caches: Caches, count: int, provisional: bool) -> mx.array:
+    def run(caches: Caches, count: int, provisional: bool) -> mx.array | None:
         caches.begin(count, provisional)
-        logits, _ = target(mx.arange(count, dtype=mx.uint32) % target.vocab_size, caches)
+        tokens = mx.arange(count, dtype=mx.uint32) % target.vocab_size
+        [(logits, _)] = target.forward([Segment(tokens, caches)])
         caches.commit((count + 1) // 2 if provisional and not caches.obstacle else count)
         return logits
 

@@ -22,31 +22,26 @@ _SAMPLING = SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, top_k=20)
 
 
 @dataclass
-class KernelCheck:
+class _Check:
     """Where the check of one model stands in this process."""
 
-    tuner: Tuner
+    tuner: Tuner | None = None
     seen: set[tuple[KvFormat | None, frozenset[mx.Dtype]]] = field(default_factory=set)
     unfinished: set[KvFormat | None] = field(default_factory=set)
-
-
-@dataclass
-class _Begun:
-    check: KernelCheck | None = None
 
 
 def check_kernels(model: nn.Module, kv: KvFormat | None = None) -> None:
     """Costs nothing when this model, in its present type, has been seen in this process."""
     target = Target(model)
-    if os.environ.get("MLX_MTP_CHECK") == "0" or not (check := check_of(target)):
+    if os.environ.get("MLX_MTP_CHECK") == "0" or not (tuner := tuner_of(target)):
         return
-    types = frozenset(_float_types(model))
+    check, types = target.attachment.shared(_Check), frozenset(_float_types(model))
     for form in (None, kv):  # a cache is plain until it is long enough to be quantised
         if (form, types) not in check.seen:
             uses = uses_of(target, form)
-            if check.tuner.check(uses, whole_model(target, form)):
+            if tuner.check(uses, whole_model(target, form)):
                 _release_memory()
-            if check.tuner.left(uses):
+            if tuner.left(uses):
                 check.unfinished.add(form)
             check.seen.add((form, types))
 
@@ -57,9 +52,9 @@ def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
     It returns at once if nothing is left, else at the end or soon after `interrupted` is true.
     """
     target = Target(model)
-    check = target.attachment.shared(_Begun).check
-    for form in list(check.unfinished) if check else ():
-        if check and not interrupted():
+    check = target.attachment.shared(_Check)
+    for form in list(check.unfinished):
+        if check.tuner and not interrupted():
             if check.tuner.resume(uses_of(target, form), whole_model(target, form), interrupted):
                 check.unfinished.remove(form)
             _release_memory()
@@ -68,22 +63,22 @@ def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
 def tune_kernels(model: nn.Module) -> Path:
     """Search all launch settings. Returns the profile that holds the result."""
     target = Target(model)
-    if not (check := check_of(target)):
+    if not (tuner := tuner_of(target)):
         raise MTPError(
             "no kernels are in use here, so there is nothing to tune; see 'mlx_mtp doctor'"
         )
-    check.tuner.check(uses_of(target), whole_model(target), thorough=True)
-    for profile in check.tuner.profiles:
+    tuner.check(uses_of(target), whole_model(target), thorough=True)
+    for profile in tuner.profiles:
         profile.save(strict=True)
-    return check.tuner.profile.path
+    return tuner.profile.path
 
 
-def check_of(target: Target) -> KernelCheck | None:
+def tuner_of(target: Target) -> Tuner | None:
     """None on stock MLX. From the first call on, only kernels that have passed are used."""
-    begun = target.attachment.shared(_Begun)
-    if begun.check is None and isinstance(target.kernels, Backend):
-        begun.check = KernelCheck(Tuner(target.kernels))
-    return begun.check
+    check = target.attachment.shared(_Check)
+    if check.tuner is None and isinstance(target.kernels, Backend):
+        check.tuner = Tuner(target.kernels)
+    return check.tuner
 
 
 def whole_model(target: Target, kv: KvFormat | None = None) -> WholeModel | None:
@@ -104,6 +99,7 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
                 caches.quantise(*kv)
             caches.begin(count, provisional=False)
             logits, hidden = target(tokens, caches)
+            target.kernels.submit_every(count)
             if count <= 16:
                 target.kernels.sample(logits, SamplingParams(1.0), range(count), None)
             if target.attachment.head is not None and hidden is not None:

@@ -175,28 +175,26 @@ class Target:
         own = type(self.model) in FAMILIES and not self.model.training
         return own and self._family is not None and self._family.head_layer is not None
 
-    def forward(
-        self, segments: Sequence[Segment], layers: Collection[int] = (), submit_every: int = 0
-    ) -> list[Forward]:
+    def forward(self, segments: Sequence[Segment], layers: Collection[int] = ()) -> list[Forward]:
         """One pass over the weights for all `segments`, or one for each if the model cannot pack.
 
-        The results are lazy, and have the hidden states of `layers`. With `submit_every`, the
-        device starts on the pass while its graph is still being built, so many layers at a time.
+        The results are lazy, and have the hidden states of `layers`. Where that has been timed as
+        faster, the device starts on the first layers while the later ones are still being built.
         """
         if self._family is None:
             return [self._forward_unknown(segment) for segment in segments]
         if len(segments) == 1:
             [(tokens, caches, needs_logits)] = segments
-            final, hidden = self._decode(tokens, caches.layers, layers, submit_every)
+            final, hidden = self._decode(tokens, caches.layers, layers)
             return [Forward(self.final_logits(final.squeeze(0)) if needs_logits else None, hidden)]
         if not self.packs:
-            return [self.forward([segment], layers, submit_every)[0] for segment in segments]
+            return [self.forward([segment], layers)[0] for segment in segments]
 
         lengths = [len(segment.tokens) for segment in segments]
         by_layer = zip(*(segment.caches.layers for segment in segments), strict=True)
         packed = [PackedCache(own, lengths) for own in by_layer]
         tokens = mx.concatenate([segment.tokens for segment in segments])
-        final, hidden = self._decode(tokens, packed, layers, submit_every)
+        final, hidden = self._decode(tokens, packed, layers)
         starts = list(accumulate(lengths[:-1]))
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
         return [
@@ -210,12 +208,11 @@ class Target:
         return Forward(logits if segment.needs_logits else None, {})
 
     def _decode(
-        self, tokens: mx.array, caches: list[Any], layers: Collection[int], submit_every: int
+        self, tokens: mx.array, caches: list[Any], layers: Collection[int]
     ) -> tuple[mx.array, Hidden]:
         decoder, hidden = self._text.model, Hidden()
-        submits = (
-            range(submit_every - 1, len(decoder.layers) - 1, submit_every) if submit_every else ()
-        )
+        every = self.kernels.submit_every(len(tokens))
+        submits = range(every - 1, len(decoder.layers) - 1, every) if every else ()
 
         def listener(layer: int, states: mx.array) -> None:
             if layer in layers:

@@ -7,19 +7,22 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread
 
 import mlx.core as mx
 
 from ..api import device_stream
 from ..engine import Request, Response
+from ..errors import first_line
+from ..loading.tuning import resume_check
 from .failures import Failure, as_failure
 from .planner import Plan, Planner
 from .steps import Step, Steps
 
 log = logging.getLogger(__name__)
 
+IDLE_SECONDS = 2  # an agent's next request tends to come sooner
 _STOPPING = 503, "the server is shutting down; try again later"
 
 
@@ -120,12 +123,22 @@ class _ModelThread(Thread):
     def run(self) -> None:
         try:
             with mx.stream(device_stream()):
-                while self._take(self.arrivals.get()) and self._run_until_idle():
+                while self._take(self._wait()) and self._run_until_idle():
                     mx.clear_cache()
         finally:
             self._scheduler.close()
             self._jobs.clear()
             mx.clear_streams()  # or the interpreter's exit may abort in their destructors
+
+    def _wait(self) -> tuple[Job, Plan] | None:
+        """The next arrival. If none comes soon, the kernels' check goes on until one does."""
+        with suppress(Empty):
+            return self.arrivals.get(timeout=IDLE_SECONDS)
+        try:
+            resume_check(self._planner.engine.model, lambda: not self.arrivals.empty())
+        except Exception as error:  # the server works without the kernels that are left
+            log.warning("The check of the kernels stopped: %s.", first_line(error))
+        return self.arrivals.get()
 
     def _run_until_idle(self) -> bool:
         """Returns False if it is told to end."""

@@ -95,6 +95,7 @@ def test_the_first_use_check_foresees_every_case_and_passes_the_kernels(
         assert {case.context for case in uses if case.op == "attend"} == {256, 4096, 16384}
 
     kernels.decide = Profile(kernels).launch
+    uses = {case: use for case, use in uses.items() if case.op != "submit_every"}
     cases = [case for case in uses if case.tokens == (1 if case.op == "draft_sample" else 4)]
     assert {case.op for case in cases} >= KERNELS[kernels.name] | {"gated_delta"}
     for case in (case for case in cases if case.context <= 4096):

@@ -8,14 +8,17 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
 import tiny
 
 import mlx_mtp
+from mlx_mtp.chat import Engine
 from mlx_mtp.kernels import Kernels, Weight, select_kernels
 from mlx_mtp.kernels.backend import Backend, Case, token_bucket
+from mlx_mtp.kernels.gpu import GpuKernels
 from mlx_mtp.kernels.metal import MetalKernels
 from mlx_mtp.kernels.tuning import Profile, Tuner, TuneResult, Use, tuner
 from mlx_mtp.kernels.tuning.faults import blaming
@@ -24,6 +27,7 @@ from mlx_mtp.kernels.tuning.trial import Trial
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import passes, tuning
 from mlx_mtp.models import Target
+from mlx_mtp.server import worker
 
 
 class Fake(Backend):
@@ -191,7 +195,43 @@ def test_a_kernel_that_passed_in_one_model_is_checked_in_the_next(load_on, clock
     backend.miswired = True
     loaded[0].set_dtype(mx.float16)
     tuning.check_kernels(loaded[0])
-    assert tuning.check_of(Target(loaded[0])).tuner.failures.keys() == {"gated_delta"}
+    assert tuning.tuner_of(Target(loaded[0])).failures.keys() == {"gated_delta"}
+
+
+class Eager(Fake):
+    """Submits a pass in pieces, as the GPU backends do."""
+
+    submit_every = GpuKernels.submit_every
+
+
+@pytest.mark.parametrize("ratio", [0.9, 1.1])
+def test_a_pass_goes_in_pieces_only_if_that_was_timed_as_faster(load_on, clock, ratio):
+    clock["submit_every"] = ratio
+    backend = Eager()
+    model, _ = load_on(backend)
+    assert backend.submit_every(4) == (ratio < 1)
+    Tuner(backend).check(tuning.uses_of(Target(model)), None)
+    assert not backend.submit_every(4), "without a whole model, no pass was timed"
+
+
+def test_an_idle_server_finishes_the_check(load_on, clock, monkeypatch):
+    monkeypatch.setattr(tuner, "FIRST_USE_SECONDS", 0)
+    monkeypatch.setattr(worker, "IDLE_SECONDS", 0)
+    backend = Fake()
+    loaded = load_on(backend)
+    engine = Engine(*loaded, 0, None)
+    thread = worker._ModelThread(SimpleNamespace(engine=engine), 1)
+
+    def then_stop(*args):
+        try:
+            tuning.resume_check(*args)
+        finally:
+            thread.arrivals.put(None)
+
+    monkeypatch.setattr(worker, "resume_check", then_stop)
+    thread.start()
+    thread.join()
+    assert launches_used(backend, loaded) == {(1,)}
 
 
 def linear_uses(sizes):

@@ -1,5 +1,7 @@
 """One pass over several requests gives each what mlx-lm's model gives it alone."""
 
+from unittest.mock import patch
+
 import families
 import mlx.core as mx
 import numpy as np
@@ -20,7 +22,8 @@ def assert_packed_as_alone(model, stock):
         for own, length in zip(caches, lengths, strict=True):
             own.begin(length, provisional=False)
         segments = [Segment(p, own, len(p) < 20) for p, own in zip(parts, caches, strict=True)]
-        outputs = target.forward(segments, submit_every=turn)
+        with patch.object(target.kernels, "submit_every", return_value=turn):
+            outputs = target.forward(segments)
         for segment, theirs, output in zip(segments, alone, outputs, strict=True):
             segment.caches.commit(len(segment.tokens))
             expected = stock(segment.tokens[None], cache=theirs)[0]

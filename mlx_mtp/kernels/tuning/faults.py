@@ -14,7 +14,7 @@ from ...errors import first_line
 
 HANG_SECONDS = 60  # far above the slowest compilation
 # The machine is short of memory, or another program has upset the GPU.
-_PASSING_TROUBLE = re.compile(r"insufficient memory|out ?of ?memory|malloc|victim", re.IGNORECASE)
+_PASSING = re.compile(r"insufficient memory|out ?of ?memory|malloc|victim", re.IGNORECASE)
 
 
 class KernelError(Exception):
@@ -23,6 +23,10 @@ class KernelError(Exception):
 
 class Inconclusive(Exception):
     """A check could not be made now, through no fault of the kernel's."""
+
+
+def is_passing(error: Exception) -> bool:
+    return isinstance(error, Inconclusive | MemoryError) or bool(_PASSING.search(repr(error)))
 
 
 @contextmanager
@@ -34,7 +38,7 @@ def blaming(profile: Path, ops: Collection[str]) -> Iterator[None]:
     except OSError:
         raise  # no kernel's doing: a signal's handler may raise TimeoutError, for one
     except Exception as error:  # whatever a compiler or a driver raises
-        if not ops or isinstance(error, MemoryError) or _PASSING_TROUBLE.search(repr(error)):
+        if not ops or is_passing(error):
             raise Inconclusive from error
         lines = str(error).splitlines()
         cause = next((line.strip() for line in lines if "error:" in line), first_line(error))

@@ -18,7 +18,7 @@ from huggingface_hub.utils import tqdm
 
 from ...machine import wired
 from ..backend import CONTEXT_BUCKETS, TOKEN_BUCKETS, Backend, Case, Launch
-from .faults import Inconclusive, KernelError, blaming
+from .faults import Inconclusive, KernelError, blaming, is_passing
 from .priority import alike, by_expected_gain, group
 from .profile import Profile, TuneResult
 from .recording import Use
@@ -30,6 +30,7 @@ log = logging.getLogger("mlx_mtp")
 FIRST_USE_SECONDS = 15  # no case begins later than this, which leaves 5 for the last stage
 MARGIN = 1.03  # a smaller gain is noise
 PASS_ROUNDS = 5
+ONLY_IN_A_PASS = "submit_every"  # it computes nothing, so alone there is nothing to check
 # A gain in a whole pass of the second token count is taken to hold for the first.
 LIKE_PASS = {2: 4, 3: 4, 16: 8}
 
@@ -58,7 +59,7 @@ class Tuner:
     def launch(self, case: Case) -> Launch | None:
         """The settings that have passed every stage, if any have."""
         launches = {profile.launch(case) for profile in self.profiles}
-        return launches.pop() if len(launches) == 1 else None
+        return launches.pop() if len(launches) == 1 and not self._lacks_pass(case) else None
 
     def left(self, uses: dict[Case, Use]) -> list[Case]:
         """The cases that decoding can reach, and that have a stage still to go."""
@@ -142,7 +143,9 @@ class Tuner:
                     self._check_model(cases, model)
             except KernelError as error:
                 self.profiles[0 if untried else 1].failures[cases[0].op] = str(error)
-            except Inconclusive:
+            except Exception as error:
+                if not is_passing(error):
+                    raise
                 skipped.update(cases)
             yield
 
@@ -151,7 +154,11 @@ class Tuner:
 
     def _has_lost(self, case: Case) -> bool:
         results = (profile.result(case) for profile in self.profiles)
-        return case.op in self.failures or any(r and not r.launch for r in results)
+        barred = case.op in self.failures or self._lacks_pass(case)
+        return barred or any(result and not result.launch for result in results)
+
+    def _lacks_pass(self, case: Case) -> bool:
+        return case.op == ONLY_IN_A_PASS and self._model_profile is None
 
     def _is_reached(self, case: Case, uses: dict[Case, Use]) -> bool:
         return any(caller is None or self._has_lost(caller) for caller in uses[case].callers)
@@ -161,6 +168,9 @@ class Tuner:
         timed = (self.profile.result(c) for c in uses if not thorough and alike(c, case))
         shared = next((result for result in timed if result and result.timed), None)
         launches = self._backend.launches(case)
+        if case.op == ONLY_IN_A_PASS:
+            self.profile.set(case, TuneResult(launches[0], 1.0, timed=False))
+            return
         if shared and not shared.launch:
             self.profile.set(case, shared._replace(timed=False))
             return
