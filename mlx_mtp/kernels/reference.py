@@ -178,21 +178,22 @@ class Kernels:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
         return scaled_dot_product_attention(queries, keys, values, cache, scale, stock_mask(mask))
 
-    def add_attention(
+    def decoder_layer(
         self,
         x: mx.array,
-        norm: Norm,
+        norms: tuple[Norm, Norm],
         weights: Sequence[Weight],
         cache: Any,
         head_size: int,
         rope: Rope,
         scale: float,
-        mask: mx.array | str | None,
+        mask: Any,
     ) -> mx.array:
-        """The first half of a Llama layer. `weights` are the query, key, value and output ones."""
-        queries, keys, values = self.linear(x, weights[:3], norm)
+        """A Llama layer. `weights` are the query, key, value, output, gate, up and down ones."""
+        queries, keys, values = self.linear(x, weights[:3], norms[0])
         out = self.attention(queries, keys, values, cache, head_size, rope, scale, mask)
-        return self.linear(out, weights[3:], None, x)[0]
+        [x] = self.linear(out, weights[3:4], None, x)
+        return self.add_feed_forward(x, norms[1], *weights[4:])
 
     def add_feed_forward(
         self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight

@@ -13,16 +13,16 @@ class TransformerBlock(llama.TransformerBlock):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         if self.training:
             return super().__call__(x, mask, cache)
-        kernels, attn = self.kernels, self["self_attn"]
-        layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
-        norm, out = self["input_layernorm"], attn["o_proj"]
+        kernels, attn, mlp = self.kernels, self["self_attn"], self["mlp"]
+        layers = attn["q_proj"], attn["k_proj"], attn["v_proj"], attn["o_proj"]
+        first, second = self["input_layernorm"], self["post_attention_layernorm"]
         settings = cache, attn.head_dim, attn["rope"], attn.scale, mask
-        if all(weights := [weight_of(layer) for layer in (*layers, out)]):
-            x = kernels.add_attention(x, norm_of(norm), weights, *settings)
-        else:
-            qkv = project(kernels, x, norm, layers)
-            x = add_projection(kernels, x, out, kernels.attention(*qkv, *settings))
-        return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
+        weights = [*map(weight_of, (*layers, mlp["gate_proj"], mlp["up_proj"], mlp["down_proj"]))]
+        if all(weights):
+            return kernels.decoder_layer(x, (norm_of(first), norm_of(second)), weights, *settings)
+        qkv = project(kernels, x, first, layers[:3])
+        x = add_projection(kernels, x, layers[3], kernels.attention(*qkv, *settings))
+        return add_feed_forward(kernels, x, second, mlp)
 
 
 LLAMA = Family(

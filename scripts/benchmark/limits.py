@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -20,7 +19,6 @@ from mlx_lm.models import llama
 
 import mlx_mtp
 from mlx_mtp.bench.engines.gguf_writer import gguf_for
-from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.stand_in import random_like
 from mlx_mtp.cli.options import DEFAULT_MODEL
 from mlx_mtp.kernels import select_kernels
@@ -29,6 +27,7 @@ from mlx_mtp.models import Head, Target
 from tests.support import tiny
 
 from .paired import begin_report, interleave, report
+from .roofline import roofline
 from .weights import Weights, store_option
 
 Folders = dict[str, Path]
@@ -54,37 +53,6 @@ def passes(folders: Folders, rounds: int) -> None:
         runs = interleave(arms, [None], 40 * rounds)
         for count in (4, 8):
             report(f"{name}, a pass over {count} tokens against 1", runs[count], runs[1], "ms")
-
-
-def bandwidth(folders: Folders, rounds: int) -> None:
-    for name, folder in folders.items():
-        model, tokenizer = mlx_mtp.load(folder)
-        size = sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
-        shares = np.array_split(np.ones(size // 4, np.int32), model.mtp.kernels.threads)
-        ids = encode(tokenizer, PROMPTS["code"][0])
-        arms = {
-            "read": partial(_reads_a_second, shares),
-            "decode": partial(_plain, model, tokenizer),
-        }
-        runs = interleave(arms, [ids], 5 * rounds)
-        report(
-            f"{name}, depth 0 against reading as many bytes",
-            runs["decode"],
-            runs["read"],
-            "a second",
-        )
-
-
-def _reads_a_second(shares: list[np.ndarray], _: object, times: int = 40) -> float:
-    with ThreadPoolExecutor(len(shares)) as pool:
-        began = time.perf_counter()
-        list(pool.map(lambda share: [share.max() for _ in range(times)], shares))
-        return times / (time.perf_counter() - began)
-
-
-def _plain(model: nn.Module, tokenizer: object, ids: list[int]) -> float:
-    *_, last = mlx_mtp.stream_generate(model, tokenizer, ids, 64, depth=0)
-    return last.generation_tps
 
 
 def host(folders: Folders, rounds: int) -> None:
@@ -178,7 +146,7 @@ def _random_llama(folder: Path, config: dict) -> Path:
     return folder
 
 
-PARTS = {"passes": passes, "bandwidth": bandwidth, "host": host, "product": product, "1b": billion}
+PARTS = {"passes": passes, "roofline": roofline, "host": host, "product": product, "1b": billion}
 
 
 @click.command(help=__doc__, short_help="Time single passes, and the machine's limits.")

@@ -10,7 +10,7 @@ from emulator import calls
 from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache
 
-from mlx_mtp.kernels import DeltaInputs, Kernels, Norm, SamplingParams, TailCache
+from mlx_mtp.kernels import DeltaInputs, Kernels, Norm, PackedCache, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
@@ -77,20 +77,26 @@ def test_attention(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
-def test_fused_sublayers_match_their_parts(dtype, bits, group):
+def test_a_fused_layer_matches_its_parts(dtype, bits, group):
     kernels, x = CpuKernels(), normal(0, (1, 90, 128), dtype)
     shapes = (128, 128), (64, 128), (64, 128), (128, 128), (256, 128), (256, 128), (128, 256)
     weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
-    norm = Norm(normal(9, (128,), dtype), 1e-5)
+    norms = [Norm(normal(seed, (128,), dtype), 10.0**-seed) for seed in (1, 2)]
 
-    def layer(interface, x, cache):
-        x = interface.add_attention(kernels, x, norm, weights[:4], cache, *ATTENTION)
-        return interface.add_feed_forward(kernels, x, norm, *weights[4:])
+    def layer(x, cache, mask="causal"):
+        return kernels.decoder_layer(x, norms, weights, cache, *ATTENTION[:3], mask)
 
-    # The reference's sublayers call the backend's parts one by one.
-    cache, expected = KVCache(), layer(Kernels, x, KVCache())
-    found = [layer(CpuKernels, x[:, chunk], cache) for chunk in chunks([1, 4, 16, 24] * 2)]
+    # So many tokens run on the parts, as does the first call with each smaller count.
+    cache, expected = KVCache(), layer(x, KVCache())
+    found = [layer(x[:, chunk], cache) for chunk in chunks([1, 4, 16, 24] * 2)]
+    assert len(kernels.plan.layers) == 4
     assert mx.array_equal(mx.concatenate(found, axis=1), expected)
+
+    lengths = [1, 3] * 7  # requests with the same text
+    packed = mx.concatenate([x[:, :length] for length in lengths], axis=1)
+    found = layer(packed, PackedCache([KVCache() for _ in lengths], lengths), ["causal"] * 14)
+    assert len(kernels.plan.layers) == 5
+    assert mx.array_equal(found, mx.concatenate([expected[:, :n] for n in lengths], axis=1))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

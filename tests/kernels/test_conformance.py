@@ -198,22 +198,21 @@ def test_attention_over_a_batch(backend):
 
 
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS[::3], ids=str)
-def test_the_halves_of_a_layer(backend, dtype, bits, group):
-    """A backend may join their parts once it has chosen each, so the calls are repeated."""
+def test_decoder_layer(backend, dtype, bits, group):
+    """A backend may join its parts once it has chosen each, so the calls are repeated."""
     shapes = (256, 128), (64, 128), (64, 128), (128, 256), (192, 128), (192, 128), (128, 192)
     weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
     ours, theirs, gain = cache_of(253, 1, 64, dtype), cache_of(253, 1, 64, dtype), norm(128, dtype)
     for step in range(3):  # past the end of the cache's buffer
         x, settings = normal(step, (1, 2, 128), dtype), (64, nn.RoPE(64), 0.125, "causal")
         found, expected = (
-            kernels.add_feed_forward(
-                kernels.add_attention(x, gain, weights[:4], cache, *settings), gain, *weights[4:]
-            )
+            kernels.decoder_layer(x, (gain, gain), weights, cache, *settings)
             for kernels, cache in ((backend, ours), (Kernels(), theirs))
         )
         assert mx.abs(found - expected).max() <= 2 * TOLERANCE[dtype] * mx.abs(expected).max()
-    joined = {"add_attention", "add_feed_forward"} if backend.name == "cpu" else {"swiglu"}
-    assert joined <= set(backend.log.kernels)
+    assert ("decoder_layer" if backend.name == "cpu" else "swiglu") in backend.log.kernels
+    half = x, gain, *weights[4:]
+    assert_close([launched(backend, "add_feed_forward", *half)], "add_feed_forward", half)
     for a, b in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):
         assert mx.abs(a - b).max() <= 2 * TOLERANCE[dtype] * mx.abs(b).max()
 

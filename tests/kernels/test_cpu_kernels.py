@@ -61,6 +61,14 @@ def test_the_largest_products_do_not_overflow(bits, dtype):
     assert mx.allclose(CpuKernels().matmul(x, matrix), exact_product(x, matrix), rtol=4e-3)
 
 
+def test_a_compiled_function_may_run_a_kernel_many_times():
+    kernels, matrix = CpuKernels(), weight(1, 40, 64, mx.float32, 0, 0)
+    compiled = mx.compile(lambda x: kernels.matmul(x, matrix))
+    inputs = [normal(seed, (2, 64), mx.float32) for seed in range(5)]
+    found = mx.stack([compiled(x) for x in inputs])
+    assert mx.allclose(found, mx.stack(inputs) @ matrix.matrix.T, atol=1e-4)
+
+
 def test_more_threads_than_cores_and_several_callers(monkeypatch):
     monkeypatch.setenv("MLX_MTP_THREADS", "9")
     kernels, matrix = CpuKernels(), weight(1, 700, 64, mx.float32, 0, 0)

@@ -1,6 +1,5 @@
 // Puts a C function into MLX's lazy graph, as mx.fast.metal_kernel does for Metal source.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
@@ -45,55 +44,58 @@ void queue_copy(const mx::array& from, mx::array& to, mx::cpu::CommandEncoder& e
   });
 }
 
+// A call, shared by the graph and the stream's task.
+struct Job {
+  Kernel kernel;
+  std::vector<double> args;
+  int threads, slots;
+  std::vector<Tensor> tensors;  // the input slots, then the outputs
+
+  // Inputs that were computed already, which most are: weights. They stay out of the graph, where
+  // MLX would visit each of them several times in every pass.
+  std::vector<std::shared_ptr<mx::array::Data>> known;
+};
+
 class CpuKernel : public mx::Primitive {
  public:
   using Primitive::Primitive;
 
-  Kernel kernel;
-  std::vector<double> args;
-  int threads;
-  int updates;  // so many first outputs are the first inputs, with some of each overwritten
-  uint64_t in_graph = 0;  // a bit per input slot
-
-  // Inputs that were computed already, which most are: weights. They stay out of the graph, where
-  // MLX would visit each of them several times in every pass.
-  std::vector<Tensor> known;  // by slot
-  std::vector<std::shared_ptr<mx::array::Data>> known_buffers;
+  std::shared_ptr<Job> job = std::make_shared<Job>();
+  std::vector<int> in_graph;  // the slot of each of the graph's inputs
+  int updates;                // so many first outputs are the first inputs, with some of each overwritten
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     auto& encoder = mx::cpu::get_command_encoder(stream());
     // Each output has a list of the inputs. MLX is about to drop them, and until then they share.
     for (auto& output : outputs)
       if (updates && &output.inputs() != &inputs) output.inputs().clear();
+    // A compiled function runs one primitive many times, and an earlier task may still be queued.
+    if (job->tensors.size() > job->slots) job = std::make_shared<Job>(*job), job->tensors.resize(job->slots);
 
     // MLX keeps the graph's buffers alive, so the task needs only their addresses.
-    std::vector<Tensor> tensors = known;
-    const int slots = tensors.size();
-    auto input = inputs.begin();
-    for (int slot = 0; slot < slots; slot++) {
-      if (!(in_graph >> slot & 1)) continue;
-      const mx::array& a = *input++;
-      if (slot < updates) {
+    for (size_t i = 0; i < inputs.size(); i++) {
+      const mx::array& a = inputs[i];
+      if (const int slot = in_graph[i]; slot < updates) {
         // The previous pass holds a buffer until it has run. Waiting costs less than a long copy.
         if (a.data_shared_ptr().use_count() > 1 && a.nbytes() > SHORT_COPY) mx::synchronize(stream());
         if (a.is_donatable() && a.flags().row_contiguous) outputs[slot].copy_shared_buffer(a);
         else queue_copy(a, outputs[slot], encoder);
       } else if (a.flags().row_contiguous) {
-        tensors[slot] = describe(a);
+        job->tensors[slot] = describe(a);
       } else {
         mx::array copy(a.shape(), a.dtype(), nullptr, {});
         queue_copy(a, copy, encoder);
-        tensors[slot] = describe(copy);
+        job->tensors[slot] = describe(copy);
         encoder.add_temporary(std::move(copy));
       }
     }
     for (int i = 0; i < int(outputs.size()); i++) {
       if (i >= updates) outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
-      tensors.push_back(describe(outputs[i]));
+      job->tensors.push_back(describe(outputs[i]));
     }
-    encoder.dispatch([tensors = std::move(tensors), kernel = kernel, args = args, slots, threads = threads,
-                      alive = known_buffers] {
-      kernel({tensors.data(), tensors.data() + slots, int(tensors.size()) - slots, args.data(), threads});
+    encoder.dispatch([job = job] {
+      const Tensor* tensors = job->tensors.data();
+      job->kernel({tensors, tensors + job->slots, int(job->tensors.size()) - job->slots, job->args.data(), job->threads});
     });
   }
 
@@ -103,31 +105,31 @@ class CpuKernel : public mx::Primitive {
   const char* name() const override { return "CpuKernel"; }
 };
 
-using Inputs = std::vector<std::optional<mx::array>>;
 using Outputs = std::vector<std::pair<std::vector<int>, mx::Dtype>>;
 
-// The kernel also updates its first `updates` inputs: in place when nothing else holds them.
-std::vector<mx::array> call(uintptr_t kernel, int threads, Inputs slots, const Outputs& outputs,
+// The input slots are arrays or None. The kernel also updates the first `updates` of them: in place when
+// nothing else holds them.
+std::vector<mx::array> call(uintptr_t kernel, int threads, nanobind::sequence sequence, const Outputs& outputs,
                             std::vector<double> args, int updates) {
-  if (slots.size() > 64) throw std::invalid_argument("a CPU kernel takes at most 64 inputs");
+  const nanobind::tuple slots(sequence);
   auto op = std::make_shared<CpuKernel>(mx::to_stream(mx::Device(mx::Device::cpu)));
-  op->kernel = reinterpret_cast<Kernel>(kernel);
-  op->args = std::move(args);
-  op->threads = threads;
+  Job& job = *op->job = {reinterpret_cast<Kernel>(kernel), std::move(args), threads, int(slots.size())};
   op->updates = updates;
-  op->known.resize(slots.size());
-  op->known_buffers.reserve(slots.size());
+  job.tensors.reserve(slots.size() + updates + outputs.size());
+  job.tensors.resize(slots.size());
+  job.known.reserve(slots.size());
 
   std::vector<mx::array> inputs;
-  for (int slot = 0; slot < int(slots.size()); slot++) {
-    if (!slots[slot]) continue;
-    mx::array& a = *slots[slot];
+  for (int slot = 0; slot < job.slots; slot++) {
+    const nanobind::handle given = slots[slot];
+    if (given.is_none()) continue;
+    const mx::array& a = nanobind::cast<const mx::array&>(given);
     if (slot >= updates && a.status() == mx::array::available && a.flags().row_contiguous && !a.is_tracer()) {
-      op->known[slot] = describe(a);
-      op->known_buffers.push_back(a.data_shared_ptr());
+      job.tensors[slot] = describe(a);
+      job.known.push_back(a.data_shared_ptr());
     } else {
-      op->in_graph |= uint64_t(1) << slot;
-      inputs.push_back(std::move(a));
+      op->in_graph.push_back(slot);
+      inputs.push_back(a);
     }
   }
   std::vector<mx::Shape> shapes;

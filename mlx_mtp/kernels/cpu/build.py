@@ -28,7 +28,7 @@ log = logging.getLogger("mlx_mtp")
 T = TypeVar("T")
 
 HERE = Path(__file__).parent
-KERNEL_SOURCES = [path for path in sorted(HERE.glob("*.cpp")) if path.stem != "bridge"]
+KERNEL_SOURCES = tuple(path for path in sorted(HERE.glob("*.cpp")) if path.stem != "bridge")
 COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
 # On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]
@@ -41,13 +41,15 @@ class BuildError(Exception):
 
 
 @functools.cache
-def load_kernels(target: str = NATIVE) -> tuple[ctypes.CDLL, str]:
+def load_kernels(
+    target: str = NATIVE, sources: tuple[Path, ...] = KERNEL_SOURCES
+) -> tuple[ctypes.CDLL, str]:
     """The kernel library for the compiler's `target` flag, and a hash of what it was made from."""
-    sources = [*KERNEL_SOURCES, *sorted(HERE.glob("*.h"))]
+    files = [*sources, *sorted(HERE.glob("*.h"))]
     flags = [*KERNEL_FLAGS, *target.split()]
     # The processor is part of the key, since machines may share a home folder.
-    version = _digest(sources, *flags, cpu_fact("flags", "Features"))
-    path = _built(f"kernels-{version}.so", KERNEL_SOURCES, flags, [])
+    version = _digest(files, *flags, cpu_fact("flags", "Features"))
+    path = _built(f"kernels-{version}.so", sources, flags, [])
     return _opened(path, ctypes.CDLL), version
 
 
@@ -80,7 +82,7 @@ def load_bridge() -> Callable[..., list[mx.array]]:
     call: Callable[..., list[mx.array]] = _opened(path, _import_bridge).call
     try:
         call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
-    except TypeError:
+    except (TypeError, RuntimeError):  # the array's type is not known to this nanobind
         raise BuildError(
             'this nanobind does not match this MLX; run pip install ".[cpu]" in the checkout'
         ) from None

@@ -17,31 +17,34 @@ MAX_HEAD_SIZE = 512
 
 
 def product_case(
-    op: str, dtype: mx.Dtype, rows: int, width: int, norm: Norm | None, weights: Sequence[Weight]
+    op: str, dtype: mx.Dtype, tokens: int, width: int, norm: Norm | None, weights: Sequence[Weight]
 ) -> Case:
-    shape: list[Any] = [dtype, width, norm is not None and (norm.gain.dtype, norm.gain.shape)]
-    for matrix, _, scales, _, bits, group_size, _ in weights:
-        shape.append(
-            ((matrix if scales is None else scales).dtype, bits, group_size, *matrix.shape)
-        )
-    return Case(op, tuple(shape), token_bucket(rows))
+    gain = norm is not None and (norm.gain.dtype, norm.gain.shape)
+    return Case(op, (dtype, width, gain, *[w.layout for w in weights]), token_bucket(tokens))
 
 
-def attention_case(
-    dtype: mx.Dtype, rows: int, sizes: tuple[int, ...], cache: Any, rope: Any, mask: Any
-) -> Case | None:
-    """`sizes` are a head's, then the widths of the queries, the keys and the values."""
-    causal = isinstance(mask, str) or (mask is None and rows == 1)
-    rotary = type(rope) in (nn.RoPE, Llama3RoPE) and not rope.traditional
-    if not (causal and rotary and type(cache) in (KVCache, TailCache)):
-        return None
-    for held in (cache.keys, type(cache) is TailCache and cache.prefix.keys):
-        if isinstance(held, mx.array) and held.dtype != dtype:
-            return None
-    return Case("attention", (dtype, *sizes), token_bucket(rows))
+def attention_case(dtype: mx.Dtype, tokens: int, head_size: int, *widths: int) -> Case:
+    """`widths` are those of the queries, the keys and the values."""
+    return Case("attention", (dtype, head_size, *widths), token_bucket(tokens))
 
 
-def _promotes_to(dtype: mx.Dtype, other: mx.Dtype) -> bool:
+def takes_cache(dtype: mx.Dtype, rope: Any, cache: Any, tokens: int, mask: Any) -> bool:
+    """What attention needs besides its case: a plain cache, a causal mask and a usual rope."""
+    kind = type(cache)
+    return (
+        (kind is KVCache or (kind is TailCache and _holds(cache.prefix, dtype)))
+        and _holds(cache, dtype)
+        and (isinstance(mask, str) or (mask is None and tokens == 1))
+        and type(rope) in (nn.RoPE, Llama3RoPE)
+        and not rope.traditional
+    )
+
+
+def _holds(cache: Any, dtype: mx.Dtype) -> bool:
+    return cache.keys is None or cache.keys.dtype == dtype
+
+
+def _promotes_to(dtype: mx.Dtype, other: mx.Dtype | None) -> bool:
     return other in FLOATS and dtype in (other, mx.float32)
 
 
@@ -49,15 +52,16 @@ def _takes_norm(dtype: mx.Dtype, width: int, gain: mx.Dtype, gain_shape: tuple[i
     return _promotes_to(dtype, gain) and gain_shape == (width,) and width % BLOCK == 0
 
 
-def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: tuple[Any, ...]) -> bool:
+def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: Layout) -> bool:
     kind, bits, group_size = packing = weights[0][:3]
     return (
-        _promotes_to(dtype, kind)
+        all(w.dtype is not None for w in weights)
+        and _promotes_to(dtype, kind)
         and bits in (0, 3, 4, 5, 6, 8)
         and group_size in (0, 32, 64, 128)
         and width % BLOCK == 0 < width
         and (not norm or _takes_norm(dtype, width, *norm))
-        and all(w[:3] == packing and w[4:] == (width * (bits or 32) // 32,) for w in weights)
+        and all(w[:3] == packing and w.shape[1:] == (width,) for w in weights)
     )
 
 
@@ -75,18 +79,14 @@ def _takes_delta_layer(dtype: mx.Dtype, state: mx.Dtype, channels: int, *shapes:
 
 
 def _takes_experts(dtype: mx.Dtype, top_k: int, gate: Layout, down: Layout, fits: bool) -> bool:
-    def takes(kind: Any, bits: int, group_size: int, shape: tuple[int, ...]) -> bool:
-        _, outputs, inputs = shape
-        packed = kind, bits, group_size, outputs, inputs * (bits or 32) // 32
-        return kind is not None and _takes_linear(dtype, inputs, False, packed)
-
-    return fits and takes(*gate) and takes(*down)
+    one_expert = (stack._replace(shape=stack.shape[1:]) for stack in (gate, down))
+    return fits and all(_takes_linear(dtype, w.shape[1], False, w) for w in one_expert)
 
 
 TAKES: dict[str, Callable[..., bool]] = {
     "rms_norm": _takes_norm,
     "linear": _takes_linear,
-    "swiglu": lambda *shape: _takes_linear(*shape) and shape[3][3] == shape[4][3],
+    "swiglu": lambda *shape: _takes_linear(*shape) and shape[3] == shape[4],
     "attention": _takes_attention,
     "gated_delta_layer": _takes_delta_layer,
     "route": lambda dtype, count, top_k: dtype in FLOATS and 0 < top_k <= count,

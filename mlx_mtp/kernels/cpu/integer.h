@@ -20,6 +20,8 @@ typedef __m128i Register;
 #define VNNI(name) _mm256_##name##_avx_epi32
 #endif
 
+INLINE Words broadcast(const void* word) { return Words{} + load<uint32_t>(word); }
+
 // Keeps a running sum in a register. GCC would otherwise regroup the integer additions so that
 // all products are live at once, and spill them.
 template <class T> INLINE T pinned(T sum) {
@@ -43,63 +45,54 @@ INLINE Ints add_short_products(Ints sums, Words a, Words b) {
 #endif
 }
 
-#if defined(VNNI) || defined(__ARM_FEATURE_DOTPROD)
-
-// The widest weights that `byte_products` takes. Arm's instruction reads both sides as signed.
+// `add_byte_products` multiplies each lane's four unsigned bytes of `weights`, of at most
+// BYTE_PRODUCT_BITS bits, by the `k`th four signed bytes of `x`, of which it may read 16.
 #if defined(VNNI)
+typedef Ints ByteSums;
 constexpr int BYTE_PRODUCT_BITS = 8;
-#else
-constexpr int BYTE_PRODUCT_BITS = 7;
-#endif
-
-// In each lane, the sum of the products of `weights(k)`'s four unsigned bytes, of at most `bits`
-// bits, with `x(k)`'s four signed ones, over k below COUNT.
-template <int bits, int COUNT> INLINE Ints byte_products(auto weights, auto x) {
-  Ints sums[2] = {};  // two chains, since the instruction takes several cycles
-  UNROLL for (int k = 0; k < COUNT; k++) {
-    Ints& sum = sums[k / 8 % 2];
-    const Words w = weights(k);
-#if defined(VNNI)
-    sum = Ints(VNNI(dpbusd)(Register(sum), Register(w), Register(x(k))));
-#else
-    sum = Ints(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x(k))));
-#endif
-  }
-  return sums[0] + sums[1];
+INLINE ByteSums add_byte_products(ByteSums sums, Words weights, const int8_t* x, int k) {
+  return Ints(VNNI(dpbusd)(Register(sums), Register(weights), Register(broadcast(x + 4 * k))));
 }
-
+#elif defined(__ARM_FEATURE_DOTPROD)
+typedef Ints ByteSums;
+constexpr int BYTE_PRODUCT_BITS = 7;  // the instruction reads both sides as signed
+INLINE ByteSums add_byte_products(ByteSums sums, Words weights, const int8_t* x, int k) {
+  const int8x16_t a = int8x16_t(weights), b = vld1q_s8(x + k / 4 * 16);  // one load serves four calls
+  const int32x4_t c = int32x4_t(sums);
+  return Ints(k % 4 == 0   ? vdotq_laneq_s32(c, a, b, 0)
+              : k % 4 == 1 ? vdotq_laneq_s32(c, a, b, 1)
+              : k % 4 == 2 ? vdotq_laneq_s32(c, a, b, 2)
+                           : vdotq_laneq_s32(c, a, b, 3));
+}
 #else
-
+typedef Shorts ByteSums;  // two in a lane, each of two products
 constexpr int BYTE_PRODUCT_BITS = 6;
-
-// Each 16 bits hold the sum of two products of bytes.
-INLINE Shorts byte_pair_products(Words weights, Words x) {
+INLINE ByteSums add_byte_products(ByteSums sums, Words weights, const int8_t* x, int k) {
+  const Words four = broadcast(x + 4 * k);
 #if defined(X86)
-  return Shorts(X86(maddubs_epi16)(Register(weights), Register(x)));
+  return pinned(sums + Shorts(X86(maddubs_epi16)(Register(weights), Register(four))));
 #elif defined(__aarch64__)
-  const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
-  return Shorts(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+  const int8x16_t a = int8x16_t(weights), b = int8x16_t(four);
+  return sums + Shorts(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
   typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
-  const Shorts a = Shorts(weights), b = Shorts(x);
-  return (a >> 8) * Shorts(Signed(b) >> 8) + (a & 255) * Shorts(Signed(b << 8) >> 8);
+  const Shorts a = Shorts(weights), b = Shorts(four);
+  return sums + (a >> 8) * Shorts(Signed(b) >> 8) + (a & 255) * Shorts(Signed(b << 8) >> 8);
 #endif
 }
+#endif
 
-// The same without a four-byte instruction. Widening costs a multiplication too, so the sums stay
-// in 16 bits for as long as they cannot overflow.
-template <int bits, int COUNT> INLINE Ints byte_products(auto weights, auto x) {
-  constexpr int RUN = std::min(128 >> bits, COUNT);
+// The sum of those products for `weights(k)`, over k below COUNT.
+template <int bits, int COUNT> INLINE Ints byte_products(auto weights, const int8_t* x) {
+  // Widening 16-bit sums costs a multiplication, so it waits until they could overflow. Sums of 32
+  // bits are cut into runs only to shorten the chain of dependent instructions.
+  constexpr bool narrow = std::is_same_v<ByteSums, Shorts>;
+  constexpr int RUN = std::min(narrow ? 128 >> bits : 8, COUNT);
   Ints sums = {};
   UNROLL for (int first = 0; first < COUNT; first += RUN) {
-    Shorts run = {};
-    UNROLL for (int k = first; k < first + RUN; k++) {
-      const Words w = weights(k);
-      run = pinned(run + byte_pair_products(w, x(k)));
-    }
-    sums = add_short_products(sums, Words(run), Words{} + 0x10001);
+    ByteSums run = {};
+    UNROLL for (int k = first; k < first + RUN; k++) run = add_byte_products(run, weights(k), x, k);
+    sums = narrow ? add_short_products(sums, Words(run), Words{} + 0x10001) : sums + Ints(run);
   }
   return sums;
 }
-
-#endif

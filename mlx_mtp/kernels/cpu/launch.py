@@ -25,12 +25,22 @@ from ..operands import (
 from ..reference import Rope
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
-from .cases import TAKES, attention_case, product_case
+from .cases import TAKES, attention_case, product_case, takes_cache
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
-MAX_JOINED_ROWS = 32
-MAX_JOINED_REQUESTS = 11  # an operation has 64 inputs, and each request takes four
+MAX_JOINED_TOKENS = 32
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
+
+
+class _Plan(dict[Case, Launch | None]):
+    """Also keeps the launch of each kind of decoder layer whose parts have all been chosen."""
+
+    def __init__(self) -> None:
+        self.layers: dict[tuple[Any, ...], Launch] = {}
+
+    def clear(self) -> None:
+        super().clear()
+        self.layers.clear()
 
 
 class CpuKernels(Backend):
@@ -41,6 +51,7 @@ class CpuKernels(Backend):
 
     def __init__(self, target: str = NATIVE) -> None:
         super().__init__()
+        self.plan: _Plan = _Plan()
         self.threads = _thread_count()
         self._call = load_bridge()
         library, version = load_kernels(target)
@@ -132,14 +143,15 @@ class CpuKernels(Backend):
                 self.rms_norm(x.reshape(*x.shape[:2], -1, head_size), norm).flatten(2)
                 for x, norm in zip((queries, keys), norms, strict=True)
             )
-        batch, rows, width = queries.shape
-        sizes = head_size, width, keys.shape[-1], values.shape[-1]
-        case = attention_case(queries.dtype, rows, sizes, cache, rope, mask)
-        launch = case and queries.dtype == keys.dtype == values.dtype and self.choose(case)
+        batch, tokens, width = queries.shape
+        dtype, widths = queries.dtype, (width, keys.shape[-1], values.shape[-1])
+        alike = dtype == keys.dtype == values.dtype
+        taken = alike and takes_cache(dtype, rope, cache, tokens, mask)
+        launch = taken and self.choose(attention_case(dtype, tokens, head_size, *widths))
         if not launch:
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 
-        held, shape = cache.offset, (batch, keys.shape[-1] // head_size, rows, head_size)
+        held, shape = cache.offset, (batch, keys.shape[-1] // head_size, tokens, head_size)
         (periods, *prefix), args = _advance(cache, shape, keys.dtype, rope, scale)
         append, turned, plain = self._kernel["append"], (*args[:5], held), (0, 0, 1, 1, batch, held)
         [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), turned, 1)
@@ -148,12 +160,12 @@ class CpuKernels(Backend):
         outputs = ((queries.shape, queries.dtype),)
         return self._call(self._kernel["attention"], *launch, inputs, outputs, args)[0]
 
-    # The next two join kernels that have each been chosen already, so they need no verdict.
+    # The next two join kernels that were each chosen already, so they need no check of their own.
 
-    def add_attention(
+    def decoder_layer(
         self,
         x: mx.array,
-        norm: Norm,
+        norms: tuple[Norm, Norm],
         weights: Sequence[Weight],
         cache: Any,
         head_size: int,
@@ -161,54 +173,70 @@ class CpuKernels(Backend):
         scale: float,
         mask: Any,
     ) -> mx.array:
-        (batch, tokens, width), dtype, chosen = x.shape, x.dtype, self.plan.get
-        *sizes, last = (len(weight.matrix) for weight in weights)
+        (batch, tokens, _), dtype = (shape := x.shape), x.dtype
         requests = [(cache, tokens, mask)]
         if type(cache) is PackedCache:
             requests = [*zip(cache.caches, cache.lengths, mask, strict=True)]
-        launch = chosen(product_case("linear", dtype, batch * tokens, width, norm, weights[:3]))
-        joined = (
-            launch
-            and tokens <= MAX_JOINED_ROWS
-            and len(requests) <= MAX_JOINED_REQUESTS
-            and last == width
-            and chosen(product_case("linear", dtype, batch * tokens, sizes[0], None, weights[3:]))
-            and all(
-                (case := attention_case(dtype, length, (head_size, *sizes), own, rope, own_mask))
-                and chosen(case)
-                for own, length, own_mask in requests
-            )
-        )
-        if not (launch and joined):
-            return super().add_attention(x, norm, weights, cache, head_size, rope, scale, mask)
+        (gain, eps), (second_gain, second_eps) = norms
+        layouts = [weight.layout for weight in weights]
+        # Finding five cases in the plan would take longer than all the rest of this call.
+        gains = gain.dtype, gain.shape, second_gain.dtype, second_gain.shape
+        launch = self.plan.layers.get(key := (dtype, shape, head_size, *gains, *layouts))
+        if not launch and (launch := self._layer_launch(x, norms, weights, head_size, requests)):
+            self.plan.layers[key] = launch
+        if not (launch and all(takes_cache(dtype, rope, *request) for request in requests)):
+            return super().decoder_layer(x, norms, weights, cache, head_size, rope, scale, mask)
 
         buffers: list[mx.array] = []
-        prefixes, args = [], [norm.eps]
+        prefixes, args, heads = [], [eps, second_eps], layouts[1].shape[0] // head_size
         for own, length, _ in requests:
-            shape = (batch, sizes[1] // head_size, length, head_size)
-            (periods, *prefix), own_args = _advance(own, shape, dtype, rope, scale)
+            added = batch, heads, length, head_size
+            (periods, *prefix), own_args = _advance(own, added, dtype, rope, scale)
             buffers += own.keys, own.values
             prefixes += prefix
             args += length, *own_args
-        inputs = [*buffers, *prefixes, periods, x, norm.gain, None, *_slots(weights)]
-        kernel, outputs = self._kernel["add_attention"], ((x.shape, dtype),)
+        inputs = [*buffers, *prefixes, periods, x, gain, second_gain, *_slots(weights)]
+        kernel, outputs = self._kernel["decoder_layer"], ((shape, dtype),)
         *buffers, y = self._call(kernel, *launch, inputs, outputs, args, len(buffers))
         for index, (own, _, _) in enumerate(requests):
             own.keys, own.values = buffers[2 * index : 2 * index + 2]
         return y
 
+    def _layer_launch(
+        self,
+        x: mx.array,
+        norms: tuple[Norm, Norm],
+        weights: Sequence[Weight],
+        head_size: int,
+        requests: Sequence[tuple[Any, int, Any]],
+    ) -> Launch | None:
+        (batch, length, width), dtype = x.shape, x.dtype
+        *sizes, last = (len(weight.matrix) for weight in weights[:4])
+        parts = (
+            product_case("linear", dtype, batch * length, width, norms[0], weights[:3]),
+            attention_case(dtype, requests[0][1], head_size, *sizes),
+            product_case("linear", dtype, batch * length, sizes[0], None, weights[3:4]),
+        )
+        chosen = last == width and all(map(self.plan.get, parts))
+        return self._feed_forward_launch(x, norms[1], *weights[4:]) if chosen else None
+
     def add_feed_forward(
         self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight
     ) -> mx.array:
-        shape, dtype, chosen = x.shape, x.dtype, self.plan.get
-        rows, width = math.prod(shape[:-1]), shape[-1]
-        launch = chosen(product_case("swiglu", dtype, rows, width, norm, (gate, up)))
-        second = product_case("linear", dtype, rows, len(gate.matrix), None, (down,))
-        fits = rows <= MAX_JOINED_ROWS and len(down.matrix) == width
-        if not (fits and launch and chosen(second)):
+        if not (launch := self._feed_forward_launch(x, norm, gate, up, down)):
             return super().add_feed_forward(x, norm, gate, up, down)
         kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
-        return self._call(kernel, *launch, inputs, ((shape, dtype),), (norm.eps,))[0]
+        return self._call(kernel, *launch, inputs, ((x.shape, x.dtype),), (norm.eps,))[0]
+
+    def _feed_forward_launch(
+        self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight
+    ) -> Launch | None:
+        *outer, width = x.shape
+        dtype, tokens = x.dtype, math.prod(outer)
+        first = product_case("swiglu", dtype, tokens, width, norm, (gate, up))
+        second = product_case("linear", dtype, tokens, len(gate.matrix), None, (down,))
+        fits = tokens <= MAX_JOINED_TOKENS and len(down.matrix) == width
+        return self.plan.get(first) if fits and self.plan.get(second) else None
 
     def route(self, logits: mx.array, top_k: int, normalise: bool) -> list[mx.array]:
         *tokens, count = logits.shape
@@ -263,12 +291,12 @@ class CpuKernels(Backend):
         keys: Sequence[int],
         ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        rows, size = logits.shape
-        launch = self.choose(Case("sample", (logits.dtype, size), token_bucket(rows)))
+        count, size = logits.shape
+        launch = self.choose(Case("sample", (logits.dtype, size), token_bucket(count)))
         if not launch:
             return super().sample(logits, rule, keys, ids)
         words = [word for key in keys for word in split_key(key)]
-        outputs = (((rows,), mx.uint32), (logits.shape, mx.float32))
+        outputs = (((count,), mx.uint32), (logits.shape, mx.float32))
         tokens, logprobs = self._call(
             self._kernel["sample"], *launch, (logits, ids), outputs, (*rule, *words)
         )
@@ -297,7 +325,7 @@ class CpuKernels(Backend):
 
 
 _NO_PREFIX = KVCache()
-_UNTUNED = ("append", "add_attention", "add_feed_forward", "product", "softmax", "sigmoid")
+_UNTUNED = ("append", "decoder_layer", "add_feed_forward", "product", "softmax", "sigmoid")
 
 
 def _thread_count() -> int:
@@ -316,18 +344,18 @@ def _slots(weights: Sequence[Weight]) -> list[Any]:
 def _advance(
     cache: Any, shape: tuple[int, ...], dtype: mx.Dtype, rope: Any, scale: float
 ) -> tuple[tuple[Any, ...], tuple[float, ...]]:
-    """Count new rows of `shape` into `cache`, which grows in its own way if they do not fit.
+    """Count the new tokens of `shape` into `cache`, which grows in its own way if they do not fit.
 
     Returns the attention kernel's periods and prefix buffers, and its arguments.
     """
-    batch, heads, rows, _ = shape
+    batch, heads, tokens, _ = shape
     prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
     position = prefix.offset + cache.offset
-    if cache.keys is None or cache.offset + rows > cache.keys.shape[2]:
+    if cache.keys is None or cache.offset + tokens > cache.keys.shape[2]:
         blank = mx.zeros(shape, dtype)
         cache.update_and_fetch(blank, blank)
     else:
-        cache.offset += rows
+        cache.offset += tokens
     periods, *turning = (
         (rope._freqs, 1, 1) if type(rope) is Llama3RoPE else (None, rope.base, rope.scale)
     )

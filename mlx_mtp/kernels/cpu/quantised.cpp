@@ -11,9 +11,24 @@
 namespace {
 
 constexpr uint32_t low_bits(int count) { return (1u << count) - 1; }
-INLINE Words broadcast(const void* word) { return Words{} + load<uint32_t>(word); }
 INLINE uint32_t magnitude(float x) { return std::bit_cast<uint32_t>(x) & 0x7fffffff; }  // NaN is largest
-INLINE int32_t nearest(float x) { return int16_t(std::bit_cast<uint32_t>(x + 12582912.f)); }  // 1.5 * 2^23
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+INLINE int32_t nearest(float x) { return std::bit_cast<uint32_t>(x + 12582912.f) - std::bit_cast<uint32_t>(12582912.f); }
+
+INLINE Words lane_numbers() {
+  Words numbers;
+  UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+INLINE uint32_t largest(Words x) {
+  typedef uint32_t Four __attribute__((vector_size(16)));
+  union { Words all; Four parts[LANES / 4]; } split = {x};
+  Four top = split.parts[0];
+  UNROLL for (int i = 1; i < LANES / 4; i++) top = larger(top, split.parts[i]);
+  top = larger(top, Four{top[2], top[3], top[2], top[3]});
+  return std::max(top[0], top[1]);
+}
 
 // A block of one token. It holds x[i] = step * (its number i), and `total` is the sum of the x[i].
 // `dot` multiplies those numbers by the vectors `weights(k)`, which have PER_LANE weights in each
@@ -68,39 +83,45 @@ template <int SIZE> struct ShortBlock {
 // numbers almost no precision, so the largest sets of four get a second, high byte.
 template <int SIZE> struct ByteBlock {
   static constexpr int size = SIZE, PER_LANE = 4, QUADS = SIZE / 4, OUTLIERS = SIZE / 32;
-  int8_t low[SIZE], high[OUTLIERS][4];
+  int8_t low[SIZE], high[4 * OUTLIERS];
   uint16_t offsets[2];  // of the outliers' weights, in bytes
   float step, total;
 
   void encode(const float* x) {
-    uint32_t tops[OUTLIERS + 1] = {};  // the largest magnitudes, each with its quad in the low bits
-    for (int quad = 0; quad < QUADS; quad++) {
-      uint32_t top = magnitude(1e-30f);
-      UNROLL for (int i = 0; i < 4; i++) top = std::max(top, magnitude(x[4 * quad + i]));
-      top = top / QUADS * QUADS + quad;
-      UNROLL for (uint32_t& rank : tops) {
-        const uint32_t less = std::min(rank, top);
-        rank = std::max(rank, top), top = less;
-      }
+    constexpr int VECTORS = (QUADS + LANES - 1) / LANES;
+    Words keys[VECTORS];  // each quad's largest magnitude, with the quad's number in the low bits
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      Words columns[4], top = Words{} + magnitude(1e-30f);
+      load_columns(reinterpret_cast<const char*>(x + 4 * LANES * v), 16, columns);
+      UNROLL for (const Words column : columns) top = larger(top, column & 0x7fffffff);
+      const Words quad = lane_numbers() + v * LANES;
+      keys[v] = quad < QUADS ? (top & -QUADS) | quad : 0;
     }
-    const float unit = std::max(std::bit_cast<float>(tops[0]) / (127 * 256), std::bit_cast<float>(tops[OUTLIERS]) / 127);
+    uint32_t tops[OUTLIERS + 1];
+    UNROLL for (uint32_t& top : tops) {
+      Words all = {};
+      UNROLL for (const Words key : keys) all = larger(all, key);
+      top = largest(all);
+      UNROLL for (Words& key : keys) key = key == top ? 0 : key;
+    }
+    const float unit = std::max(std::bit_cast<float>(tops[0]) / 256, std::bit_cast<float>(tops[OUTLIERS])) * (1.f / 127);
     const float per_unit = 1 / unit;
-    int32_t values[SIZE], whole = 0;
+    int32_t values[SIZE];
+    uint32_t whole = 0;  // unsigned, since after a NaN the numbers are anything
     for (int i = 0; i < SIZE; i++) whole += values[i] = nearest(x[i] * per_unit);
     for (int i = 0; i < SIZE; i++) low[i] = values[i];
     for (int n = 0; n < OUTLIERS; n++) {
       const int quad = tops[n] % QUADS;
       offsets[n] = quad * sizeof(Words);
-      for (int i = 0; i < 4; i++) high[n][i] = (values[4 * quad + i] + 128) >> 8;  // the low byte is signed
+      for (int i = 0; i < 4; i++) high[4 * n + i] = (values[4 * quad + i] + 128u) >> 8;  // the low byte is signed
     }
-    step = unit, total = whole * unit;
+    step = unit, total = int32_t(whole) * unit;
   }
 
   template <int bits> INLINE Floats dot(auto weights, const Words* kept) const {
-    const Ints lows = byte_products<bits, QUADS>(weights, [&](int k) { return broadcast(low + 4 * k); });
+    const Ints lows = byte_products<bits, QUADS>(weights, low);
     const Ints highs = byte_products<bits, OUTLIERS>(
-        [&](int n) { return load<Words>(reinterpret_cast<const char*>(kept) + offsets[n]); },
-        [&](int n) { return broadcast(high[n]); });
+        [&](int n) { return load<Words>(reinterpret_cast<const char*>(kept) + offsets[n]); }, high);
     return to_floats(highs * 256 + lows);
   }
 };
@@ -139,7 +160,7 @@ template <class Block, int stride> void encode(const float* values, int64_t toke
   constexpr int per_word = stride * Block::PER_LANE;
   Block* block = static_cast<Block*>(x.data) + token;
   for (const float* end = values + x.width; values < end; values += Block::size, block += x.tokens) {
-    float ordered[Block::size];
+    float ordered[std::max(Block::size, 4 * LANES)] = {};
     for (int word = 0; word < Block::size; word += per_word)
       UNROLL for (int i = 0; i < per_word; i++) ordered[word + i % stride * Block::PER_LANE + i / stride] = values[word + i];
     block->encode(ordered);

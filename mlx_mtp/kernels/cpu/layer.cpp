@@ -1,4 +1,4 @@
-// The two halves of a decoder layer, each as one operation made of the other kernels.
+// A decoder layer, and its second half alone, each as one operation made of the other kernels.
 // For a small model, MLX takes nearly as long to schedule an operation as a kernel takes to run.
 #include "simd.h"
 #include "tensor.h"
@@ -29,21 +29,23 @@ KERNEL add_feed_forward(const Call& call) {
   add_projection(call, x, call.in + 10, hidden, call.out[0]);
 }
 
-// The requests' tokens lie end to end in x. The projections take them all, and each request attends alone.
+// A Llama layer. The requests' tokens lie end to end in x. The projections take them all, and each
+// request attends alone.
 // In: each request's key and value buffers to update, each one's prefix keys? and values?, periods?,
-// those of `linear` for the query, key and value weights, and the output weight.
-// Arguments: eps, then for each request its query length and `attention`'s nine.
-KERNEL add_attention(const Call& call) {
-  thread_local Scratch scratch[4];
+// x, the two gains, then the query, key, value, output, gate, up and down weights.
+// Arguments: the two eps, then for each request its query length and `attention`'s nine.
+KERNEL decoder_layer(const Call& call) {
+  thread_local Scratch scratch[5];
   const int requests = call.outputs / 2;
-  const Tensor &periods = call.in[4 * requests], *projecting = &periods + 1, &x = projecting[0];
-  Tensor qkv[3];
-  for (int i = 0; i < 3; i++) qkv[i] = like(x, projecting[3 + 4 * i].rows, scratch[i]);
+  const Tensor *shared = call.in + 4 * requests, &periods = shared[0], &x = shared[1], *gains = shared + 2, *weights = shared + 4;
+  Tensor projecting[15] = {x, gains[0]}, qkv[3];
+  std::copy_n(weights, 12, projecting + 3);
+  for (int i = 0; i < 3; i++) qkv[i] = like(x, weights[4 * i].rows, scratch[i]);
   linear({projecting, qkv, 3, call.args, call.threads});
 
   const Tensor attended = like(x, qkv[0].cols, scratch[3]);
   for (int64_t request = 0, first = 0; request < requests; request++) {
-    const double *args = call.args + 2 + 10 * request, length = args[-1], batch = args[4], held = args[6] - length;
+    const double *args = call.args + 3 + 10 * request, length = args[-1], batch = args[4], held = args[6] - length;
     const int64_t rows = batch * length;
     const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
     const Tensor *buffers = call.out + 2 * request, *prefix = call.in + 2 * (requests + request);
@@ -56,5 +58,9 @@ KERNEL add_attention(const Call& call) {
     attention({in, &out, 1, args, call.threads});
     first += rows;
   }
-  add_projection(call, x, projecting + 15, attended, call.out[2 * requests]);
+
+  Tensor feeding[14] = {like(x, x.cols, scratch[4]), gains[1]};
+  std::copy_n(weights + 16, 12, feeding + 2);
+  add_projection(call, x, weights + 12, attended, feeding[0]);
+  add_feed_forward({feeding, call.out + 2 * requests, 1, call.args + 1, call.threads});
 }

@@ -1,0 +1,66 @@
+"""The processor's own limits, and the share of them that a pass on the CPU kernels reaches."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+import mlx_mtp
+from mlx_mtp.kernels.cpu import CpuKernels
+from mlx_mtp.kernels.cpu.build import load_kernels
+from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.models import Target
+from mlx_mtp.models.layers import weight_of
+
+TOKEN_COUNTS = (1, 4, 8, 64)
+MULTIPLY_STEPS = 4_000_000  # some tens of milliseconds
+
+
+def roofline(folders: dict[str, Path], rounds: int) -> None:
+    """A pass cannot beat the slower of reading its matrices and multiplying by them.
+
+    Other programs only ever add time, so every figure is the best of its repeats.
+    """
+    for name, folder in folders.items():
+        target = Target(mlx_mtp.load(folder)[0])
+        if not isinstance(target.kernels, CpuKernels):
+            raise click.ClickException("roofline measures the CPU kernels, which are not in use")
+        size, weights, quantised = _matrices(target)
+        # As much memory as the model has, so that the processor's cache helps both alike.
+        shares = np.array_split(np.ones(size, np.uint8), target.kernels.threads)
+        loop = "multiply_bytes" if quantised else "multiply_floats"
+        reads = max(_rate("read_bytes", shares, len(shares[-1])) for _ in range(5 * rounds))
+        products = max(_rate(loop, shares, MULTIPLY_STEPS) for _ in range(5 * rounds))
+        limits = f"{reads / 1e9:.1f} GB/s read; {products / 1e9:.0f} billion multiply-adds a second"
+        print(f"| {name}, the limits of {len(shares)} threads | | {limits} | |", flush=True)
+        seconds = pass_timer(target)
+        for tokens in TOKEN_COUNTS:
+            ours = min(seconds(tokens) for _ in range(max(2, 8 * rounds // tokens)))
+            least, by = max((size / reads, "memory"), (tokens * weights / products, "arithmetic"))
+            sides = f"{1000 * ours:.1f} ms against {1000 * least:.1f}, bound by {by}"
+            measure = f"{name}, share of the limit in a pass over {tokens}"
+            print(f"| {measure} | {least / ours:.0%} | {sides} | |", flush=True)
+
+
+def _matrices(target: Target) -> tuple[int, int, bool]:
+    """The bytes and the weights that a dense model multiplies by, and whether they are packed."""
+    layers = [*nn.Sequential(*target.model.layers).modules(), target.output_layer]
+    found = [weight for layer in layers if (weight := weight_of(layer))]
+    size = sum(part.nbytes for weight in found for part in weight if isinstance(part, mx.array))
+    count = sum(w.matrix.size * (32 if w.bits else 1) // (w.bits or 1) for w in found)
+    return size, count, found[0].bits > 0
+
+
+def _rate(loop: str, shares: list[np.ndarray], count: int) -> float:
+    """What a thread for each share of memory gets done in a second, all running at once."""
+    library, _ = load_kernels(sources=(Path(__file__).with_suffix(".cpp"),))
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)((loop, library))
+    with ThreadPoolExecutor(len(shares)) as pool:
+        began = time.perf_counter()
+        done = sum(pool.map(lambda share: function(share.ctypes.data, count), shares))
+        return done / (time.perf_counter() - began)
