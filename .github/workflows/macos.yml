@@ -10,6 +10,10 @@ on:
 permissions:
   contents: read
 
+defaults:
+  run:
+    shell: bash # which brings pipefail
+
 jobs:
   metal:
     strategy:
@@ -18,7 +22,7 @@ jobs:
         # Both are arm64. MLX compiles as Metal 3.2 on the first and as Metal 4 on the second.
         os: [macos-15, macos-26]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -27,11 +31,26 @@ jobs:
       # A skip fails in CI, so this leaves out the emulator's own tests and other devices' backends.
       - name: Conformance suite and kernel tests
         run: >-
-          scripts/test -k "not cpu and not cuda"
+          bash scripts/test -k "not cpu and not cuda"
           tests/kernels/test_conformance.py
-          tests/kernels/test_metal_linear.py
-          tests/kernels/test_metal_swiglu.py
-          tests/kernels/test_metal_attend.py
-          tests/kernels/test_metal_gated_delta.py
-          tests/kernels/test_metal_draft_sample.py
           tests/kernels/test_gpu_generation.py
+          tests/kernels/test_gpu_token_counts.py
+          tests/kernels/test_metal_attend.py
+          tests/kernels/test_metal_fusions.py
+          tests/kernels/test_metal_gated_delta.py
+          tests/kernels/test_metal_linear.py
+          tests/kernels/test_metal_sampling.py
+          tests/kernels/test_metal_swiglu.py
+          | tee "$RUNNER_TEMP/tests.log"
+      # The runner's virtual GPU has no SIMD-group matrices, and a test that needs them says so.
+      - name: Report the tests that could not run
+        if: ${{ !cancelled() }}
+        run: |
+          {
+            printf '## Kernel tests\n\n%s\n\n' "$(tail -n 1 "$RUNNER_TEMP/tests.log")"
+            sed -n 's/^XFAIL .*\(not run: .*\)/\1/p' "$RUNNER_TEMP/tests.log" |
+              sort | uniq -c | sed 's/^ *\([0-9]*\)/- \1 tests/'
+          } >>"$GITHUB_STEP_SUMMARY"
+      - name: First-use check, doctor, generate and verify on a published model
+        if: ${{ !cancelled() }}
+        run: .venv-test/bin/python -m scripts.smoke_test Qwen/Qwen3.5-0.8B | tee -a "$GITHUB_STEP_SUMMARY"

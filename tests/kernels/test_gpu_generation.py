@@ -136,6 +136,7 @@ def test_all_of_gemmas_attention_runs_packed(tmp_path):
 
 def test_the_whole_model_passes_its_check_on_every_kernel(on_gpu, folder):
     (model, _), kernels = on_gpu
+    kernels.withheld = kernels.lacking
     expected = CheckPasses(Target(mlx_mtp.load(folder, kernels="stock")[0]), None).plain()
     assert largest_error(CheckPasses(Target(model), None).speculative(), expected) < 1e-4
     assert {case.tokens for case in kernels.plan} == set(TOKEN_BUCKETS)

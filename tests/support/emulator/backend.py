@@ -35,6 +35,7 @@ class LoggedKernels(GpuKernels):
     """Goes before a backend among a class's bases, to keep a `log` of its launches."""
 
     emulator: type[EmulatedKernel]
+    lacking = ""  # what this GPU cannot run. Tests try the rest even where it is withheld
 
     def __init__(self, **options: Any) -> None:
         self.options, self.log = options, Log()
@@ -66,7 +67,7 @@ class LoggedMetal(LoggedKernels, MetalKernels):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.lacks_matrices = "virtual" in self.withheld
+        self.lacking = self.withheld if "virtual" in self.withheld else ""
         self.withheld = ""
 
     def build(self, **spec: Any) -> Kernel:
@@ -75,7 +76,7 @@ class LoggedMetal(LoggedKernels, MetalKernels):
 
         def guarded(**call: Any) -> list[mx.array]:
             template = dict(call.get("template") or ())
-            if self.lacks_matrices and ("TILES" in template or template.get("ROWS", 0) > 4):
+            if self.lacking and ("TILES" in template or template.get("ROWS", 0) > 4):
                 pytest.xfail(f"not run: {spec['name']} needs SIMD-group matrices")
             return kernel(**call)
 
