@@ -12,6 +12,7 @@ from .checkpoints import (
     check_model_folder,
     downloaded,
     local_path,
+    published_drafter,
     weight_files,
 )
 from .errors import MTPError
@@ -48,6 +49,7 @@ def inspect(name: str) -> Report:
         "quantization": _quantisation(config),
         "head": found and _head(found),
         "why_no_head": None if found else why_none,
+        "block_drafter": _block_drafter(checkpoint),
         "memory_needed": needed,
         "memory_present": usable_bytes(),
         "fits": None if needed is None else needed <= usable_bytes(),
@@ -64,6 +66,7 @@ def describe(report: Report) -> str:
         "Family": report["family"],
         "Quantisation": ", ".join(quantisation) or "none",
         "Head": where or f"none: {report['why_no_head']}",
+        "Drafter": (block := report["block_drafter"]) and _described_drafter(block),
         "Memory": f"{readable_size(needed) if needed else 'unknown'} needed, {present} present",
         "Warning": too_large(report["model"], needed or 0),
         "Next": report["next_command"],
@@ -88,6 +91,18 @@ def _open(name: str) -> Checkpoint:
 
 def _head(found: Found) -> Report:
     return {"place": found.place, "source": found.layout.source, "bytes": found.layout.size}
+
+
+def _block_drafter(checkpoint: Checkpoint) -> Report | None:
+    if (found := published_drafter(checkpoint)) is None:
+        return None
+    return {"repo": found.repo, "bytes": found.size, "downloaded": found.folder is not None}
+
+
+def _described_drafter(block: Report) -> str:
+    size = f", {readable_size(block['bytes'])}" if block["bytes"] else ""
+    use = "it is downloaded" if block["downloaded"] else "--draft-model auto fetches it"
+    return f"{block['repo']}{size}; {use}"
 
 
 def _needed(checkpoint: Checkpoint, found: Found | None) -> int | None:

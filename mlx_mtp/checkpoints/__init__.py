@@ -1,6 +1,9 @@
 """Finds, fetches, reads and writes weights and heads. It deals in files, never in modules."""
 
+from .block_config import BlockConfig, LayerMask, is_block_drafter
+from .block_files import Published, published_drafter, read_block_drafter
 from .config import context_size, is_head_only
+from .drafter_kinds import sort_drafters
 from .folder import Folder, check_model_folder, target_tensors
 from .head_file import COPY_ROWS
 from .heads import StoredHead, check_made_for, local_files, read_layout, write_head
@@ -13,10 +16,13 @@ from .search import Found, Search, head_of_repo
 
 __all__ = [
     "COPY_ROWS",
+    "BlockConfig",
     "Checkpoint",
     "Folder",
     "Found",
+    "LayerMask",
     "Layout",
+    "Published",
     "Repo",
     "Search",
     "StoredHead",
@@ -25,15 +31,19 @@ __all__ = [
     "context_size",
     "downloaded",
     "head_of_repo",
+    "is_block_drafter",
     "is_head_only",
     "local_files",
     "local_path",
     "locate",
     "model_files",
     "named_head",
+    "published_drafter",
+    "read_block_drafter",
     "read_head",
     "read_layout",
     "repo_of",
+    "sort_drafters",
     "target_tensors",
     "weight_files",
     "write_head",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import mlx.core as mx
 
@@ -21,9 +22,19 @@ class StoredHead:
     draft_vocab: mx.array | None
     shifted: bool | None  # whether the norms hold whole gains; None if the files do not tell
     config: Config | None = None  # a Gemma assistant's own
+    # For messages: what it is, and the flag that names another.
+    kind: ClassVar[str] = "MTP head"
+    flag: ClassVar[str] = "--head"
 
     def misfit(self, reason: str) -> MTPError:
-        return _misfit(self.source, reason)
+        return self.misfit_of(self.source, reason)
+
+    @classmethod
+    def misfit_of(cls, source: Path | str, reason: str) -> MTPError:
+        return MTPError(
+            f"the {cls.kind} in {source} belongs to another model ({reason}); "
+            f"name this model's own with {cls.flag}"
+        )
 
 
 def check_made_for(layout: Layout, config: Config) -> None:
@@ -31,7 +42,9 @@ def check_made_for(layout: Layout, config: Config) -> None:
     for key, size in target_sizes(config).items():
         if (theirs := layout.facts.made_for.get(key, size)) != size:
             what = "vocabulary" if key == "vocab_size" else "width"
-            raise _misfit(layout.source, f"it is for a {what} of {theirs!r}, not {size}")
+            raise StoredHead.misfit_of(
+                layout.source, f"it is for a {what} of {theirs!r}, not {size}"
+            )
 
 
 def read_layout(layout: Layout) -> StoredHead:
@@ -61,10 +74,3 @@ def write_head(path: Path, head: StoredHead, model_config: Config, **metadata: s
     with atomic_path(path) as partial:
         named = {PREFIX + name: tensor for name, tensor in tensors.items()}
         mx.save_safetensors(str(partial), named, facts.as_metadata(str(head.source)) | metadata)
-
-
-def _misfit(source: Path | str, reason: str) -> MTPError:
-    return MTPError(
-        f"the MTP head in {source} belongs to another model ({reason}); "
-        "name this model's own with --head"
-    )

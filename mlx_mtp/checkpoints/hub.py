@@ -21,7 +21,7 @@ from .repo import Repo, explained
 log = logging.getLogger("mlx_mtp")
 
 # Given a model's config and the size of its weights (0 if unknown) before they are downloaded.
-Vet = Callable[[Config, int], None]
+Vet = Callable[[Config, int], object]
 
 
 def model_files() -> list[str]:

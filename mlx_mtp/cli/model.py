@@ -15,10 +15,15 @@ LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "draft_mo
 def load_model(
     flags: dict[str, Any],
     presets: Sequence[Preset],
+    options: Sequence[dict[str, Any]],
     tokenizer_config: dict[str, Any] | None = None,
     model_config: dict[str, Any] | None = None,
+    memory_limit: int | None = None,
 ) -> tuple[Any, ...]:
-    """The model and its tokenizer. It takes the flags of loading out of `flags`."""
+    """The model and its tokenizer. It takes the flags of loading out of `flags`.
+
+    `options` are the keywords that each preset will generate with, the typed flags included.
+    """
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
     trusted = loading["trust_remote_code"]
     tokenizer_config = (tokenizer_config or {}) | {"trust_remote_code": trusted}
@@ -33,7 +38,13 @@ def load_model(
         loading["draft_model"] = _shared(
             drafts or [None], "draft models; choose one with --draft-model"
         )
-    return load(name, tokenizer_config, model_config, **loading)
+    if loading["draft_model"] is None and not any(map(_may_use_block, options)):
+        loading["draft_model"] = "none"
+    return load(name, tokenizer_config, model_config, memory_limit=memory_limit, **loading)
+
+
+def _may_use_block(options: dict[str, Any]) -> bool:
+    return options["depth"] != 0 and options["drafter"] in ("auto", "block")
 
 
 def _named_by(presets: Sequence[Preset], trust_remote_code: bool) -> str:

@@ -84,8 +84,8 @@ model_options = together(
         "--model-draft",
         "-md",
         "draft_model",
-        metavar="PATH|REPO",
-        help="A smaller model with the same vocabulary, or any other drafter.",
+        metavar="PATH|REPO|auto|none",
+        help="A block drafter or a smaller model; auto fetches the published block drafter.",
     ),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
     device_option,
@@ -115,9 +115,9 @@ depth_option = click.option(
 
 drafter_option = click.option(
     "--drafter",
-    type=click.Choice(["auto", "mtp", "model", "ngram"], case_sensitive=False),
+    type=click.Choice(["auto", "mtp", "block", "model", "ngram"], case_sensitive=False),
     default="auto",
-    help="Where drafts come from: the head, a draft model, earlier text, or the fastest of them.",
+    help="The head, a block drafter, a draft model, earlier text, or the fastest of them.",
 )
 
 engine_options = together(

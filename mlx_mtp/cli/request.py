@@ -36,7 +36,7 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     if file := flags.pop("prompt_cache_file"):
         flags["prompt_cache"], flags["model"], tokenizer_config = _saved_cache(file, flags)
     model_config = {"quantize_activations": flags.pop("quantize_activations")}
-    model, tokenizer = load_model(flags, [preset], tokenizer_config, model_config)
+    model, tokenizer = load_model(flags, [preset], [flags], tokenizer_config, model_config)
     for token in flags.pop("extra_eos_token"):
         if not token.isdecimal() and token not in tokenizer.get_vocab():
             raise MTPError(f"{token!r} is not a token of this model; use --stop to end at any text")

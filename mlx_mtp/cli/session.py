@@ -75,7 +75,7 @@ def open_session(
     from .model import LOADING_FLAGS, load_model
 
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
-    cache_ram, limit = flags.pop("cache_ram"), flags.pop("memory_limit")
+    cache_ram, limit = flags.pop("cache_ram"), (flags.pop("memory_limit") or 0) << 20 or None
     disk = {"path": flags.pop("cache_dir"), "max_disk_bytes": flags.pop("cache_disk") << 20}
     cache = PrefixCache(**disk)  # which refuses a folder that cannot be used
     size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
@@ -94,9 +94,11 @@ def open_session(
                 context_size=preset.context_size if size is None else size or None,
             )
         )
-    model, tokenizer = load_model(loading, presets)
+    model, tokenizer = load_model(
+        loading, presets, [each.options for each in merged], memory_limit=limit
+    )
     merged = [_with_published(preset, Path(tokenizer.name_or_path)) for preset in merged]
-    engine = Engine(model, tokenizer, cache_ram << 20, limit and limit << 20, **disk)
+    engine = Engine(model, tokenizer, cache_ram << 20, limit, **disk)
     for preset in merged:
         engine.try_out(preset)
     return engine, merged

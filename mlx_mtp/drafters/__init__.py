@@ -2,6 +2,7 @@
 
 from .assistant import AssistantDrafter
 from .base import DraftCost, Drafter, MtpDrafter
+from .block import BlockDrafter
 from .model import ModelDrafter, require_same_vocabulary
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
@@ -10,6 +11,7 @@ from .select import DRAFTERS, mtp_drafter, select_drafters
 __all__ = [
     "DRAFTERS",
     "AssistantDrafter",
+    "BlockDrafter",
     "DraftCost",
     "Drafter",
     "HeadDrafter",

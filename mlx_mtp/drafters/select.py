@@ -12,13 +12,14 @@ from ..models import Assistant, Head, Target
 from ..sampling import Sampler
 from .assistant import AssistantDrafter
 from .base import Drafter, MtpDrafter
+from .block import BlockDrafter
 from .model import ModelDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 
 log = logging.getLogger("mlx_mtp")
 
-DRAFTERS = ("auto", "mtp", "model", "ngram")
+DRAFTERS = ("auto", "mtp", "block", "model", "ngram")
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
 
 _BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
@@ -46,6 +47,8 @@ def select_drafters(
         return [], "the depth is 0"
     if name == "mtp" and attachment.head is None:
         raise MTPError(f"cannot draft with MTP: {attachment.why_no_head}")
+    if name == "block" and attachment.block is None:
+        raise MTPError("no block drafter is loaded; name one with --draft-model")
     if name == "model" and draft_model is None:
         raise MTPError(
             "cannot draft with a model, since none is given; name one with --draft-model"
@@ -60,6 +63,8 @@ def select_drafters(
     drafters: list[Drafter] = []
     if name in ("auto", "mtp") and attachment.head is not None:
         drafters.append(mtp_drafter(target)(target, sampler, caches, prompt))
+    if name in ("auto", "block") and attachment.block is not None:
+        drafters.append(BlockDrafter(target, sampler))
     if name in ("auto", "model") and draft_model is not None:
         draft = Target(draft_model)
         drafters.append(ModelDrafter(target, draft, sampler, prompt, caches.length, draft_caches))

@@ -9,17 +9,21 @@ import mlx.nn as nn
 from ..checkpoints import (
     Folder,
     Found,
+    Published,
     Search,
     check_made_for,
     context_size,
     named_head,
+    published_drafter,
     read_layout,
+    sort_drafters,
 )
 from ..device import use_device
 from ..errors import MTPError
 from ..kernels import select_kernels
 from ..models import FAMILIES, attach, attach_head, can_take_head
 from ..sharding import group_of, launched, output_head, scoring_on, split
+from .block import attach_block, offer_published
 from .draft_model import attach_draft_model
 from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
@@ -42,6 +46,7 @@ def load(
     *,
     head: str | Path | Literal[False] | None = None,
     draft_model: str | Path | None = None,
+    memory_limit: int | None = None,
     kernels: str = "auto",
     device: str = "auto",
     shard: bool = True,
@@ -51,7 +56,11 @@ def load(
     Args:
         head: The head's file, folder or Hub repo. By default it is looked for in and beside the
             checkpoint, then in mlx_mtp's cache, then on the Hub. `False` loads none.
-        draft_model: A smaller model with the same vocabulary, to draft with.
+        draft_model: A block drafter, or a smaller model with the same vocabulary. `"auto"` fetches
+            the block drafter that is published for the model. By default that is used only if it
+            is downloaded already, and with `"none"` not even then. This and `head` each take any
+            kind of drafter.
+        memory_limit: The bytes that such a downloaded drafter must fit in, beside the model.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
         device: `"metal"`, `"cuda"` or `"cpu"` becomes MLX's default device, for the whole process.
         shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
@@ -81,14 +90,22 @@ def load(
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
         # The head comes before the model is read, so that what its quantisation leaves is freed.
         found = None
-        if draft_model is not None and (not ranks or ranks.first):
-            own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
-            attach_draft_model(model, load(draft_model, lazy=True, head=False, **own)[0])  # type: ignore[arg-type]
         if head is False:
             model.mtp.why_no_head = "the model was loaded without its head"
-        elif not ranks or ranks.first:
-            with scoring_on(whole_output, model):
-                found = give_head(model, folder, config, head, watch)
+        if not ranks or ranks.first:
+            published = published_drafter(Folder(folder))
+            given_head = None if head is False else head
+            named = sort_drafters(given_head, _draft_model_name(draft_model, published), config)
+            if named.model is not None:
+                own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
+                attach_draft_model(model, load(named.model, lazy=True, head=False, **own)[0])  # type: ignore[arg-type]
+            if named.block is not None:
+                attach_block(model, config, named.block)
+            if head is not False or named.head is not None:
+                with scoring_on(whole_output, model):
+                    found = give_head(model, folder, config, named.head, watch)
+            if published and (head, draft_model, ranks) == (None, None, None):
+                offer_published(model, config, published, memory_limit)
     del whole_output  # or reading this rank's share of it would keep it all
     if not lazy:
         evaluate_gradually(model)
@@ -96,6 +113,14 @@ def load(
         if found and not ranks:  # a pass needs every rank, and only the first has a head
             settle_head(model, tokenizer, config, found)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
+
+
+def _draft_model_name(given: str | Path | None, published: Published | None) -> str | Path | None:
+    if given != "auto":
+        return None if given == "none" else given
+    if published is None:
+        raise MTPError("no block drafter is known for this model; name one with --draft-model")
+    return published.repo
 
 
 def give_head(

@@ -12,6 +12,7 @@ from mlx_lm import __version__, utils
 from ..checkpoints import (
     Folder,
     check_model_folder,
+    is_block_drafter,
     is_head_only,
     locate,
     model_files,
@@ -32,6 +33,10 @@ _AGAIN = "download or convert the model again"
 
 def model_class(name: str | Path, config: Config) -> type | None:
     """mlx-lm's class for `config`, or None if the repo brings its own code."""
+    if is_block_drafter(config):
+        raise MTPError(
+            f"{name} is a drafter, not a model; give it as --draft-model beside its model"
+        )
     if "model_type" not in config:
         raise MTPError(f"{name} has no config.json with a model_type; name a model's folder")
     if is_head_only(config):

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafters import mtp_drafter
+from ..drafters import BlockDrafter, mtp_drafter
 from ..errors import MTPError
 from ..kernels import SamplingParams
 from ..kernels.backend import TOKEN_BUCKETS, Backend, Case
@@ -102,6 +102,8 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
             target.kernels.submit_every(count)
             if count <= 16:
                 target.kernels.sample(logits, SamplingParams(1.0), range(count), None)
+            if target.attachment.block is not None:
+                BlockDrafter.dummy_run(target, count)
             if target.attachment.head is not None and hidden is not None:
                 state, outputs = mtp_drafter(target).dummy_run(target, caches, hidden)
                 for weight, ids in outputs:

@@ -1,6 +1,8 @@
 """mlx-lm's models as the loop sees them: on our kernels, with a head and caches that roll back."""
 
 from .assistant import Assistant
+from .block import BlockModel
+from .block_weights import build_block, quantise_block
 from .families import FAMILIES
 from .head import COPY_LENGTHS, Head, quantise_head
 from .layers import install, weight_of
@@ -14,6 +16,7 @@ __all__ = [
     "FAMILIES",
     "FINAL",
     "Assistant",
+    "BlockModel",
     "DraftOutput",
     "Forward",
     "Head",
@@ -22,8 +25,10 @@ __all__ = [
     "Target",
     "attach",
     "attach_head",
+    "build_block",
     "can_take_head",
     "install",
+    "quantise_block",
     "quantise_head",
     "weight_of",
 ]

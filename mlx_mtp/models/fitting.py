@@ -65,15 +65,15 @@ def cast(module: nn.Module, dtype: mx.Dtype) -> None:
 
 def lacking(stored: StoredHead, name: str) -> MTPError:
     return MTPError(
-        f"the MTP head in {stored.source} lacks {name}; "
-        "download it again, or name a whole one with --head"
+        f"the {stored.kind} in {stored.source} lacks {name}; "
+        f"download it again, or name a whole one with {stored.flag}"
     )
 
 
 def _check_fit(expected: dict[str, Any], tensors: Tensors, stored: StoredHead) -> None:
     for name, tensor in tensors.items():
         if name not in expected:
-            raise stored.misfit(f"it has a tensor {name}, which this family's head lacks")
+            raise stored.misfit(f"it has a tensor {name}, which this family's {stored.kind} lacks")
         if tensor.dtype == mx.uint32 and _is_float(expected[name]):
             raise lacking(stored, f"the scales of {name}")
         if tensor.shape != expected[name].shape:

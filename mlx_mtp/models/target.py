@@ -15,6 +15,7 @@ from ..cache import Caches, DeltaCache, WeightsWatch, WindowCache
 from ..checkpoints import StoredHead
 from ..kernels import Kernels, PackedCache
 from .assistant import Assistant, build_assistant
+from .block import BlockModel
 from .families import FAMILIES
 from .family import Family
 from .head import Head, build_head, quantise_head
@@ -52,6 +53,7 @@ class Attachment:
     family: Family | None = None
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
+    block: BlockModel | None = None
     whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
     why_no_head: str = ""
     draft_model: nn.Module | None = None

@@ -13,6 +13,7 @@ _SAME = {key: key.replace("-", "_") for key in ("temp", "top-k", "top-p", "min-p
 _SAME |= {"ubatch-size": "prefill_step_size"}
 _PENALTIES = {"repeat": "repetition", "presence": "presence", "frequency": "frequency"}
 _DRAFTERS = {"draft-mtp": "mtp", "draft-simple": "model"}
+_DRAFTERS |= dict.fromkeys(("draft-dflash", "draft-dflash2", "draft-dspark"), "block")
 _WINDOW = 64  # tokens that llama.cpp's penalties count by default
 RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed is unsigned
 

@@ -41,7 +41,10 @@ class Preset:
     @property
     def draft_model(self) -> str | None:
         """The drafter that the section names, of whatever kind, unless it asks for no drafts."""
-        return None if self.options.get("depth") == 0 else self.values.get("spec-draft-model")
+        name, kinds = self.values.get("spec-draft-model"), self.values.get("spec-type", ())
+        # Of the drafters in GGUF files, only whole models load. The others are for llama.cpp.
+        foreign = str(name).lower().endswith(".gguf") and kinds and "draft-simple" not in kinds
+        return None if foreign or self.options.get("depth") == 0 else name
 
     @property
     def chat_template(self) -> str | None:

@@ -111,6 +111,16 @@ class Sampler:
             logits = self._process(self._pure, whole, drafts)[:, columns]
         return self._kernels.sample(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
 
+    def draft_tokens_from(self, logits: mx.array, ids: mx.array | None) -> mx.array:
+        """A whole chain of drafts, from logits that do not depend on the drafts before them."""
+        if self._pure:
+            drafts: list[mx.array] = []
+            for own in mx.split(logits, len(logits)):
+                drafts.append(self.draft_token_from(own, ids, drafts))
+            return mx.concatenate(drafts)
+        keys = [self._key(at) for at in range(len(logits))]
+        return self._kernels.sample(logits, self._settings.rule, keys, ids)[0]
+
     def _all_at_once(self, tokens: list[Token], ids: mx.array) -> Iterator[Token]:
         if len(tokens) > 1:  # the step's one wait: the drafts were done before these
             for token, token_id in zip(tokens, cast(list[int], ids.tolist()), strict=True):

@@ -56,6 +56,7 @@ def train(
             folder,
             adapter_path=recipe.adapter_path,
             return_config=True,
+            draft_model="none",
             trust_remote_code=trust_remote_code,
         )
         if not can_take_head(model) or Target(model).fresh_caches().obstacle:

@@ -1,0 +1,134 @@
+"""Finds, fetches and reads a block drafter's files."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import MTPError
+from ..files import atomic_path, readable_size
+from .block_config import BlockConfig, read_block_config
+from .config import Config, target_sizes, text_config
+from .fetch import folder_for
+from .folder import Folder, read_tensors
+from .heads import StoredHead
+from .hub import downloaded, locate, repo_of
+from .layouts import Checkpoint
+from .lineage import CARD, read_card
+from .repo import Repo
+
+MASK_FILE = "mask_embedding.safetensors"
+
+# By the name of the model that each was trained for. Where there are several, the one that is
+# reported to accept the most.
+PUBLISHED = {
+    "Qwen3.8-27B": "z-lab/Qwen3.8-27B-DFlash2",
+    **{name: f"incoai/{name}-DFlash2" for name in ("Qwen3.6-35B-A3B", "Qwen3.8-Flash-Next")},
+    **{
+        name: f"z-lab/{name}-DFlash"
+        for name in (
+            *(f"Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")),
+            *("Qwen3.6-27B", "Qwen3-Coder-Next", "gemma-4-26B-A4B-it", "gemma-4-31B-it"),
+        )
+    },
+    **{f"Qwen3-{n}B": f"deepseek-ai/dspark_qwen3_{n}b_block7" for n in (4, 8, 14)},
+    "Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
+    "gemma-4-12B-it": "deepseek-ai/dspark_gemma4_12b_block7",
+    "Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "MiniCPM5-2B": "openbmb/MiniCPM5-2B-DSpark",
+}
+# What a conversion adds to a model's name.
+_GGUF_TYPE = r"i?q\d(_([01ksml]|nl|x+[sl]))*"
+_FORMATS = rf"([-_.](mlx|\d+-?bits?|(b?f|fp|mxfp|nvfp)\d+|dwq|mtp|optiq|gguf|ud|{_GGUF_TYPE}))*"
+
+
+@dataclass(frozen=True)
+class StoredDrafter(StoredHead):
+    kind, flag = "drafter", "--draft-model"
+
+
+class Published(NamedTuple):
+    repo: str
+
+    @property
+    def folder(self) -> Path | None:
+        """Its download in the Hub's cache, if that is whole."""
+        with suppress(MTPError):
+            if folder := downloaded(self.repo):
+                check_drafter_folder(folder)
+                return folder
+        return None
+
+    @property
+    def size(self) -> int | None:
+        """Of its weights, or None if the Hub cannot say. The Hub is asked only once."""
+        if folder := self.folder:
+            return weights_size(Folder(folder))
+        note = folder_for(self.repo) / "size"
+        with suppress(OSError, ValueError):
+            return int(note.read_text())
+        size = None
+        with suppress(MTPError, OSError):
+            if size := weights_size(Repo(self.repo)) or None:
+                note.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_path(note) as partial:
+                    partial.write_text(str(size))
+        return size
+
+    def __str__(self) -> str:
+        return f"{self.repo} ({readable_size(size)})" if (size := self.size) else self.repo
+
+
+def published_drafter(model: Checkpoint) -> Published | None:
+    """By name, since models of one shape differ only in their weights."""
+    if isinstance(model, Repo):
+        names = [model.name]
+    else:
+        names = [repo_of(model.path) or model.path.resolve().name]
+        names += read_card(model.path / CARD).sources
+    for name in names:
+        for trained_for, repo in PUBLISHED.items():
+            if re.search(rf"(^|/|Meta-){re.escape(trained_for)}{_FORMATS}$", name, re.I):
+                return Published(repo)
+    return None
+
+
+def weights_size(drafter: Checkpoint) -> int:
+    return sum(drafter.size(file) or 0 for file in drafter.shards())
+
+
+def check_drafter_folder(folder: Path) -> None:
+    if not Folder(folder).shards():
+        raise MTPError(f"{folder} has no model*.safetensors; download the drafter's weights")
+    for file in Folder(folder).shards():
+        Folder(folder).header(file)  # which refuses one that is cut off
+
+
+def read_block_drafter(name: str | Path, model: Config) -> tuple[BlockConfig, StoredDrafter]:
+    """The tensors are lazy. One that cannot fit the `model` is refused before its download."""
+
+    def vet(config: Config, size: int = 0) -> BlockConfig:
+        own, sizes = read_block_config(config, str(name)), target_sizes(model)
+        for what, theirs, ours in (
+            ("width", own.width, sizes.get("hidden_size")),
+            ("vocabulary", own.vocab_size, sizes.get("vocab_size")),
+            ("depth", config.get("num_target_layers"), text_config(model).get("num_hidden_layers")),
+        ):
+            if theirs and ours and theirs != ours:
+                raise StoredDrafter.misfit_of(name, f"it is for a {what} of {theirs!r}, not {ours}")
+        return own
+
+    path = locate(name, ["config.json", "model*.safetensors", MASK_FILE], None, vet)
+    folder = Folder(path.parent if path.is_file() else path)
+    config = vet(folder.json("config.json"))
+    check_drafter_folder(folder.path)
+    tensors = {
+        key.removeprefix("model."): tensor
+        for file in folder.shards()
+        for key, tensor in read_tensors(folder.path / file).items()
+    }
+    if folder.has(MASK_FILE):  # its one tensor has no agreed name
+        for row in read_tensors(folder.path / MASK_FILE).values():
+            tensors["mask_embedding"] = row
+    return config, StoredDrafter(name, tensors, None, None)
