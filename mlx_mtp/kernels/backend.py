@@ -49,10 +49,6 @@ class Backend(Kernels):
         """The settings worth trying, the likeliest to win first. Empty if no kernel takes it."""
         raise NotImplementedError
 
-    def expected_saving(self, case: Case) -> float:
-        """A guess at the share of its time that a kernel saves, by which checks are ordered."""
-        return 0.5
-
     def choose(self, case: Case) -> Launch | None:
         """The settings to run `case` with, or None for stock MLX."""
         try:

@@ -58,6 +58,8 @@ def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
             if check.tuner.resume(uses_of(target, form), whole_model(target, form), interrupted):
                 check.unfinished.remove(form)
             _release_memory()
+    if (draft := target.attachment.draft_model) is not None:
+        resume_check(draft, interrupted)
 
 
 def tune_kernels(model: nn.Module) -> Path:
@@ -100,6 +102,9 @@ def uses_of(target: Target, kv: KvFormat | None = None) -> dict[Case, Use]:
             caches.begin(count, provisional=False)
             logits, hidden = target(tokens, caches)
             target.kernels.submit_every(count)
+            if count == 1 and target.takes_tails and target.attachment.head is None and not kv:
+                caches.commit(count)
+                target(tokens, caches.fork(True))  # a step of it as a draft model
             if count <= 16:
                 target.kernels.sample(logits, SamplingParams(1.0), range(count), None)
             if target.attachment.block is not None:

@@ -41,10 +41,6 @@ class GpuKernels(Backend):
         """What one of `linear_launches` stands for."""
         raise NotImplementedError
 
-    def expected_saving(self, case: Case) -> float:
-        # Submitting early can hide the time that the host takes over a hundred launches.
-        return 100 if case.op == "submit_every" else super().expected_saving(case)
-
     def submit_every(self, tokens: int) -> int:
         launch = self.choose(Case("submit_every", (), token_bucket(tokens)))
         return launch[0] if launch else 0

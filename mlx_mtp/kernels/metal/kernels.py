@@ -68,11 +68,6 @@ class MetalKernels(GpuKernels):
             return linear.merged_launches(case, self.linear_launches(case))
         return _LAUNCHES.get(case.op, super().launches)(case)
 
-    def expected_saving(self, case: Case) -> float:
-        if case.op in ("matmul", "swiglu"):  # from four tokens, MLX has kernels much like these
-            return 0.15 if case.tokens < 4 else 0.03
-        return super().expected_saving(case)
-
     def linear_launches(self, case: Case) -> Sequence[Launch]:
         forms = (linear.VECTOR,) if self.withheld else (linear.VECTOR, linear.MATRIX)
         return [launch for launch in linear.launches(case) if launch[0] in forms]
