@@ -11,6 +11,7 @@ from mlx_lm.generate import generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .engine import Options, Request, Response, Scheduler
+from .engine.interrupts import DeferredInterrupt
 from .errors import MTPError
 from .loading.tuning import check_kernels
 from .models import Target
@@ -82,25 +83,35 @@ def run_to_end(
     scheduler: Scheduler, stream: Any
 ) -> Generator[tuple[Request, Response], None, None]:
     """Step until every request has ended. An error in any of them ends them all."""
+    # A cache that is kept must end at the last token yielded, so no token may be half committed.
+    options = [request.options for request in scheduler.waiting]
+    interrupt = DeferredInterrupt(any(own.prompt_cache or own.prefix_cache for own in options))
 
     def close() -> None:
         with mx.stream(stream):
             scheduler.close()
 
     with ExitStack() as stack:
-        stack.enter_context(wired_limit(scheduler.target.model, [stream]))
-        stack.callback(close)
-        outputs = scheduler.run()
-        while True:
-            with mx.stream(stream):  # left before yielding, or the consumer would run on it too
-                request, response = next(outputs, (None, None))
-            if isinstance(response, Exception):
-                raise response
-            if request is None or response is None:
-                return
-            if response.finish_reason and not scheduler.busy:
-                stack.close()  # for a consumer that stops at this response
-            yield request, response
+        stack.callback(interrupt.deliver)
+        running = stack.enter_context(ExitStack())
+        running.enter_context(wired_limit(scheduler.target.model, [stream]))
+        running.callback(close)
+        while scheduler.busy:
+            outputs = scheduler.step()
+            while True:
+                interrupt.deliver()
+                # The stream is left before yielding, or the consumer would run on it too.
+                with interrupt:
+                    with mx.stream(stream):
+                        output = next(outputs, None)
+                    if output is None:
+                        break
+                    request, response = output
+                    if isinstance(response, Exception):
+                        raise response
+                    if not scheduler.busy:
+                        running.close()  # for a consumer that stops at this response
+                yield request, response
 
 
 def device_stream(stream: Any = None) -> Any:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
+from operator import attrgetter
 
 from mlx_lm.generate import BatchStats
 
@@ -51,17 +52,13 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return any(not request.finished for request in chain(self.running, self.waiting))
+        return not all(map(attrgetter("finished"), chain(self.running, self.waiting)))
 
     def add(self, request: Request) -> None:
         """To take it out again, close it."""
         if not self.busy:
             self._speculator.controller.restart()
         self.waiting.append(request)
-
-    def run(self) -> Iterator[tuple[Request, Response | Exception]]:
-        while self.busy:
-            yield from self.step()
 
     def step(self) -> Iterator[tuple[Request, Response | Exception]]:
         """Run one pass. Yields each token's response, and the error of any request that failed."""

@@ -25,7 +25,7 @@ import click
 import openai
 import psutil
 
-from mlx_mtp import load, stream_generate
+from mlx_mtp import PrefixCache, load, stream_generate
 from mlx_mtp.cli.options import DEFAULT_MODEL
 from tests.support import tiny
 
@@ -103,6 +103,46 @@ def first_token(bench: Bench) -> None:
         warm.append(wait(turns, cache=True))
         cold.append(wait(turns, cache=False))
     report("time to the first token of turn two, cold against warm", cold, warm, "ms")
+
+
+def restart(bench: Bench) -> None:
+    def wait(turns: list[Any], folder: str) -> float:
+        with serving(DEFAULT_MODEL, "--cache-dir", folder) as (client, _):
+            reply(client, STORY, max_tokens=1)  # the client's first call is slow
+            began = time.perf_counter()
+            return 1000 * (min(at for at, _ in arrivals(client, turns, max_tokens=4)) - began)
+
+    cold, warm = [], []
+    for seed in range(bench.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            turns = [said("system", seed, bench.size(3970)), said("user", seed, 12)]
+            cold.append(wait(turns, folder))
+            warm.append(wait(turns, folder))
+    report("time to the first token, cold against after a restart", cold, warm, "ms")
+
+
+def saving(bench: Bench) -> None:
+    """Each turn of a conversation is decoded while the turn before it is being written."""
+    model, tokenizer = bench.loaded
+
+    def turn(cache: PrefixCache, text: list[int], seed: int) -> float:
+        text += tokenizer.encode(said("user", seed, bench.size(100))["content"])
+        options = {"depth": 0, "logit_bias": dict.fromkeys(tokenizer.eos_token_ids, -100)}
+        began = time.perf_counter()
+        responses = stream_generate(model, tokenizer, text, 48, prefix_cache=cache, **options)
+        text += [response.token for response in responses]
+        return 48 / (time.perf_counter() - began)
+
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"disk": PrefixCache(path=folder), "memory": PrefixCache()}
+        arms = {name: partial(turn, cache, []) for name, cache in caches.items()}
+        speeds = interleave(arms, range(4 * bench.rounds), 1)
+        caches["disk"].flush()
+    report("a conversation, saved against not", speeds["disk"], speeds["memory"], "tokens/s")
+    assert caches["disk"].disk is not None
+    written, held = caches["disk"].disk.written_bytes, caches["disk"].nbytes
+    sizes = f"{written / 1e6:.1f} against {held / 1e6:.1f} MB"
+    print(f"| its bytes written, against its cache's size | {written / held:.2f}x | {sizes} | 1 |")
 
 
 def streaming(bench: Bench) -> None:
@@ -199,7 +239,8 @@ def crowd(bench: Bench) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (first_token, streaming, prefill, host_time, memory, crowd)
+    part.__name__: part
+    for part in (first_token, restart, saving, streaming, prefill, host_time, memory, crowd)
 }
 
 

@@ -1,6 +1,10 @@
 """Rejected and unseen drafts leave no trace, and the caller's cache is right on every exit."""
 
+import random
+import signal
+import sys
 from itertools import count, islice
+from pathlib import Path
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -152,3 +156,35 @@ def test_nan_in_the_head_costs_only_drafts(folder, stock):
         ours = run(loaded, 20, **options)
         assert ours.stats.drafted and ours.tokens == run(stock, 20, depth=0, **options).tokens
         assert all(token < tiny.VOCAB for drafts in ours.drafts for token in drafts)
+
+
+@pytest.mark.parametrize("depth", [0, 3])
+def test_ctrl_c_at_any_moment_of_a_step(pair, depth):
+    """A real signal, sent as the engine or a cache calls its nth function."""
+    loaded, stock, plain = pair
+
+    def generate(at):
+        calls, seen, caches = count(), [], make_prompt_cache(loaded[0])
+
+        def interrupt(frame, event, _):
+            folder = Path(frame.f_code.co_filename).parent.name
+            counted = event == "call" and folder in ("engine", "cache", "drafters", "sampling")
+            if counted and frame.f_code.co_name != "__exit__" and next(calls) == at:
+                signal.raise_signal(signal.SIGINT)
+
+        responses = stream(loaded, 6, depth=depth, prompt_cache=caches)
+        seen.append(next(responses).token)
+        sys.setprofile(interrupt)
+        try:
+            seen.extend(response.token for response in responses)
+        except KeyboardInterrupt:
+            return None, seen, caches
+        finally:
+            sys.setprofile(None)
+        return next(calls), seen, caches
+
+    total = generate(-1)[0]
+    for at in random.Random(0).sample(range(total), 20):
+        finished, seen, caches = generate(at)
+        assert finished is None and seen == plain[: len(seen)]
+        assert_cache_holds(caches, stock[0], PROMPT + seen)
