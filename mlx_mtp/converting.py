@@ -1,5 +1,6 @@
 """mlx-lm's conversion, with the head kept beside the result."""
 
+import json
 import logging
 import os
 import shlex
@@ -17,17 +18,28 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import utils
 from mlx_lm.convert import MODEL_CONVERSION_DTYPES, mixed_quant_predicate_builder
 
-from .checkpoints import StoredHead, locate, read_layout, repo_of, write_head
+from .checkpoints import (
+    GgufModel,
+    StoredHead,
+    folder_of,
+    locate,
+    open_model,
+    read_layout,
+    repo_of,
+    write_head,
+)
 from .checkpoints.lineage import CARD
 from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
+from .loading.gguf import empty_model
 from .loading.load import give_head
 from .loading.target import load_target, load_tokenizer, model_folder
 from .models import attach
 
 log = logging.getLogger("mlx_mtp")
 
+_GENERATION = "generation_config.json"
 _QUANTISATION_KEYS = ("quantization", "quantization_config")
 _INHERITED_KEYS = ("license", "extra_gated", "base_model")
 _LICENCES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*")
@@ -84,10 +96,14 @@ def convert(
     if os.path.lexists(destination):
         raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
     folder = model_folder(name, revision, trust_remote_code)
-    locate(name, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
-    card = _inherited_card(folder)
+    source = open_model(folder)
+    if isinstance(source, GgufModel):
+        card, overrides = _gguf_card(source), {"dtype": recipe.dtype} if recipe.dtype else {}
+    else:
+        locate(name, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
+        card, overrides = _inherited_card(folder), {}
     stored = _fitting_head(folder, head, trust_remote_code)
-    model, config = load_target(folder, trust_remote_code=trust_remote_code)
+    model, config = load_target(folder, overrides, trust_remote_code=trust_remote_code)
     tokenizer = load_tokenizer(folder, config, None, trust_remote_code)
     try:
         with redirect_stdout(sys.stderr):  # where progress belongs
@@ -97,6 +113,8 @@ def convert(
     try:
         with atomic_folder(destination) as partial:
             utils.save(partial, folder, model, tokenizer, config)
+            if isinstance(source, GgufModel) and (sampling := source.json(_GENERATION)):
+                (partial / _GENERATION).write_text(json.dumps({"do_sample": True} | sampling))
             if stored:
                 write_head(partial / "mtp.safetensors", stored, config)
             if card:
@@ -145,13 +163,24 @@ def _inherited_card(source: Path) -> dict[str, Any]:
     return inherited | ({"base_model": repo} if (repo := repo_of(source)) else {})
 
 
+def _gguf_card(source: GgufModel) -> dict[str, Any]:
+    """A GGUF carries its licence in its metadata."""
+    keys = ("license", "license.name", "license.link")
+    card = {key.replace(".", "_"): source.file.metadata.get(f"general.{key}") for key in keys}
+    card["base_model"] = repo_of(folder_of(source.path))
+    return {key: value for key, value in card.items() if value}
+
+
 def _licence_files(folder: Path) -> list[Path]:
     return [file for pattern in _LICENCES for file in folder.glob(pattern) if file.is_file()]
 
 
 def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> StoredHead | None:
     """Tried on a model whose weights are never read, so norms that are in doubt stay so."""
-    model, config = load_target(folder, trust_remote_code=trust_remote_code)
+    if isinstance(opened := open_model(folder), GgufModel):
+        model, config = empty_model(opened, {})
+    else:
+        model, config = load_target(folder, trust_remote_code=trust_remote_code)
     attach(model, select_kernels("stock"), None)
     found = give_head(model, folder, config, head)
     if found is None:
@@ -160,10 +189,8 @@ def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> St
     # The result may be shared, so it names no path on this machine.
     path = Path(found.layout.source)
     source = (repo_of(path) or path.name) if path.exists() else found.layout.source
-    stored, norms = (
-        replace(read_layout(found.layout), source=source),
-        model.mtp.family.unshifted_below,
-    )
+    stored = replace(read_layout(found.layout), source=source)
+    norms = model.mtp.family.unshifted_below
     if norms and stored.shifted is None:
         return stored
     loaded = dict(tree_flatten(model.mtp.head.parameters()))

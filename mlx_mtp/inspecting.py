@@ -7,11 +7,14 @@ from .checkpoints import (
     Checkpoint,
     Folder,
     Found,
+    GgufModel,
     Repo,
     Search,
     check_model_folder,
     downloaded,
     local_path,
+    names_gguf,
+    preview_gguf,
     published_drafter,
     weight_files,
 )
@@ -19,7 +22,7 @@ from .errors import MTPError
 from .files import readable_size
 from .loading.load import why_no_own_head
 from .loading.memory import too_large, usable_bytes
-from .loading.target import model_class
+from .loading.target import model_class, whole_model
 from .models import FAMILIES
 
 Report = dict[str, Any]
@@ -46,7 +49,7 @@ def inspect(name: str) -> Report:
         "model": name,
         "family": config["model_type"],
         "mtp_supported": kind in FAMILIES,
-        "quantization": _quantisation(config),
+        "quantization": _quantisation(checkpoint),
         "head": found and _head(found),
         "why_no_head": None if found else why_none,
         "block_drafter": _block_drafter(checkpoint),
@@ -74,8 +77,10 @@ def describe(report: Report) -> str:
     return "\n".join(f"{label + ':':<14}{text}" for label, text in rows.items() if text)
 
 
-def _open(name: str) -> Checkpoint:
+def _open(name: str) -> Checkpoint | GgufModel:
     """A Hub model is described from its download if that is whole, else from the Hub."""
+    if names_gguf(name):
+        return whole_model(*preview_gguf(name))
     path = local_path(name)
     if folder := path or downloaded(name):
         try:
@@ -105,8 +110,12 @@ def _described_drafter(block: Report) -> str:
     return f"{block['repo']}{size}; {use}"
 
 
-def _needed(checkpoint: Checkpoint, found: Found | None) -> int | None:
+def _needed(checkpoint: Checkpoint | GgufModel, found: Found | None) -> int | None:
     """The weights and the head as stored. None if the Hub does not give the files' sizes."""
+    if isinstance(checkpoint, GgufModel):  # whose tensors grow as they are loaded
+        holder, size = (found.layout.checkpoint, found.layout.size) if found else (None, 0)
+        head = holder.loaded_bytes(head=True) if isinstance(holder, GgufModel) else size
+        return checkpoint.loaded_bytes() + head
     sizes = {file: checkpoint.size(file) or 0 for file in weight_files(checkpoint)}
     if not all(sizes.values()):
         return None
@@ -117,7 +126,10 @@ def _needed(checkpoint: Checkpoint, found: Found | None) -> int | None:
     return sum(sizes.values()) + sum(besides)
 
 
-def _quantisation(config: dict[str, Any]) -> dict[str, Any] | None:
+def _quantisation(checkpoint: Checkpoint | GgufModel) -> dict[str, Any] | None:
+    if isinstance(checkpoint, GgufModel):
+        return {"quant_method": "gguf", "mode": checkpoint.file.kind}
+    config = checkpoint.json("config.json")
     stated = config.get("quantization") or config.get("quantization_config")
     if not isinstance(stated, dict):
         return None

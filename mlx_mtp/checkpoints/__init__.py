@@ -5,12 +5,16 @@ from .block_files import Published, published_drafter, read_block_drafter
 from .config import context_size, is_head_only
 from .drafter_kinds import sort_drafters
 from .folder import Folder, check_model_folder, target_tensors
+from .gguf.file import Gguf, read_gguf
+from .gguf.find import find_gguf, folder_of, names_gguf, preview_gguf
+from .gguf.model import GgufModel
 from .head_file import COPY_ROWS
 from .heads import StoredHead, check_made_for, local_files, read_layout, write_head
 from .hub import downloaded, local_path, locate, model_files, repo_of
 from .layouts import Checkpoint, Layout
 from .named import named_head, read_head
 from .names import weight_files
+from .opening import model_fingerprint, open_model
 from .repo import Repo
 from .search import Found, Search, head_of_repo
 
@@ -20,6 +24,8 @@ __all__ = [
     "Checkpoint",
     "Folder",
     "Found",
+    "Gguf",
+    "GgufModel",
     "LayerMask",
     "Layout",
     "Published",
@@ -30,6 +36,8 @@ __all__ = [
     "check_model_folder",
     "context_size",
     "downloaded",
+    "find_gguf",
+    "folder_of",
     "head_of_repo",
     "is_block_drafter",
     "is_head_only",
@@ -37,9 +45,14 @@ __all__ = [
     "local_path",
     "locate",
     "model_files",
+    "model_fingerprint",
     "named_head",
+    "names_gguf",
+    "open_model",
+    "preview_gguf",
     "published_drafter",
     "read_block_drafter",
+    "read_gguf",
     "read_head",
     "read_layout",
     "repo_of",

@@ -66,13 +66,8 @@ def read_tensors(path: Path) -> dict[str, mx.array]:
 
 def check_model_folder(path: Path) -> None:
     folder = Folder(path)
-    if path.suffix.lower() == ".gguf" if path.is_file() else _only_gguf(folder):
-        raise MTPError(
-            f"{path} is in the GGUF format, which mlx-lm does not read; "
-            "name the model's safetensors checkpoint, such as its mlx-community conversion"
-        )
     if not path.is_dir():
-        raise MTPError(f"{path} is a file; name the folder of a safetensors checkpoint")
+        raise MTPError(f"{path} is a file, but not a GGUF; name a GGUF, or a checkpoint's folder")
     config = folder.json("config.json")
     if "model_type" not in config:
         raise MTPError(f"{path} has no config.json with a model_type; name a model's folder")
@@ -104,10 +99,6 @@ def target_tensors(path: Path) -> dict[str, mx.array]:
             if name not in origins or listed[name] == file:
                 tensors[name], origins[name] = held[name], file
     return tensors
-
-
-def _only_gguf(folder: Folder) -> bool:
-    return folder.path.is_dir() and not folder.shards() and any(folder.path.glob("*.gguf"))
 
 
 def _damaged(path: Path) -> MTPError:

@@ -11,6 +11,7 @@ from ..files import atomic_path
 from .config import Config, target_sizes
 from .fetch import fetch
 from .folder import Folder, read_tensors
+from .gguf.model import GgufModel
 from .head_file import PREFIX, Facts
 from .layouts import Layout
 
@@ -48,7 +49,10 @@ def check_made_for(layout: Layout, config: Config) -> None:
 
 
 def read_layout(layout: Layout) -> StoredHead:
-    """The tensors are lazy. A head on the Hub is fetched into our cache first."""
+    """The tensors are lazy, unless a GGUF's. A head on the Hub is fetched into our cache first."""
+    if isinstance(layout.checkpoint, GgufModel):
+        read = layout.checkpoint.read_head()
+        return StoredHead(layout.source, read, None, layout.facts.shifted, layout.facts.config)
     local = layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
     assert isinstance(local.checkpoint, Folder)
     tensors = {
@@ -63,6 +67,8 @@ def read_layout(layout: Layout) -> StoredHead:
 
 def local_files(layout: Layout) -> list[Path]:
     """The files that hold a head. One on the Hub is fetched into our cache first."""
+    if isinstance(layout.checkpoint, GgufModel):
+        return layout.checkpoint.file.parts
     local = layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
     assert isinstance(local.checkpoint, Folder)
     return [local.checkpoint.path / file for file in sorted(local.headers)]

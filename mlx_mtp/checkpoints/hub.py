@@ -60,14 +60,21 @@ def locate(
     try:
         return _download(Repo(name, revision), patterns, vet)
     except Exception as error:  # the Hub's HTTP client raises kinds of its own
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            raise MTPError(
-                f"cannot store {name} in {hub.constants.HF_HUB_CACHE} ({first_line(error)}); "
-                "make room there, or set HF_HOME to another folder"
-            ) from None
+        if refusal := unstorable(name, error):
+            raise refusal from None
         if cached := downloaded(name, revision):
             return cached
         raise explained(name, revision, error) from None
+
+
+def unstorable(name: str, error: Exception) -> MTPError | None:
+    """The message for a download that failed on this machine's side."""
+    if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return None
+    return MTPError(
+        f"cannot store {name} in {hub.constants.HF_HUB_CACHE} ({first_line(error)}); "
+        "make room there, or set HF_HOME to another folder"
+    )
 
 
 def downloaded(name: str, revision: str | None = None) -> Path | None:

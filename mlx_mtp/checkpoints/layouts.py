@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from ..errors import MTPError
 from .config import Config, is_assistant, is_head_only, section, target_sizes, text_config
 from .folder import Folder
+from .gguf.file import read_gguf
+from .gguf.find import heads_beside
+from .gguf.model import GgufModel
 from .head_file import Facts, read_facts
 from .header import Entry, Header
 from .mtplx import check_contract
@@ -23,7 +27,7 @@ UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
 class Layout:
     """A head that has been found, but not read."""
 
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | GgufModel
     source: str
     headers: dict[str, Header]  # of the files that hold it
     names: dict[str, str]  # from each tensor's name in its file to its name in the head
@@ -47,12 +51,39 @@ class Layout:
 Look = Callable[[], Layout | None]
 
 
-def looks(checkpoint: Checkpoint) -> Iterator[tuple[str, Look]]:
+def looks(checkpoint: Checkpoint | GgufModel) -> Iterator[tuple[str, Look]]:
     """Each place to look, in order. They are calls, so that one bad file spoils only its own."""
+    if isinstance(checkpoint, GgufModel):
+        yield "checkpoint", partial(in_gguf, checkpoint)
+        if checkpoint.remote_head:
+            yield "hub", partial(in_gguf, GgufModel(checkpoint.remote_head))
+        for path in heads_beside(checkpoint.path):
+            yield "side file", partial(in_gguf_file, path)
+        return
     config = checkpoint.json("config.json")
     yield "checkpoint", partial(_in_shards, checkpoint, config)
     for file in filter(checkpoint.has, side_files(config)):
         yield "side file", partial(in_file, checkpoint, file, config)
+
+
+def in_gguf_file(path: Path) -> Layout | None:
+    return in_gguf(GgufModel(read_gguf(path)))
+
+
+def in_gguf(model: GgufModel) -> Layout | None:
+    """llama.cpp's converter writes whole gains."""
+    if not model.file.has_head:
+        return None
+    planned = model.plan(head=True)
+    entries = {
+        name: Entry(tensor.kind, tensor.shape, tensor.start, tensor.start + tensor.nbytes)
+        for name, tensor in model.file.tensors.items()
+        if tensor in planned
+    }
+    config = model.config
+    facts = Facts(True, config if is_assistant(config) else None, target_sizes(config))
+    headers = {model.path.name: Header(entries, {}, 0)}
+    return Layout(model, str(model), headers, {name: name for name in entries}, facts)
 
 
 def in_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout | None:

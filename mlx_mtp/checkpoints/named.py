@@ -5,24 +5,22 @@ from pathlib import Path
 
 from ..errors import MTPError
 from .folder import Folder
+from .gguf.find import find_gguf, names_gguf
 from .heads import StoredHead, read_layout
 from .hub import local_path
-from .layouts import Layout, in_file
+from .layouts import Layout, in_file, in_gguf_file
 from .names import is_shard, side_files
 from .search import first_in, head_of_repo
 
 
 def named_head(name: str | Path) -> Layout:
     """The head in a file, a folder or a Hub repo."""
-    path = local_path(name)
-    if path is None:
+    if names_gguf(name):
+        layout = in_gguf_file(find_gguf(name))
+    elif (path := local_path(name)) is None:
         layout = head_of_repo(str(name))
-    elif path.is_dir():
-        layout = first_in(Folder(path))
-    elif path.suffix.lower() == ".gguf":
-        raise MTPError(f"{name} is in the GGUF format; name a safetensors head with --head")
     else:
-        layout = _in_named_file(path.absolute())
+        layout = first_in(Folder(path)) if path.is_dir() else _in_named_file(path.absolute())
     if layout is None:
         raise MTPError(f"{name} holds no MTP head; name a head's file, folder or repo with --head")
     return layout

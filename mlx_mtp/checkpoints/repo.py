@@ -62,10 +62,9 @@ class Repo:
 
     def require_weights(self) -> None:
         if not self.shards():
-            gguf = ", only GGUF files" * any(file.endswith(".gguf") for file in self.files)
-            raise MTPError(
-                f"{self} holds no safetensors checkpoint{gguf}; name a repo that has one"
-            )
+            gguf = any(file.endswith(".gguf") for file in self.files)
+            cure = f"name one of its GGUFs, as {self}:QUANT" if gguf else "name a repo that has one"
+            raise MTPError(f"{self} holds no safetensors checkpoint; {cure}")
 
     def json(self, file: str) -> Config:
         if not self.has(file):

@@ -11,6 +11,8 @@ from ..files import atomic_path
 from .config import Config, declares_head, section, takes_assistant
 from .fetch import fetched, folder_for, writing_to
 from .folder import Folder
+from .gguf.find import folder_of
+from .gguf.model import GgufModel
 from .heads import check_made_for
 from .hub import downloaded, repo_of
 from .layouts import Checkpoint, Layout, in_file, looks
@@ -38,9 +40,9 @@ class Found(NamedTuple):
 class Search:
     """Yields heads until the caller has one that fits. Nothing is asked of the Hub before then."""
 
-    def __init__(self, model: Checkpoint, config: Config) -> None:
+    def __init__(self, model: Checkpoint | GgufModel, config: Config) -> None:
         self.model, self.config = model, config
-        self.repo = model.name if isinstance(model, Repo) else repo_of(model.path)
+        self.repo = model.name if isinstance(model, Repo) else repo_of(folder_of(model.path))
         self._problems: list[MTPError] = []
         self._opened: dict[str, Repo | None] = {}
         self._online = True
@@ -66,6 +68,9 @@ class Search:
         """The cause, then the cure."""
         if takes_assistant(self.config):
             cause, cure = "the model's assistant is a separate download", "name its repo"
+        elif isinstance(self.model, GgufModel) and declares_head(self.config):
+            cause = "the GGUF has no nextn layers, and no mtp-*.gguf lies beside it"
+            cure = "name such a file or the original checkpoint"
         elif declares_head(self.config):
             cause = "the checkpoint's MTP head was stripped, as mlx-lm's conversion does"
             cure = "name the original checkpoint or a head-only repo"
@@ -103,7 +108,7 @@ class Search:
         if repo := self._open(name):
             yield from (Found("hub", found.layout, rivals) for found in self._in(repo))
 
-    def _in(self, checkpoint: Checkpoint) -> Iterator[Found]:
+    def _in(self, checkpoint: Checkpoint | GgufModel) -> Iterator[Found]:
         with self.noting():
             for place, look in looks(checkpoint):
                 with self.noting():
@@ -126,10 +131,9 @@ class Search:
     def _own_card(self, card_of: Callable[[str], Card]) -> Card:
         if isinstance(self.model, Folder):
             card = read_card(self.model.path / CARD, self.repo or f"/{self.model.path.name}")
-            if card.sources or not self.repo:
+            if card.sources:
                 return card
-        assert self.repo
-        return card_of(self.repo)  # mlx-lm does not download the card
+        return card_of(self.repo) if self.repo else Card([], [])  # a download leaves the card out
 
     def _open(self, name: str) -> Repo | None:
         if self._online and name not in self._opened:

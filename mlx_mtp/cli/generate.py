@@ -33,7 +33,15 @@ class _Command(click.Command):
 @click.option(
     "--chat-template-config", type=options.json_object, metavar="JSON", help="Template arguments."
 )
-@click.option("--max-tokens", "-m", default=100, show_default=True, help="-1 for no limit.")
+@click.option(
+    "--max-tokens",
+    "-m",
+    type=options.token_limit,
+    metavar="N",
+    default=100,
+    show_default=True,
+    help="-1 for no limit.",
+)
 @click.option("--stop", multiple=True, help="End before this text. May be repeated.")
 @click.option("--extra-eos-token", multiple=True, help="Further tokens that end the text.")
 @options.depth_option

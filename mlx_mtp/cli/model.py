@@ -57,7 +57,7 @@ def _named_by(presets: Sequence[Preset], trust_remote_code: bool) -> str:
     except MTPError as error:
         raise MTPError(
             f"the model of [{presets[0].name}] does not load ({str(error).rpartition('; ')[0]}); "
-            "name its MLX form with --model"
+            "mend the preset, or name another form of the model with --model"
         ) from None
     return name
 

@@ -32,6 +32,15 @@ def depth(text: str) -> int | str:
     return int(text)
 
 
+def token_limit(text: str | int) -> int:
+    """In llama.cpp, -m names the model."""
+    try:
+        return int(text)
+    except ValueError:
+        cure = "name a model with --model"
+        raise ValueError(f"-m is the most tokens to write, not {text!r}: {cure}") from None
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -76,8 +85,31 @@ device_option = click.option(
     help="Where the model runs. [default: the first of these that is present]",
 )
 
+
+def _model_or_gguf_repo(context: click.Context, option: click.Parameter, name: str | None) -> Any:
+    if (repo := context.meta.get("hf_repo")) is None:
+        return name
+    if name is not None:
+        raise click.UsageError("--model and -hf both name a model, so pass only one", context)
+    return repo if ":" in repo or repo.lower().endswith("-gguf") else f"{repo}:"
+
+
 model_options = together(
-    click.option("--model", metavar="PATH|REPO", help=f"[default: {DEFAULT_MODEL}]"),
+    click.option(
+        "--model",
+        metavar="PATH|REPO",
+        callback=_model_or_gguf_repo,
+        help=f"A checkpoint or a GGUF. [default: {DEFAULT_MODEL}]",
+    ),
+    click.option(
+        "--hf-repo",
+        "-hf",
+        metavar="REPO[:QUANT]",
+        is_eager=True,
+        expose_value=False,
+        callback=lambda context, _, repo: context.meta.update(hf_repo=repo),
+        help="A GGUF on the Hub, as in llama.cpp. [default QUANT: Q4_K_M]",
+    ),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
     click.option(
         "--draft-model",

@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 session_options = options.together(
     options.model_options,
     options.preset_options,
-    click.option("--max-tokens", "-m", default=-1, help="Per reply. [default: no limit]"),
+    click.option(
+        "--max-tokens",
+        "-m",
+        type=options.token_limit,
+        metavar="N",
+        default=-1,
+        help="Per reply. [default: no limit]",
+    ),
     click.option(
         "--ctx-size",
         "-c",

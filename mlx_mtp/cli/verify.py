@@ -12,7 +12,15 @@ from . import options
 @click.command()
 @options.model_options
 @click.option("--prompt", "-p", multiple=True, help="May be repeated. [default: code and prose]")
-@click.option("--max-tokens", "-m", default=64, show_default=True, help="For each prompt.")
+@click.option(
+    "--max-tokens",
+    "-m",
+    type=options.token_limit,
+    metavar="N",
+    default=64,
+    show_default=True,
+    help="For each prompt.",
+)
 @click.option(
     "--depth",
     type=options.depth,

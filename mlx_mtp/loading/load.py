@@ -7,13 +7,13 @@ from typing import Any, Literal
 import mlx.nn as nn
 
 from ..checkpoints import (
-    Folder,
     Found,
     Published,
     Search,
     check_made_for,
     context_size,
     named_head,
+    open_model,
     published_drafter,
     read_layout,
     sort_drafters,
@@ -152,7 +152,7 @@ def give_head(
     if type(model) not in FAMILIES:
         model.mtp.why_no_head = why_no_own_head(config)
         return None
-    search = Search(Folder(folder), config)
+    search = Search(open_model(folder), config)
     for found in search:
         with search.noting():
             return take(found)

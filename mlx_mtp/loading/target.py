@@ -11,20 +11,29 @@ from mlx_lm import __version__, utils
 
 from ..checkpoints import (
     Folder,
+    Gguf,
+    GgufModel,
     check_model_folder,
+    find_gguf,
     is_block_drafter,
     is_head_only,
     locate,
     model_files,
+    names_gguf,
+    open_model,
+    read_gguf,
     target_tensors,
     weight_files,
 )
+from ..checkpoints.gguf.config import require_supported
+from ..checkpoints.gguf.tokenizer import require_known_tokenizer
 from ..errors import MTPError, first_line
 from ..models import FAMILIES
 from ..models.config import Config, TextConfig, classes_of, overridden
 from ..models.fitting import Tensors
 from ..models.layouts import stack_experts
 from ..models.positions import set_positions
+from . import gguf
 
 _TRUST = "pass --trust-remote-code"
 _TIED = "tie_word_embeddings"
@@ -62,7 +71,7 @@ def model_folder(
     before_download: Callable[[int], None] = lambda size: None,
     splitting: bool = False,
 ) -> Path:
-    """The model's folder. One that cannot be loaded is refused before its weights are fetched."""
+    """The model's folder or GGUF. One that cannot load is refused before it is downloaded."""
 
     def check(config: Config) -> None:
         kind = model_class(name, config)
@@ -75,10 +84,27 @@ def model_folder(
         check(config)
         before_download(size)
 
+    def vet_gguf(file: Gguf) -> None:
+        model = whole_model(file)
+        vet(model.config, model.loaded_bytes())
+
+    if names_gguf(name):
+        path = find_gguf(name, revision, vet_gguf)
+        vet_gguf(read_gguf(path))
+        return path
     folder = locate(name, model_files(), revision, vet)
     check_model_folder(folder)
     check(Folder(folder).json("config.json"))
     return folder
+
+
+def whole_model(file: Gguf, remote_head: Gguf | None = None) -> GgufModel:
+    """Refuses a GGUF that cannot run, from its tables alone."""
+    require_supported(file)
+    if file.is_head_only:
+        raise MTPError(f"{file} is a head, not a model; name its model, and give this as --head")
+    require_known_tokenizer(file)
+    return GgufModel(file, remote_head)
 
 
 def require_splittable(name: str | Path, kind: type, config: Config) -> None:
@@ -95,12 +121,16 @@ def load_target(
     adapter_path: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> tuple[nn.Module, Config]:
-    """The model, with lazy weights, and its config."""
+    """The model and its config. The weights are lazy, unless they come from a GGUF."""
     if adapter_path is not None:
         require_adapters(adapter_path)
-    Folder(folder).json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
-    with _explained(f"{folder}", Folder(folder).json("config.json")):
-        model, config = _from_safetensors(folder, model_config or {}, trust_remote_code)
+    source = open_model(folder)
+    source.json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
+    with _explained(f"{folder}", source.json("config.json")):
+        if isinstance(source, GgufModel):
+            model, config = gguf.load_model(source, model_config or {})
+        else:
+            model, config = _from_safetensors(folder, model_config or {}, trust_remote_code)
     if adapter_path is not None:
         with _explained(f"{folder} with {adapter_path}"):
             model = utils.load_adapters(model, str(adapter_path)).eval()
@@ -118,16 +148,20 @@ def load_tokenizer(
 ) -> Any:
     # Left unset, transformers would ask on the terminal whether to run a repo's code.
     extra = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
-    files = Folder(folder)
-    template = files.json("chat_template.json").get("chat_template")  # where a processor saves it
-    own = files.has("chat_template.jinja") or files.json("tokenizer_config.json").get(
-        "chat_template"
-    )
-    if template and not own:
-        extra.setdefault("chat_template", template)
     ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+    source = open_model(folder)
     with _explained(f"the tokenizer of {folder}"):
-        return utils.load_tokenizer(folder, extra, eos_token_ids=ends)
+        if isinstance(source, GgufModel):
+            return gguf.load_tokenizer(source, extra, ends)
+        return utils.load_tokenizer(folder, _processor_template(source) | extra, eos_token_ids=ends)
+
+
+def _processor_template(folder: Folder) -> Config:
+    """A multimodal model's processor may hold the only chat template, in a file of its own."""
+    key = "chat_template"
+    if folder.has(f"{key}.jinja") or folder.json("tokenizer_config.json").get(key):
+        return {}
+    return {key: template} if (template := folder.json(f"{key}.json").get(key)) else {}
 
 
 def _from_safetensors(folder: Path, overrides: Config, trust: bool) -> tuple[nn.Module, Config]:

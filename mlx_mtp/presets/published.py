@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import Folder
+from ..checkpoints import open_model
 from ..errors import require_number
 from ..sampling import ONLY_THE_BEST
 
@@ -25,7 +25,9 @@ _PENALTIES: dict[str, tuple[Any, ...]] = {
 
 def published_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `stream_generate` that the file sets, and that are not `given` already."""
-    config = {key: value for key, value in Folder(folder).json(FILE).items() if value is not None}
+    config = {
+        key: value for key, value in open_model(folder).json(FILE).items() if value is not None
+    }
     # Some publishers, such as GLM's, give a temperature and leave out do_sample.
     samples = config.get("do_sample", any(key in config for key in _SAMPLING))
     config = {"temperature": 1.0} | config

@@ -11,7 +11,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..checkpoints import Layout, check_made_for, local_files, named_head, read_layout
+from ..checkpoints import (
+    Layout,
+    check_made_for,
+    local_files,
+    model_fingerprint,
+    named_head,
+    read_layout,
+)
 from ..errors import MTPError, require_number
 from ..files import fingerprint, weights_fingerprint
 from ..loading.load import load, why_unsupported
@@ -68,7 +75,7 @@ def train(
         mx.random.seed(recipe.seed % 2**64)
         start = _start(recipe, config)
         work.require_same(
-            model=weights_fingerprint(folder),
+            model=model_fingerprint(folder),
             adapter_path=weights_fingerprint(Path(recipe.adapter_path))
             if recipe.adapter_path
             else "",

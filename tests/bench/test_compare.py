@@ -29,7 +29,6 @@ from mlx_mtp.bench import compare, read_results
 from mlx_mtp.bench.engines import worker
 from mlx_mtp.bench.engines.base import Job, Outcome
 from mlx_mtp.bench.engines.child import Child
-from mlx_mtp.bench.engines.gguf_files import find_gguf, read_gguf
 from mlx_mtp.bench.engines.llama_build import Build, find_build
 from mlx_mtp.bench.engines.llama_engine import LlamaEngine
 from mlx_mtp.bench.engines.llama_settings import (
@@ -46,6 +45,7 @@ from mlx_mtp.bench.results.row import UNFAIR
 from mlx_mtp.bench.sweep import arms, plan, runner
 from mlx_mtp.bench.sweep.matrix import Matrix, chosen_prompts
 from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
+from mlx_mtp.checkpoints import find_gguf, read_gguf
 from mlx_mtp.presets import Preset
 
 ROOT = Path(__file__).parents[2]
@@ -496,14 +496,14 @@ def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path, monke
         write_part(tmp_path / f"{other}Q8_0.gguf", "output.weight")
     hub.repos["some/gguf"] = tmp_path
     split, other = read_gguf(find_gguf("some/gguf")), read_gguf(find_gguf("some/gguf:q8_0"))
-    assert (split.size, split.has_head, split.kind) == (256, True, "F16")
+    assert (split.nbytes, split.has_head, split.kind) == (256, True, "F16")
     assert (other.path.name, other.has_head) == ("m-Q8_0.gguf", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert (find_gguf("some/gguf"), find_gguf("some/gguf:Q8_0")) == (split.path, other.path)
     with pytest.raises(MTPError, match=r"no single Q2_K GGUF.*m-Q8_0\.gguf"):
         find_gguf("some/gguf:Q2_K")
     (cut := tmp_path / "cut.gguf").write_bytes(other.path.read_bytes()[:-9])
-    with pytest.raises(MTPError, match="not a whole GGUF"):
+    with pytest.raises(MTPError, match="cut off"):
         read_gguf(cut)
 
 

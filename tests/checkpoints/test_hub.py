@@ -56,7 +56,7 @@ def test_a_gated_model(hub):
 def test_a_repo_in_another_format(hub, tmp_path):
     hub.repos["some/gguf"] = tmp_path
     (tmp_path / "model.gguf").touch()
-    generate("some/gguf").assert_refused("only GGUF", "name a repo")
+    generate("some/gguf").assert_refused("no safetensors", "some/gguf:QUANT")
 
 
 def test_no_network(hub):

@@ -34,7 +34,7 @@ def test_a_head_for_another_vocabulary(qwen_folder, tmp_path):
     result.assert_refused("vocabulary of 384, not 320", "--head")
 
 
-def test_gguf(llama_folder, tmp_path):
+def test_a_cut_gguf(llama_folder, tmp_path):
     file = tmp_path / "model.Q4_K_M.gguf"
     file.write_bytes(b"GGUF")
     for result in (
@@ -42,7 +42,7 @@ def test_gguf(llama_folder, tmp_path):
         mlx_mtp("inspect", tmp_path),
         generate(llama_folder, "--head", file),
     ):
-        result.assert_refused("GGUF", "safetensors")
+        result.assert_refused("cut off", "download it again")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """llama.cpp, through its own server. Only the server can speculate."""
 
+from ...checkpoints import Gguf
 from ...errors import MTPError
 from .base import Job, Outcome
 from .child import llama_environment
-from .gguf_files import Gguf
 from .llama_build import Build
 from .llama_settings import KINDS, request
 from .server import Server
@@ -12,7 +12,7 @@ from .server import Server
 class LlamaEngine(Server):
     def __init__(self, build: Build, files: list[Gguf], flags: list[str]) -> None:
         """`files` are the model's, and then that of any drafter which `flags` name."""
-        self.weight_bytes, self.notes = sum(file.size for file in files), list[str]()
+        self.weight_bytes, self.notes = sum(file.nbytes for file in files), list[str]()
         self._must_draft = any(kind in flags for kind in KINDS)
         command = [str(build.server), "--model", str(files[0].path), *flags]
         super().__init__("llama-server", command, llama_environment())

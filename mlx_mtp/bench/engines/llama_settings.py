@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ... import device
+from ...checkpoints import Gguf
 from ...errors import MTPError
 from ...presets import Preset
 from ...presets.keys import READERS
 from ..results.row import PLAIN
 from .base import Job
-from .gguf_files import Gguf
 from .llama_build import Build
 
 MTP, DRAFT_MODEL, BLOCK, EAGLE = "draft-mtp", "draft-simple", "draft-dflash", "draft-eagle3"
@@ -43,7 +43,7 @@ def drafters_of(model: Gguf, draft: Gguf | None, preset: Preset) -> list[Drafter
     found = {MTP: Drafter(MTP)} if model.has_head else {}
     if draft:
         apart = {"dflash": BLOCK, "eagle3": EAGLE, "gemma4-assistant": MTP}
-        kind = apart.get(draft.architecture, MTP if draft.is_head else DRAFT_MODEL)
+        kind = apart.get(draft.architecture, MTP if draft.is_head_only else DRAFT_MODEL)
         found[kind] = Drafter(kind, draft)
     wanted = preset.options.get("drafter", "auto")
     return [drafter for kind, drafter in found.items() if wanted in ("auto", KINDS[kind][1])]

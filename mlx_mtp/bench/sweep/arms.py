@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ... import device, machine
+from ...checkpoints import Gguf, find_gguf, read_gguf
 from ...errors import MTPError
 from ...files import fingerprint
 from ...presets import Preset
 from ..engines.base import Engine
-from ..engines.gguf_files import Gguf, find_gguf, read_gguf
 from ..engines.gguf_writer import can_write, gguf_for
 from ..engines.llama_build import INSTALL, find_build
 from ..engines.llama_engine import LlamaEngine
@@ -102,7 +102,7 @@ class Arms:
         common = common_flags(preset, context, matrix.threads, matrix.clients)
         for setting, flags in settings(build, drafters, preset, matrix.depths).items():
             used = [gguf, draft] if draft and str(draft.path) in flags else [gguf]
-            memory = self._memory(sum(file.size for file in used), context)
+            memory = self._memory(sum(file.nbytes for file in used), context)
             files = self._fingerprint((*build.files, *(p for file in used for p in file.parts)))
             start = partial(LlamaEngine, build, used, common + flags)
             yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, files)
@@ -114,9 +114,10 @@ class Arms:
     def _named(self, name: str) -> Gguf:
         """A larger model would take the ids without complaint, and lose by far."""
         gguf, subject = self._read(find_gguf(name)), self._subject
-        if gguf.width and subject.width and gguf.width != subject.width:
+        width = gguf.get("embedding_length")
+        if width and subject.width and width != subject.width:
             raise MTPError(
-                f"{name} is not {subject.name}: their widths are {gguf.width} and {subject.width}; "
+                f"{name} is not {subject.name}: their widths are {width} and {subject.width}; "
                 "give --model the MLX weights of the same model"
             )
         return gguf

@@ -4,9 +4,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints import Folder, Search, local_files, named_head, repo_of
+from ...checkpoints import Search, local_files, model_fingerprint, named_head, open_model, repo_of
 from ...errors import MTPError, first_line
-from ...files import fingerprint, weights_fingerprint
+from ...files import fingerprint
 from ...loading.target import load_tokenizer, model_class, model_folder, require_adapters
 from ...models import FAMILIES
 from ...presets import Preset
@@ -25,7 +25,7 @@ class Subject:
         if self.adapters:
             require_adapters(self.adapters)
         self.name = repo_of(self.folder) or self.folder.resolve().name
-        self.config = Folder(self.folder).json("config.json")
+        self.config = open_model(self.folder).json("config.json")
         self._text = self.config.get("text_config", self.config)
         self._tokenizer = load_tokenizer(self.folder, self.config, None, matrix.trust_remote_code)
 
@@ -34,14 +34,14 @@ class Subject:
         """It changes with any of the weights, a retrained head's included."""
         head = self._head_files() if OURS in self._matrix.engines else []
         folders = filter(None, (self.folder, self.adapters))
-        return [*map(weights_fingerprint, folders), fingerprint(head)]
+        return [*map(model_fingerprint, folders), fingerprint(head)]
 
     def _head_files(self) -> list[Path]:
         """A head on the Hub is fetched now, so that it is the same files on every rerun."""
         if self._matrix.head:
             return local_files(named_head(self._matrix.head))
         if model_class(self.name, self.config) in FAMILIES:
-            search = Search(Folder(self.folder), self.config)
+            search = Search(open_model(self.folder), self.config)
             for found in search:
                 with search.noting():
                     return local_files(found.layout)

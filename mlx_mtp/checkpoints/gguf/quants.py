@@ -1,0 +1,169 @@
+"""Turns a GGUF tensor into MLX's arrays.
+
+MLX's affine weight is `scale * code + bias`, with a scale and a bias for each group of 32 or more.
+Types of that form keep their codes. The others have finer groups or codebooks, and are quantised
+again with enough bits that the error against the original grows by less than 5%.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import gguf
+import mlx.core as mx
+import numpy as np
+
+from .file import Tensor
+
+FLOATS = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
+CHUNK_WEIGHTS = 1 << 18  # so that a chunk's temporary arrays stay in the processor's cache
+MAX_THREADS = 8
+
+
+class Format(NamedTuple):
+    bits: int
+    group_size: int
+    mode: str = "affine"
+
+
+# For `[blocks, bytes]`: codes of a byte each, and for each group its scale and any bias.
+Parts = tuple[np.ndarray, ...]
+
+
+def _half(blocks: np.ndarray, at: int) -> np.ndarray:
+    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
+
+
+def _nibbles(data: np.ndarray, run: int) -> np.ndarray:
+    """Each run of bytes holds one run of codes in its low halves, and the next in its high ones."""
+    runs = np.ascontiguousarray(data).reshape(-1, run)
+    return np.concatenate([runs & 15, runs >> 4], axis=1).reshape(len(data), -1)
+
+
+def _legacy(bits: int, has_minimum: bool) -> Callable[[np.ndarray], Parts]:
+    """Q4_0, Q4_1, Q5_0 and Q5_1: a scale, any minimum, any fifth bits, and 16 bytes of nibbles."""
+
+    def unpack(blocks: np.ndarray) -> Parts:
+        scales, codes = _half(blocks, 0), _nibbles(blocks[:, -16:], 16)
+        if bits == 5:
+            codes |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") << 4
+        return codes, scales, _half(blocks, 2) if has_minimum else scales * -(1 << bits - 1)
+
+    return unpack
+
+
+def _q8_0(blocks: np.ndarray) -> Parts:
+    scales = _half(blocks, 0)
+    return blocks[:, 2:] ^ 128, scales, scales * -128
+
+
+def _k_quant(blocks: np.ndarray) -> Parts:
+    """Q4_K and Q5_K: two factors, eight 6-bit scales and minimums, any fifth bits, and nibbles."""
+    scales, minimums = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
+    codes = _nibbles(blocks[:, -128:], 32)
+    if (fifth := np.ascontiguousarray(blocks[:, 16:-128])).size:
+        codes |= np.concatenate([(fifth >> group & 1) << 4 for group in range(8)], axis=1)
+    return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
+
+
+def _mxfp4(blocks: np.ndarray) -> Parts:
+    return _nibbles(blocks[:, 1:], 16), blocks[:, :1]
+
+
+REPACKED: dict[str, tuple[Format, Callable[[np.ndarray], Parts]]] = {
+    "Q4_0": (Format(4, 32), _legacy(4, False)),
+    "Q4_1": (Format(4, 32), _legacy(4, True)),
+    "Q5_0": (Format(5, 32), _legacy(5, False)),
+    "Q5_1": (Format(5, 32), _legacy(5, True)),
+    "Q8_0": (Format(8, 32), _q8_0),
+    "Q4_K": (Format(4, 32), _k_quant),
+    "Q5_K": (Format(5, 32), _k_quant),
+    "MXFP4": (Format(4, 32, "mxfp4"), _mxfp4),
+}
+WIDENED = {
+    "Q6_K": Format(8, 64),
+    **dict.fromkeys(("IQ4_XS", "IQ4_NL"), Format(6, 32)),
+    **dict.fromkeys(("Q3_K", "IQ3_S", "IQ3_XXS"), Format(5, 64)),
+    **dict.fromkeys(("Q2_K", "IQ2_S", "IQ2_XS", "IQ2_XXS"), Format(4, 32)),
+    **dict.fromkeys(("IQ1_S", "IQ1_M"), Format(4, 64)),
+}
+KINDS = {*FLOATS, *REPACKED, *WIDENED}
+
+
+def format_of(tensor: Tensor) -> Format | None:
+    """None for a tensor of floats."""
+    return REPACKED[tensor.kind][0] if tensor.kind in REPACKED else WIDENED.get(tensor.kind)
+
+
+def loaded_bytes(tensor: Tensor, dtype: mx.Dtype) -> int:
+    count, form = math.prod(tensor.shape), format_of(tensor)
+    if form is None:
+        return count * dtype.size
+    scaling = 2 * dtype.size if form.mode == "affine" else 1
+    return count * form.bits // 8 + count // form.group_size * scaling
+
+
+def read_arrays(tensor: Tensor, dtype: mx.Dtype) -> list[mx.array]:
+    """The weight, and if it is quantised its scales and any biases, with floats in `dtype`."""
+    *leading, width = tensor.shape
+    count, form = math.prod(leading), format_of(tensor)
+    if form is None:
+        floats = mx.array(tensor.rows(0, count)).view(FLOATS[tensor.kind])
+        return [floats.reshape(tensor.shape).astype(dtype)]
+    kind, step = gguf.GGMLQuantizationType[tensor.kind], max(1, CHUNK_WEIGHTS // width)
+    groups, affine = (count, width // form.group_size), form.mode == "affine"
+    scaling = [np.empty(groups, np.float32 if affine else np.uint8) for _ in range(1 + affine)]
+    packed = np.empty((count, width * form.bits // 8), np.uint8)
+
+    def convert(first: int) -> None:
+        rows = tensor.rows(first, min(step, count - first))
+        if tensor.kind in REPACKED:
+            blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+            codes, *factors = REPACKED[tensor.kind][1](blocks)
+        else:
+            codes, *factors = _quantise(gguf.dequantize(rows, kind), form, dtype)
+        for whole, part in zip(
+            (packed, *scaling), (_pack(codes, form.bits), *factors), strict=True
+        ):
+            whole[first : first + step] = part.reshape(len(rows), -1)
+
+    with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(convert, range(0, count, step)))
+    arrays = [mx.array(packed.view(np.uint32))]
+    arrays += [mx.array(factors, dtype if affine else mx.uint8) for factors in scaling]
+    return [array.reshape(*leading, -1) for array in arrays]
+
+
+def _quantise(values: np.ndarray, form: Format, dtype: mx.Dtype) -> Parts:
+    """Unlike `mx.quantize`, it picks the codes for the scales as they will be after rounding."""
+    groups, top = values.reshape(-1, form.group_size), (1 << form.bits) - 1
+    by_place = np.ascontiguousarray(groups.T)  # NumPy is slow along a short last axis
+    low, high = _rounded(by_place.min(axis=0), dtype), by_place.max(axis=0)
+    scales = _rounded((high - low) / top, dtype)
+    by_place -= low
+    by_place /= np.where(scales == 0, 1, scales)
+    codes = np.rint(by_place, out=by_place).clip(0, top, out=by_place).astype(np.uint8)
+    return codes.T, scales, low
+
+
+def _rounded(values: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
+    kind = gguf.GGMLQuantizationType[next(name for name in FLOATS if FLOATS[name] == dtype)]
+    return gguf.dequantize(gguf.quantize(values, kind), kind)
+
+
+def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """MLX stores codes back to back, starting from each byte's lowest bit."""
+    codes = np.ascontiguousarray(codes).reshape(-1)
+    if bits == 8:
+        return codes
+    if bits == 4:
+        pairs = codes.view(np.uint16)
+        return (pairs | pairs >> 4).astype(np.uint8)
+    # Close the gap between neighbouring codes, then between pairs, then between fours.
+    words = codes.view(np.uint64)
+    for count, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
+        low = words & np.uint64(mask)
+        words = low | (words ^ low) >> np.uint64(count * (8 - bits))
+    return words.view(np.uint8).reshape(-1, 8)[:, :bits]
