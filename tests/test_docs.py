@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny_gguf
 from command import mlx_mtp
 from served import serving
 
@@ -50,7 +51,8 @@ def desk(hub, llama_folder, qwen_folder, tmp_path, monkeypatch):
     for name in ("M", "PATH", "my-model"):
         shutil.copytree(qwen_folder, name)
     Path("presets.ini").write_text(blocks(ROOT / "docs/presets.md", "ini")[0])
-    Path("Qwen3.6-27B-Q4_K_M.gguf").touch()
+    gguf = tiny_gguf.write(tmp_path / "Qwen3.6-27B-Q4_K_M.gguf", *tiny_gguf.converted(qwen_folder))
+    hub.repos["unsloth/Qwen3.6-27B-MTP-GGUF"] = gguf.parent
     shutil.copy(llama_folder / "mtp.safetensors", "earlier.safetensors")
 
 

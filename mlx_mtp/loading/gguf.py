@@ -43,7 +43,7 @@ def load_model(source: GgufModel, overrides: Config) -> tuple[nn.Module, Config]
     return model, config
 
 
-def load_tokenizer(source: GgufModel, extra: Config, ends: list[int]) -> Any:
+def load_tokenizer(source: GgufModel, extra: Config, ends: list[int] | None) -> Any:
     """It goes through a folder, so that mlx-lm chooses its detokenizer and its tool parser."""
     with TemporaryDirectory() as folder:
         write_tokenizer(source.file, Path(folder))

@@ -42,7 +42,7 @@ BUILT_IN = (
 )
 
 
-def classes_of(config: Config) -> tuple[type, type]:
+def classes_of(config: Config) -> tuple[Any, Any]:
     """mlx-lm's classes for the model and for its arguments."""
     kind = config["model_type"]
     return _get_classes(config | {"model_type": MODEL_TYPES.get(kind, kind)})

@@ -217,6 +217,6 @@ def _qwen_edit(text: Config, stem: str) -> Edit:
         "ssm_conv1d": lambda array: values_grouped(array)[..., None],
         "ssm_a": lambda array: mx.log(-grouped(array)),
         "ssm_out": lambda array: grouped(array, axis=1),  # a head's columns are whole groups
-        "ffn_gate_inp_shexp": mx.atleast_2d,
+        "ffn_gate_inp_shexp": lambda array: array.reshape(1, -1),
     }
     return edits.get(stem, _unchanged)
