@@ -98,7 +98,7 @@ def _head(found: Found) -> Report:
     return {"place": found.place, "source": found.layout.source, "bytes": found.layout.size}
 
 
-def _block_drafter(checkpoint: Checkpoint) -> Report | None:
+def _block_drafter(checkpoint: Checkpoint | GgufModel) -> Report | None:
     if (found := published_drafter(checkpoint)) is None:
         return None
     return {"repo": found.repo, "bytes": found.size, "downloaded": found.folder is not None}

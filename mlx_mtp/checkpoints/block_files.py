@@ -12,6 +12,8 @@ from .block_config import BlockConfig, read_block_config
 from .config import Config, target_sizes, text_config
 from .fetch import folder_for
 from .folder import Folder, read_tensors
+from .gguf.find import model_name
+from .gguf.model import GgufModel
 from .heads import StoredHead
 from .hub import downloaded, locate, repo_of
 from .layouts import Checkpoint
@@ -80,10 +82,12 @@ class Published(NamedTuple):
         return f"{self.repo} ({readable_size(size)})" if (size := self.size) else self.repo
 
 
-def published_drafter(model: Checkpoint) -> Published | None:
+def published_drafter(model: Checkpoint | GgufModel) -> Published | None:
     """By name, since models of one shape differ only in their weights."""
     if isinstance(model, Repo):
         names = [model.name]
+    elif isinstance(model, GgufModel):
+        names = [model_name(model.path.name)]
     else:
         names = [repo_of(model.path) or model.path.resolve().name]
         names += read_card(model.path / CARD).sources

@@ -7,6 +7,7 @@ from ..errors import MTPError
 from .block_config import is_block_drafter
 from .config import Config, is_head_only, text_config
 from .folder import Folder
+from .gguf.find import names_gguf, preview_gguf
 from .hub import downloaded, local_path
 from .names import is_shard
 from .repo import Repo
@@ -32,6 +33,10 @@ def sort_drafters(head: Name | None, draft_model: Name | None, target: Config) -
 
 def _kind_of_head(name: Name, target: Config) -> str:
     """A whole checkpoint stands for its head. Only a smaller model with none is a draft model."""
+    if names_gguf(name):
+        file = preview_gguf(name)[0]
+        smaller = file.get("embedding_length", 0) < _sizes(target)[0]
+        return "model" if smaller and not file.has_head else "head"
     if is_block_drafter(config := _config_of(name)):
         return "block"
     if _is_model(config) and (0, 0) < _sizes(config) < _sizes(target):
@@ -44,6 +49,8 @@ def _kind_of_head(name: Name, target: Config) -> str:
 
 
 def _kind_of_draft_model(name: Name) -> str:
+    if names_gguf(name):
+        return "head" if preview_gguf(name)[0].is_head_only else "model"
     if is_block_drafter(config := _config_of(name)):
         return "block"
     if is_head_only(config) or str(name).endswith(".safetensors"):

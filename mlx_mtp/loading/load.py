@@ -93,7 +93,7 @@ def load(
         if head is False:
             model.mtp.why_no_head = "the model was loaded without its head"
         if not ranks or ranks.first:
-            published = published_drafter(Folder(folder))
+            published = published_drafter(open_model(folder))
             given_head = None if head is False else head
             named = sort_drafters(given_head, _draft_model_name(draft_model, published), config)
             if named.model is not None:

@@ -14,6 +14,7 @@ from .unsupported import changes_answer
 
 _log = logging.getLogger(__name__)
 
+_GGUF_BLOCKS = {"draft-dflash", "draft-dflash2", "draft-dspark", "draft-eagle3"}
 _CURES = {
     "chat-template": "put the template in a file, and name that as chat-template-file",
     **dict.fromkeys(("lora", "lora-scaled"), "remove the line, and use --adapter-path"),
@@ -42,8 +43,8 @@ class Preset:
     def draft_model(self) -> str | None:
         """The drafter that the section names, of whatever kind, unless it asks for no drafts."""
         name, kinds = self.values.get("spec-draft-model"), self.values.get("spec-type", ())
-        # Of the drafters in GGUF files, only whole models load. The others are for llama.cpp.
-        foreign = str(name).lower().endswith(".gguf") and kinds and "draft-simple" not in kinds
+        # A block drafter in a GGUF does not load here, so it is left to llama.cpp.
+        foreign = str(name).lower().endswith(".gguf") and not _GGUF_BLOCKS.isdisjoint(kinds)
         return None if foreign or self.options.get("depth") == 0 else name
 
     @property

@@ -185,6 +185,14 @@ def test_parts_and_heads_on_disk(qwen, tmp_path):
     command("generate", "--model", second).assert_refused("one of 3 parts", third.name)
 
 
+def test_a_gguf_drafts_as_a_draft_model_or_as_a_head(qwen, tmp_path):
+    head = write_apart(tmp_path) / "mtp-Q-F32.gguf"
+    assert run(mlx_mtp.load(tmp_path / "F32", draft_model=head)).drafts == run(qwen).drafts
+    loaded = mlx_mtp.load(checkpoint("llama")[0], draft_model=gguf_of("llama"))
+    stats = run(loaded, 24, drafter="model").stats
+    assert stats.accepted > 0.7 * stats.drafted
+
+
 def test_another_models_head_in_the_same_folder_is_not_taken(tmp_path):
     write_apart(tmp_path)
     for part in (tmp_path / "F32").iterdir():

@@ -58,7 +58,7 @@ def find_gguf(
         raise unstorable(repo.name, error) or explained(repo.name, revision, error) from None
 
 
-def preview_gguf(name: str) -> tuple[Gguf, Gguf | None]:
+def preview_gguf(name: str | Path) -> tuple[Gguf, Gguf | None]:
     """The GGUF's tables, without a download. For one on the Hub, those of its head file too."""
     found = _find(name, None)
     if isinstance(found, Path):
@@ -177,20 +177,20 @@ def _choose(place: str | Path, files: Collection[str], wanted: str) -> str:
 
 def _heads_for(model: str, files: Collection[str]) -> list[str]:
     """Where several models lie together, a head must bear its model's name, as shapes may agree."""
-    alone = {_stem(file) for file in _models(files)} <= {_stem(model)}
+    alone = {model_name(file) for file in _models(files)} <= {model_name(model)}
     heads = sorted(filter(_HEAD.search, files))
-    own = [head for head in heads if _stem(head) == _stem(model)] or heads * alone
+    own = [head for head in heads if model_name(head) == model_name(model)] or heads * alone
     # Of a head's quantisations, the model's own is best, and then the smallest that loses nothing.
-    quant = _name(model).removeprefix(_stem(model))
+    quant = _plain(model).removeprefix(model_name(model))
     return sorted(
-        own, key=lambda head: (not _name(head).endswith(quant), "q8_0" not in head.lower())
+        own, key=lambda head: (not _plain(head).endswith(quant), "q8_0" not in head.lower())
     )
 
 
-def _name(file: str) -> str:
+def _plain(file: str) -> str:
     return PART.sub(".gguf", PurePosixPath(file).name).lower()
 
 
-def _stem(file: str) -> str:
+def model_name(file: str) -> str:
     """The model's name, without its quantisation or the words that mark a head."""
-    return re.sub(r"^mtp-|-(mtp|assistant)\b", "", _QUANT_ONWARDS.sub("", _name(file)))
+    return re.sub(r"^mtp-|-(mtp|assistant)\b", "", _QUANT_ONWARDS.sub("", _plain(file)))
