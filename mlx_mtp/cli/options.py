@@ -87,10 +87,15 @@ device_option = click.option(
 
 
 def _model_or_gguf_repo(context: click.Context, option: click.Parameter, name: str | None) -> Any:
-    if (repo := context.meta.get("hf_repo")) is None:
+    repo, file = context.meta.get("hf_repo"), context.meta.get("hf_file")
+    if repo is None:
+        if file is not None:
+            raise click.UsageError("--hf-file names a file in a repo, so add -hf REPO", context)
         return name
     if name is not None:
         raise click.UsageError("--model and -hf both name a model, so pass only one", context)
+    if file is not None:
+        return f"{repo.partition(':')[0]}:{file}"
     return repo if ":" in repo or repo.lower().endswith("-gguf") else f"{repo}:"
 
 
@@ -109,6 +114,15 @@ model_options = together(
         expose_value=False,
         callback=lambda context, _, repo: context.meta.update(hf_repo=repo),
         help="A GGUF on the Hub, as in llama.cpp. [default QUANT: Q4_K_M]",
+    ),
+    click.option(
+        "--hf-file",
+        "-hff",
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=lambda context, _, file: context.meta.update(hf_file=file),
+        help="Its file's name, in place of QUANT.",
     ),
     click.option("--head", metavar="PATH|REPO", help="The MTP head, if it is not found by itself."),
     click.option(

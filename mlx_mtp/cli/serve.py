@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import deque
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,10 @@ from .options import DEFAULT_MODEL, was_typed
 from .session import open_session, session_options
 
 _KEY_VARIABLE = "MLX_MTP_API_KEY"
+_FLAG, _NUMBER = re.compile(r"--[a-z][\w.-]*|-[a-z][a-z-]*", re.IGNORECASE), re.compile(r"-?\d+")
+# llama-server's other names for our own options.
+_OUR_NAMES = {"-a": "--alias", "-cram": "--cache-ram", "-hfr": "-hf"}
+_OUR_NAMES |= dict.fromkeys(("-hfd", "--spec-draft-hf"), "--draft-model")
 
 
 def _origin(text: str) -> str:
@@ -22,7 +28,34 @@ def _origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
-@click.command()
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Set aside the flags that are not ours, so that a llama-server command can be pasted.
+
+        click would read `-ctk` as `-c tk`, and cannot know whether such a flag takes a value.
+        """
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        is_switch = {flag: option.is_flag for option in options for flag in option.opts}
+        ours, theirs, waiting = list[str](), list[tuple[str, str]](), deque(args)
+        while waiting:
+            word = waiting.popleft()
+            flag, equals, value = word.partition("=")
+            if flag == "-m" and waiting and not _NUMBER.fullmatch(waiting[0]):
+                flag = word = "--model"  # our -m is a number of tokens
+            if flag in _OUR_NAMES:
+                flag, word = _OUR_NAMES[flag], _OUR_NAMES[flag] + equals + value
+            if flag in is_switch or not _FLAG.fullmatch(flag):
+                takes_value = waiting and not equals and not is_switch.get(flag, True)
+                ours += [word, waiting.popleft()] if takes_value else [word]
+            elif equals or not waiting or _FLAG.fullmatch(waiting[0].partition("=")[0]):
+                theirs.append((flag, value if equals else "on"))
+            else:
+                theirs.append((flag, waiting.popleft()))
+        ctx.params["llama_flags"] = theirs
+        return super().parse_args(ctx, ours)
+
+
+@click.command(cls=_Command)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 picks one."
@@ -65,9 +98,13 @@ def serve(
     max_queue: int,
     models_preset: Path | None,
     preset: str | None,
+    llama_flags: list[tuple[str, str]],
     **flags: Any,
 ) -> None:
-    """Serve OpenAI's chat and completion routes. The flags are defaults for each request."""
+    """Serve OpenAI's chat and completion routes. The flags are defaults for each request.
+
+    llama-server's common flags work too, such as -m FILE.gguf, -ctk, --spec-type and -ngl.
+    """
     if api_key is not None and not api_key.strip() and was_typed("api_key"):
         raise MTPError("--api-key is empty; give it a secret, or leave it out")
     # click takes an empty variable for an unset one, which would leave the server open.
@@ -79,14 +116,20 @@ def serve(
     require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance")
     from .. import server
     from ..machine import wired
-    from ..presets import Preset, choose_preset, read_presets
+    from ..presets import choose_preset, is_known_flag, preset_of_flags, read_presets
 
+    if unknown := next((flag for flag, _ in llama_flags if not is_known_flag(flag)), None):
+        context = click.get_current_context()
+        own = [flag for param in context.command.params for flag in param.opts]
+        raise click.NoSuchOption(
+            unknown, possibilities=get_close_matches(unknown, own), ctx=context
+        )
     if preset is not None:
-        presets = [choose_preset(models_preset, preset)]
+        presets = [choose_preset(models_preset, preset, llama_flags)]
     elif models_preset:
-        presets = list(read_presets(models_preset).values())
+        presets = list(read_presets(models_preset, (), llama_flags).values())
     else:
-        presets = [Preset(alias or flags["model"] or DEFAULT_MODEL)]
+        presets = [preset_of_flags(alias or flags["model"] or DEFAULT_MODEL, llama_flags)]
     hosts = [name.lower() for name in (host, *allow_host)]
     access = server.Access(api_key and api_key.strip(), allow_origin, hosts)
     with server.listen(host, port) as listener:

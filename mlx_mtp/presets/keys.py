@@ -49,8 +49,8 @@ _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases
 
 
 def canonical(key: str) -> str:
-    """The long name of `c`, `LLAMA_ARG_CTX_SIZE`, `ctx_size` and the like."""
-    name = key.lower().replace("_", "-").removeprefix("llama-arg-")
+    """The long name of `c`, `--ctx-size`, `LLAMA_ARG_CTX_SIZE`, `ctx_size` and the like."""
+    name = key.lstrip("-").lower().replace("_", "-").removeprefix("llama-arg-")
     return _NAMES.get(name, name)
 
 

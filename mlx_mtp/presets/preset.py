@@ -1,7 +1,7 @@
 """A preset, and reading a file of them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ _CURES = {
     **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and use --api-key"),
     **dict.fromkeys(("json-schema", "json-schema-file"), "send it as a request's response_format"),
 }
+
+Flags = Sequence[tuple[str, str]]  # each as it was typed, with its value
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,10 @@ class Preset:
         return room if max_tokens == -1 else min(max_tokens, room)
 
 
-def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Preset]:
-    """The file's presets, or those in `names`.
+def read_presets(
+    path: str | Path, names: Collection[str] = (), flags: Flags = ()
+) -> dict[str, Preset]:
+    """The file's presets, or those in `names`, with llama-server's `flags` on top of each.
 
     A key that MLX cannot honour is refused if it would change the answer, else named in a warning.
     """
@@ -75,9 +79,21 @@ def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Pre
         raise MTPError(f"{path} holds no preset; add a [name] line, and key = value lines below it")
     shared = sections.pop("*", [])
     sections = sections or {UNNAMED: []}
+    chosen = [_section(path, name, sections) for name in names] or sections
+    return _presets({name: shared + sections[name] for name in chosen}, flags, path)
+
+
+def preset_of_flags(name: str, flags: Flags) -> Preset:
+    return _presets({name: []}, flags, None)[name]
+
+
+def _presets(
+    sections: dict[str, list[Entry]], flags: Flags, path: Path | None
+) -> dict[str, Preset]:
+    typed = [Entry(flag, value, line=0) for flag, value in flags]
     presets, unused, notes = {}, list[str](), list[str]()
-    for name in [_section(path, name, sections) for name in names] or sections:
-        values, entries = _values(path, shared + sections[name])
+    for name, section in sections.items():
+        values, entries = _values(path, section + typed)
         rest = dict(values)
         options, template_kwargs = take_options(rest, notes), take_template_kwargs(rest)
         size, gguf = rest.pop("ctx-size", 0) or None, take_gguf(rest)
@@ -85,19 +101,25 @@ def read_presets(path: str | Path, names: Collection[str] = ()) -> dict[str, Pre
         for key, value in rest.items():
             spelt, _, line = entries[key]
             if changes_answer(key, value):
+                cure = _CURES.get(key, "remove the line")
                 raise MTPError(
-                    f"{path}, line {line}: {spelt} is not supported on MLX, and [{name}] would "
-                    f"run wrongly without it; {_CURES.get(key, 'remove the line')}"
+                    f"{_place(path, line)}{spelt} is not supported on MLX, and [{name}] would run "
+                    f"wrongly without it; {cure if line else cure.replace('the line', 'the flag')}"
                 )
             unused.append(spelt)
     if unused:
-        notes.append(f"these keys have no effect on MLX: {', '.join(dict.fromkeys(unused))}")
+        kind = "keys" if path else "flags"
+        notes.append(f"these {kind} have no effect on MLX: {', '.join(dict.fromkeys(unused))}")
     for note in dict.fromkeys(notes):
-        _log.warning("%s: %s", path, note)
+        _log.warning("%s: %s", path or "warning", note)
     return presets
 
 
-def choose_preset(path: str | Path | None, name: str | None) -> Preset:
+def _place(path: Path | None, line: int) -> str:
+    return f"{path}, line {line}: " if line else ""
+
+
+def choose_preset(path: str | Path | None, name: str | None, flags: Flags = ()) -> Preset:
     """What `--models-preset` and `--preset` ask for. With neither, a preset that sets nothing."""
     if path is None:
         if name is not None:
@@ -107,7 +129,7 @@ def choose_preset(path: str | Path | None, name: str | None) -> Preset:
         names = [name for name in read_sections(Path(path).expanduser()) if name != "*"]
         if len(names) > 1:
             raise MTPError(f"{path} has several presets; give --preset one of {', '.join(names)}")
-    (preset,) = read_presets(path, [] if name is None else [name]).values()
+    (preset,) = read_presets(path, [] if name is None else [name], flags).values()
     return preset
 
 
@@ -118,7 +140,7 @@ def _section(path: Path, name: str, sections: Collection[str]) -> str:
     return name if name in sections else alike[0]
 
 
-def _values(path: Path, entries: list[Entry]) -> tuple[dict[str, Any], dict[str, Entry]]:
+def _values(path: Path | None, entries: list[Entry]) -> tuple[dict[str, Any], dict[str, Entry]]:
     """By long name: the last value of each key, and the entry that gave it."""
     values, sources = {}, {}
     for entry in entries:
@@ -126,6 +148,6 @@ def _values(path: Path, entries: list[Entry]) -> tuple[dict[str, Any], dict[str,
         try:
             name, value = read_value(canonical(key), text)
         except ValueError as wanted:
-            raise MTPError(f"{path}, line {line}: {key} is {text[:60]!r}; use {wanted}") from None
+            raise MTPError(f"{_place(path, line)}{key} is {text[:60]!r}; use {wanted}") from None
         values[name], sources[name] = value, entry
     return values, sources

@@ -26,6 +26,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     # These two are honoured, and so are gone by now, unless they ask for a budget or for no token.
     **dict.fromkeys(("reasoning-budget", "n-predict"), ()),
 }
+REFUSED_KEYS = (*_HARMLESS, "samplers", "sampler-seq")
 _ORDER = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
 
