@@ -12,6 +12,7 @@ import tiny
 import tiny_families
 from block_drafters import BLOCK, KINDS, KV_HEADS, MASK, D, Reference
 from command import mlx_mtp
+from emulator import gpu_backend
 from mlx.utils import tree_flatten
 from scripted import run, run_mlx_lm
 from tiny import PROMPT
@@ -131,6 +132,25 @@ def test_a_batch_drafts_as_each_request_does_alone(kind, folder, stock, tmp_path
     assert together.texts == [result.text for result in alone] and max(map(len, batches)) == 2
     expected = sorted(drafts for result in alone for drafts in result.drafts if drafts)
     assert sorted(drafts for batch in batches for drafts in batch) == expected
+
+
+def test_its_context_comes_back_from_disk(llama_folder, fitted, tmp_path):
+    cache = PrefixCache(path=tmp_path)
+    cold = drafting(load(llama_folder, head=fitted), 9, prefix_cache=cache)
+    cache.flush()
+    warm = drafting(load(llama_folder, head=fitted), 9, prefix_cache=PrefixCache(path=tmp_path))
+    assert warm.last.cached_tokens > 30 and warm.drafts == cold.drafts
+
+
+def test_it_drafts_the_same_on_metal(llama_folder, stock, tmp_path):
+    drafter = reference("dflash", stock)
+    with (
+        gpu_backend("metal", checked=False) as kernels,
+        patch("mlx_mtp.loading.load.select_kernels", lambda _: kernels),
+    ):
+        result = drafting(load(llama_folder, head=drafter.write(tmp_path)), 11, PROMPT[:3])
+    assert any(case.op == "attend" and launch for case, launch in kernels.plan.items())
+    assert_drafts_are(drafter, stock, result, PROMPT[:3])
 
 
 def test_the_memory_estimate_counts_its_caches(llama_folder, fitted):
