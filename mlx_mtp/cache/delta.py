@@ -1,11 +1,13 @@
 """A gated-delta layer's cache that can take tokens back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
 from ..kernels import DeltaInputs, DeltaWeights, Kernels
+
+Start = tuple[mx.array, mx.array, DeltaInputs | None, int]  # state, window, past and kept
 
 
 class _Held(NamedTuple):
@@ -26,6 +28,8 @@ class DeltaCache:
         self._stock, self._kernels = stock, kernels
         self._before = self._now = _Held(*stock.cache)
         self._provisional = False
+        # The layer gathers its weights once for a generation, whose state holds only for those.
+        self.operands: tuple[Any, ...] | None = None
 
     def over(self, stock: ArraysCache) -> "DeltaCache":
         return DeltaCache(stock, self._kernels)
@@ -35,17 +39,24 @@ class DeltaCache:
 
     def run(self, inputs: DeltaInputs, weights: DeltaWeights) -> mx.array:
         """The layer between its projections."""
+        held, commit = self.read(weights, inputs.qkv)
+        out, state, window = self._kernels.gated_delta_layer(*held, inputs, weights, commit)
+        self.write(state, window, inputs)
+        return out
+
+    def read(self, weights: DeltaWeights, like: mx.array) -> tuple[Start, bool]:
+        """What `gated_delta_layer` starts from in this pass, and whether it is to commit."""
         window, state, past, kept = self._before
         if window is None or state is None:
             channels, taps, _ = weights.conv.shape
-            window = mx.zeros((1, taps - 1, channels), inputs.qkv.dtype)
+            window = mx.zeros((1, taps - 1, channels), like.dtype)
             state = mx.zeros((1, len(weights.a_log), len(weights.norm.gain), weights.key_size))
-        commit, self._weights = not self._provisional, weights
-        out, state, window = self._kernels.gated_delta_layer(
-            state, window, past, kept, inputs, weights, commit
-        )
-        self._now = _Held(window, state, None if commit else inputs)
-        return out
+        self._weights = weights
+        return (state, window, past, kept), not self._provisional
+
+    def write(self, state: mx.array, window: mx.array, inputs: DeltaInputs) -> None:
+        """Take what `gated_delta_layer` made of these `inputs`."""
+        self._now = _Held(window, state, inputs if self._provisional else None)
 
     def commit(self, count: int) -> None:
         """End the pass with its first `count` tokens."""

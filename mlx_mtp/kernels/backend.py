@@ -30,6 +30,18 @@ def context_bucket(tokens: int) -> int:
     return 256 if tokens <= 1024 else 4096 if tokens <= 8192 else 16384
 
 
+class Plan(dict[Case, Launch | None]):
+    """The launch of each case met so far. Whoever changes a decision clears it."""
+
+    def __init__(self) -> None:
+        # What a backend has built from these decisions, such as traces, and so ends with them.
+        self.derived: dict[Any, Any] = {}
+
+    def clear(self) -> None:
+        super().clear()
+        self.derived.clear()
+
+
 class Backend(Kernels):
     """Kernels for one kind of device.
 
@@ -41,7 +53,7 @@ class Backend(Kernels):
     withheld = ""  # which of its kernels are not even tried on this device, and why
 
     def __init__(self) -> None:
-        self.plan: dict[Case, Launch | None] = {}
+        self.plan = Plan()
         # Answers for a case that is not in the plan yet. Tuning replaces it with its results.
         self.decide: Callable[[Case], Launch | None] = self._first_launch
 

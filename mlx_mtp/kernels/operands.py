@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from operator import is_
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -36,6 +37,10 @@ class Weight(_WeightFields):
 
     merged: "Merged | None" = None  # set on the first of several that are rows of one matrix
 
+    def __deepcopy__(self, memo: object) -> "Weight":
+        """MLX cannot copy the type in a layout. A copied layer makes its own `Weight` anew."""
+        return self
+
     @cached_property
     def layout(self) -> Layout:
         matrix, _, scales, biases, bits, group_size, _ = self
@@ -60,6 +65,14 @@ class Merged(NamedTuple):
     whole: Weight
     others: tuple[Weight, ...]
     starts: list[int]  # the first row of each of the others
+
+
+def merged_start(weights: Sequence[Weight]) -> Merged | None:
+    """The matrix that the first few of `weights` are rows of, if none has been replaced since."""
+    merged = weights[0].merged
+    if merged is None or len(weights) <= len(merged.others):
+        return None
+    return merged if all(map(is_, merged.others, weights[1:])) else None
 
 
 class Norm(NamedTuple):

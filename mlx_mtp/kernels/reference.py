@@ -1,7 +1,7 @@
 """The kernel interface. Each operation is defined here in plain MLX operations."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,6 +24,7 @@ from .operands import (
 )
 from .sampling import filtered, gumbel, log_probabilities
 
+T = TypeVar("T")
 Rope = Callable[..., mx.array]
 
 
@@ -45,6 +46,13 @@ class Kernels:
     def submit_every(self, tokens: int) -> int:
         """After how many layers a pass gives the device what it has built. 0 is at its end."""
         return 0
+
+    def compiled(self, function: Callable[..., T], x: mx.array, *operands: Any) -> T:
+        """`function(self, x, *operands)`, which a backend may trace once and then replay.
+
+        So it may depend on its arguments alone, and change none. `x` is `(..., width)`.
+        """
+        return function(self, x, *operands)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(x, norm.gain, norm.eps)

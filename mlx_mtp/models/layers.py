@@ -5,15 +5,18 @@ stay as they are, so mlx-lm can still run, save, adapt and train the model.
 """
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models import activations, switch_layers
+from mlx_lm.models import switch_layers
 
 from ..kernels import Kernels, Norm, Weight
 from ..kernels.moe import gather_matmul
+
+SWIGLU_LAYERS = itemgetter("gate_proj", "up_proj", "down_proj")  # of an MLP, or of routed experts
 
 
 class _Matrix(nn.Module):
@@ -134,17 +137,25 @@ def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type])
 
 def weight_of(layer: nn.Module) -> Weight | None:
     """None for a layer that does more than one product, such as LoRA's."""
-    # Under `mx.compile`, MLX swaps a module's arrays without a word, so the kept one is checked.
-    kept = layer.operand if isinstance(layer, _Matrix) else None
-    if kept and kept.matrix is layer["weight"] and kept.bias is layer.get("bias"):
-        return kept
-    quantised = _IS_QUANTISED.get(type(layer))
-    if quantised is None or "global_scale" in layer:
-        return None
-    weight = _weight(layer, quantised)
-    if isinstance(layer, _Matrix):
-        layer.__dict__["operand"] = weight
-    return weight
+    weights = weights_of(layer)
+    return weights[0] if weights else None
+
+
+def weights_of(*layers: nn.Module) -> list[Weight] | None:
+    """None unless every layer has a `Weight`."""
+    weights = []
+    for layer in layers:
+        weight = getattr(layer, "operand", None)
+        # Under `mx.compile`, MLX swaps a module's arrays without a word, so a kept one is checked.
+        if not (weight and weight.matrix is layer["weight"] and weight.bias is layer.get("bias")):
+            quantised = _IS_QUANTISED.get(type(layer))
+            if quantised is None or "global_scale" in layer:
+                return None
+            weight = _weight(layer, quantised)
+            if isinstance(layer, _Matrix):
+                layer.__dict__["operand"] = weight
+        weights.append(weight)
+    return weights
 
 
 def _weight(layer: nn.Module, quantised: bool) -> Weight:
@@ -159,13 +170,12 @@ def norm_of(layer: nn.Module) -> Norm:
 
 
 def project(
-    kernels: Kernels, x: mx.array, norm: nn.Module | None, layers: Sequence[nn.Module]
+    kernels: Kernels, x: mx.array, norm: nn.Module, layers: Sequence[nn.Module]
 ) -> list[mx.array]:
     """`layer(norm(x))` for each layer, in one operation where the layers allow it."""
-    weights = [weight for layer in layers if (weight := weight_of(layer))]
-    if len(weights) == len(layers):
-        return kernels.linear(x, weights, None if norm is None else norm_of(norm))
-    x = x if norm is None else norm(x)
+    if weights := weights_of(*layers):
+        return kernels.linear(x, weights, norm_of(norm))
+    x = norm(x)
     return [layer(x) for layer in layers]
 
 
@@ -175,17 +185,10 @@ def add_projection(kernels: Kernels, residual: mx.array, layer: nn.Module, x: mx
     return kernels.linear(x, (weight,), None, residual)[0] if weight else residual + layer(x)
 
 
-def activate(kernels: Kernels, mlp: nn.Module, x: mx.array) -> mx.array:
-    """What the down projection of a SwiGLU MLP is given."""
-    gate, up = weight_of(mlp["gate_proj"]), weight_of(mlp["up_proj"])
-    if gate and up:
-        return kernels.swiglu(x, gate, up)
-    return activations.swiglu(mlp["gate_proj"](x), mlp["up_proj"](x))
-
-
 def feed_forward(kernels: Kernels, mlp: nn.Module, x: mx.array) -> mx.array:
     """`mlp(x)` for a SwiGLU MLP."""
-    return mlp["down_proj"](activate(kernels, mlp, x))
+    weights = weights_of(mlp["gate_proj"], mlp["up_proj"])
+    return mlp["down_proj"](kernels.swiglu(x, weights[0], weights[1])) if weights else mlp(x)
 
 
 def add_feed_forward(kernels: Kernels, x: mx.array, norm: nn.Module, mlp: nn.Module) -> mx.array:

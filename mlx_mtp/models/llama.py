@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx_lm.models import llama
 
 from .family import Family
-from .layers import add_feed_forward, add_projection, norm_of, project, weight_of
+from .layers import SWIGLU_LAYERS, add_feed_forward, add_projection, norm_of, project, weights_of
 
 
 class TransformerBlock(llama.TransformerBlock):
@@ -17,8 +17,7 @@ class TransformerBlock(llama.TransformerBlock):
         layers = attn["q_proj"], attn["k_proj"], attn["v_proj"], attn["o_proj"]
         first, second = self["input_layernorm"], self["post_attention_layernorm"]
         settings = cache, attn.head_dim, attn["rope"], attn.scale, mask
-        weights = [*map(weight_of, (*layers, mlp["gate_proj"], mlp["up_proj"], mlp["down_proj"]))]
-        if all(weights):
+        if weights := weights_of(*layers, *SWIGLU_LAYERS(mlp)):
             return kernels.decoder_layer(x, (norm_of(first), norm_of(second)), weights, *settings)
         qkv = project(kernels, x, first, layers[:3])
         x = add_projection(kernels, x, layers[3], kernels.attention(*qkv, *settings))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import click
@@ -26,7 +27,7 @@ from mlx_mtp.models.target import put_on_kernels
 from . import graphs, shapes
 
 CONTEXT = 16  # tokens in the caches at the start
-BUILDS = 10  # timed in each round
+BUILDS = 10  # in a row, as in decoding
 BASELINE, VERIFY = "mlx-lm, 1 token", "4 tokens"
 
 
@@ -119,15 +120,17 @@ def measure(name: str, rounds: int) -> dict[str, Cost]:
 
 
 def costs_of(steps: dict[str, Step], rounds: int) -> dict[str, Cost]:
-    """The builds take turns, and each line's quickest counts, since noise only adds time."""
+    """The lines take turns, and each one's quickest build counts, since noise only adds time."""
     counts = {
         label: graphs.launches(partial(build, deepcopy(caches)), module.parameters()).total()
         for label, (build, caches, module) in steps.items()
     }
     seconds: dict[str, list[float]] = {label: [] for label in steps}
-    for _ in range(rounds * BUILDS):
-        for label, (build, caches, _) in steps.items():
-            own = deepcopy(caches)  # or they would keep every graph, which running one frees
+    for _, (label, (build, caches, _)) in product(range(rounds), steps.items()):
+        # Shared caches would keep every graph alive, where running one frees it.
+        copies = [deepcopy(caches) for _ in range(BUILDS)]
+        while copies:
+            own = copies.pop()
             began = time.thread_time()
             outputs = build(own)
             seconds[label].append(time.thread_time() - began)

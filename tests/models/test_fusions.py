@@ -2,6 +2,7 @@
 
 import gc
 import json
+from copy import deepcopy
 
 import families
 import mlx.core as mx
@@ -25,11 +26,15 @@ FUSED = {"gated_delta_layer", "add_norm", "norm_rope", "route", "experts_swiglu"
 TOKENS = mx.array(tiny.PROMPT[:8])
 
 
-class MergesOnly(MetalKernels):
+class Traced(MetalKernels):
     """It launches no kernel, so it runs anywhere."""
 
     def launches(self, case):
         return [STOCK] if case.op == "linear" else []
+
+
+class MergesOnly(Traced):
+    compiled = Kernels.compiled  # on a CPU, a trace costs seconds of compilation
 
 
 def mixed(path, layer):
@@ -150,6 +155,31 @@ def test_changing_one_parameter_ends_its_merge(qwen_folder):
     for model in stock, ours:
         model.layers[0].linear_attn.in_proj_z.weight *= -1
     assert_same_logits(stock, ours)
+
+
+def test_a_used_model_can_be_copied_and_the_copy_changed(qwen_folder):
+    stock, ours = twins(qwen_folder, MergesOnly())
+    assert_same_logits(stock, ours)
+    copies = deepcopy(stock), deepcopy(ours)
+    for model in copies:
+        model.layers[0].mlp.up_proj.weight *= -1
+    assert_same_logits(*copies)
+    assert_same_logits(stock, ours)
+
+
+def test_traces_serve_other_weights_and_end_with_their_plan():
+    kernels = Traced()
+    for seed, bits in enumerate((8, 8, 4)):
+        stock, ours = twins(families.folders("qwen3_5_moe")[0], kernels, bits=bits, group_size=32)
+        noise = mx.random.uniform(shape=(tiny.WIDTH,), key=mx.random.key(seed))
+        for layer in *stock.layers, *ours.layers:
+            layer.post_attention_layernorm.weight = noise
+        assert_same_logits(stock, ours)
+    assert len(kernels.plan.derived) == 3
+    kernels.decide = lambda case: None
+    kernels.plan.clear()
+    assert_same_logits(stock, ours)
+    assert kernels.plan and not kernels.plan.derived
 
 
 def test_a_verify_pass_has_under_half_of_mlx_lms_launches():

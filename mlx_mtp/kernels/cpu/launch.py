@@ -32,17 +32,6 @@ MAX_JOINED_TOKENS = 32
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
 
 
-class _Plan(dict[Case, Launch | None]):
-    """Also keeps the launch of each kind of decoder layer whose parts have all been chosen."""
-
-    def __init__(self) -> None:
-        self.layers: dict[tuple[Any, ...], Launch] = {}
-
-    def clear(self) -> None:
-        super().clear()
-        self.layers.clear()
-
-
 class CpuKernels(Backend):
     """A launch is `(threads,)`. No result depends on it."""
 
@@ -51,7 +40,6 @@ class CpuKernels(Backend):
 
     def __init__(self, target: str = NATIVE) -> None:
         super().__init__()
-        self.plan: _Plan = _Plan()
         self.threads = _thread_count()
         self._call = load_bridge()
         library, version = load_kernels(target)
@@ -181,9 +169,9 @@ class CpuKernels(Backend):
         layouts = [weight.layout for weight in weights]
         # Finding five cases in the plan would take longer than all the rest of this call.
         gains = gain.dtype, gain.shape, second_gain.dtype, second_gain.shape
-        launch = self.plan.layers.get(key := (dtype, shape, head_size, *gains, *layouts))
+        launch = self.plan.derived.get(key := (dtype, shape, head_size, *gains, *layouts))
         if not launch and (launch := self._layer_launch(x, norms, weights, head_size, requests)):
-            self.plan.layers[key] = launch
+            self.plan.derived[key] = launch
         if not (launch and all(takes_cache(dtype, rope, *request) for request in requests)):
             return super().decoder_layer(x, norms, weights, cache, head_size, rope, scale, mask)
 

@@ -9,6 +9,7 @@ from mlx_lm.models.cache import QuantizedKVCache
 from ..backend import Case, Launch, context_bucket, token_bucket
 from ..gpu.linear import BITS, FLOATS, GROUP_SIZES, Kernel
 from ..operands import Mask, TailCache, WindowMask
+from .scalars import scalar
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
 
@@ -98,9 +99,9 @@ def run(
     rows, tokens = queries.shape[2], stored[0].shape[2]
     spans = -(-tokens // span) + -(-tail_tokens // span)
     window = mask.window if isinstance(mask, WindowMask) else tokens + tail_tokens
-    scalars = tail_tokens, span, float(scale), int(mask is not None), window
+    numbers = tail_tokens, span, float(scale), int(mask is not None), window
     partial = attend(
-        inputs=[queries, *stored, *tail, *scalars],
+        inputs=[queries, *stored, *tail, *map(scalar, numbers)],
         template=template,
         grid=(threads * spans, kv_heads, -(-heads // kv_heads * rows // packed)),
         threadgroup=(threads, 1, 1),

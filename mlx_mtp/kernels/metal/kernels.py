@@ -12,10 +12,20 @@ from ..gpu.grids import Settings
 from ..gpu.linear import Kernel
 from ..gpu.sources import METAL
 from ..moe import experts_shape
-from ..operands import DeltaInputs, DeltaWeights, Mask, Norm, SamplingParams, Weight, stock_mask
-from ..reference import Kernels, Rope
+from ..operands import (
+    DeltaInputs,
+    DeltaWeights,
+    Mask,
+    Norm,
+    SamplingParams,
+    Weight,
+    merged_start,
+    stock_mask,
+)
+from ..reference import Kernels, Rope, T
 from ..sampling import log_probabilities
 from . import attention, delta_layer, fused_norms, linear, moe, sample, stock_attention
+from .tracing import traced
 
 _LAUNCHES: dict[str, Callable[[Case], Sequence[Launch]]] = {
     "attend": attention.launches,
@@ -87,6 +97,14 @@ class MetalKernels(GpuKernels):
         # The log-probabilities stay lazy, so a draft step never computes them.
         return sample.run(self._sample, launch, logits, rule, keys, ids), log_probabilities(logits)
 
+    def compiled(self, function: Callable[..., T], x: mx.array, *operands: Any) -> T:
+        # Prompts come in too many sizes. With no kernel on, this stays the plain fallback.
+        if x.size > 16 * x.shape[-1] or not any(self.plan.values()):
+            return function(self, x, *operands)
+        traces = self.plan.derived
+        replay = traces.get(function) or traces.setdefault(function, traced(function, self))
+        return replay(x, *operands)
+
     def linear(
         self,
         x: mx.array,
@@ -95,7 +113,7 @@ class MetalKernels(GpuKernels):
         residual: mx.array | None = None,
     ) -> list[mx.array]:
         """Merged weights take one product, and its outputs are views of that."""
-        merged = linear.merged_start(weights)
+        merged = merged_start(weights)
         if merged is None or residual is not None:
             return super().linear(x, weights, norm, residual)
         if norm is not None:
@@ -110,6 +128,11 @@ class MetalKernels(GpuKernels):
         outputs: Any = mx.split(y, merged.starts, axis=-1)
         rest = weights[len(outputs) :]
         return outputs + self.linear(x, rest) if rest else outputs
+
+    def add_feed_forward(
+        self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight
+    ) -> mx.array:
+        return self.compiled(Kernels.add_feed_forward, x, norm, gate, up, down)
 
     def add_norm(self, x: mx.array, y: mx.array, norm: Norm) -> list[mx.array]:
         case = fused_norms.add_case(x, y, norm)

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from operator import is_
 
 import mlx.core as mx
 
 from ..backend import Case, Launch, token_bucket
 from ..gpu import grids, linear
-from ..operands import Merged, Weight
+from ..operands import Weight
 
 VECTOR, MATRIX = 0, 1
 STOCK = (2,)  # a launch for merged weights: MLX's own matmul, which takes every format
@@ -28,13 +27,6 @@ _DRAFT = (VECTOR, 16, 2), (VECTOR, 16, 1), (VECTOR, 16, 4)
 
 def launches(case: Case) -> tuple[Launch, ...]:
     return _DRAFT if case.op == "draft_sample" else _BY_ROWS.get(case.tokens, ())
-
-
-def merged_start(weights: Sequence[Weight]) -> Merged | None:
-    """The matrix that the first few of `weights` are rows of, if none has been replaced since."""
-    merged = weights[0].merged
-    intact = merged and len(merged.others) < len(weights)
-    return merged if merged and intact and all(map(is_, merged.others, weights[1:])) else None
 
 
 def merged_case(x: mx.array, whole: Weight) -> Case:

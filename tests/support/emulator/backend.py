@@ -42,6 +42,10 @@ class LoggedKernels(GpuKernels):
         self.native = self.name in present()
         super().__init__()
 
+    def compiled(self, function: Any, *operands: Any) -> Any:
+        """A replay would escape the log, and the emulator cannot run while MLX traces."""
+        return function(self, *operands)
+
     def build(self, **spec: Any) -> Kernel:
         emulated = None if self.native else self.emulator(**self.options, **spec)
         kernel = emulated or super().build(**spec)
@@ -69,6 +73,10 @@ class LoggedMetal(LoggedKernels, MetalKernels):
         super().__init__(**options)
         self.lacking = self.withheld if "virtual" in self.withheld else ""
         self.withheld = ""
+
+    def compiled(self, function: Any, *operands: Any) -> Any:
+        """A replay would escape the log, and the emulator cannot run while MLX traces."""
+        return function(self, *operands)
 
     def build(self, **spec: Any) -> Kernel:
         """A test that needs what this GPU lacks is reported as not run, from that launch on."""
