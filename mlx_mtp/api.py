@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -18,6 +19,7 @@ from .models import Target
 from .sampling import Settings, make_settings
 from .sharding import group_of, in_lockstep
 from .tokenizing import encode_raw
+from .vision import PromptImages, place_images
 
 Prompt = str | mx.array | Sequence[int]
 
@@ -33,8 +35,8 @@ def stream_generate(
 ) -> Generator[Response, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does.
 
-    Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, `prefix_cache`, and
-    those of `make_sampler` and `make_logits_processors` (`temp`, `top_k`, `repetition_penalty`...).
+    Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, `prefix_cache`,
+    `images`, and those of `make_sampler` and `make_logits_processors` (`temp`, `top_k`...).
     """
     target, tokenizer, stream = Target(model), wrapped(tokenizer), device_stream(stream)
     keywords = kwargs | {"max_tokens": max_tokens, "draft_model": draft_model}
@@ -140,8 +142,16 @@ def _read_call(
     depth = keywords.pop("num_draft_tokens", None)
     if depth is not None and keywords.setdefault("depth", depth) != depth:
         raise MTPError("depth and num_draft_tokens name the same thing; pass only one of them")
+    images = keywords.pop("images", None)
     options, sampling = Options.split(keywords)
     ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
+    if images is not None and not (isinstance(images, list | tuple) and not images):
+        marks = options.prefix_marks
+        if not isinstance(images, PromptImages):  # the commands have placed theirs already
+            ids, images = place_images(target, ids, images)
+            marks = [*map(images.moved, marks)]
+        options = replace(options, images=images, prefix_marks=marks)
+        images.load()
     return ids, options, make_settings(target.vocab_size, **sampling)
 
 

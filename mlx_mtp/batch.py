@@ -18,6 +18,7 @@ from .engine import Response, Scheduler
 from .errors import MTPError, require_number
 from .models import Target
 from .sharding import group_of
+from .vision import ImageSource
 
 
 def batch_generate(
@@ -34,24 +35,26 @@ def batch_generate(
     completion_batch_size: int = 32,
     prefill_batch_size: int = 8,
     seed: int | Sequence[int] | None = None,
+    images: Sequence[Sequence[ImageSource] | None] | None = None,
     stream: Any = None,
     **kwargs: Any,
 ) -> BatchResponse:
     """Generate for all `prompts` together, as `mlx_lm.batch_generate` does, and with drafts.
 
     It takes the keywords of `stream_generate`. `max_tokens` and `seed` may be lists, with one for
-    each prompt. Each text is the one that its prompt and seed give alone.
+    each prompt, and `images` has a list for each. Each text is the one that its prompt gives alone.
     """
     require_number("completion_batch_size", completion_batch_size, 1, whole=True)
     require_number("prefill_batch_size", prefill_batch_size, 1, whole=True)
     if isinstance(prompts, str):
         raise MTPError("prompts is one text; pass a list of prompts, or call generate")
-    limits, seeds, caches = (
+    limits, seeds, caches, pictures = (
         _one_each(name, value, len(prompts))
         for name, value in (
             ("max_tokens", max_tokens),
             ("seed", seed),
             ("prompt_caches", prompt_caches),
+            ("images", images),
         )
     )
     caches = deepcopy(caches)  # as in mlx-lm, the caller's stay as they are
@@ -59,8 +62,8 @@ def batch_generate(
         size = kwargs.pop("max_kv_size", None)
         caches = [cache or make_prompt_cache(model, size) for cache in caches]
     keywords = [
-        kwargs | {"max_tokens": limit, "seed": own_seed, "prompt_cache": cache}
-        for limit, own_seed, cache in zip(limits, seeds, caches, strict=True)
+        kwargs | {"max_tokens": limit, "seed": own_seed, "prompt_cache": cache, "images": own}
+        for limit, own_seed, cache, own in zip(limits, seeds, caches, pictures, strict=True)
     ]
     tokenizer, stream = wrapped(tokenizer), device_stream(stream)
     sizes = max(completion_batch_size, prefill_batch_size), prefill_batch_size

@@ -21,6 +21,7 @@ from mlx_lm.convert import MODEL_CONVERSION_DTYPES, mixed_quant_predicate_builde
 from .checkpoints import (
     GgufModel,
     StoredHead,
+    copy_tower,
     folder_of,
     locate,
     open_model,
@@ -115,6 +116,7 @@ def convert(
             utils.save(partial, folder, model, tokenizer, config)
             if isinstance(source, GgufModel) and (sampling := source.json(_GENERATION)):
                 (partial / _GENERATION).write_text(json.dumps({"do_sample": True} | sampling))
+            copy_tower(folder, partial)
             if stored:
                 write_head(partial / "mtp.safetensors", stored, config)
             if card:

@@ -137,7 +137,7 @@ def test_we_take_mlx_lms_keywords_with_its_defaults():
 def test_the_command_takes_mlx_lms_text_flags():
     theirs = {flag for action in setup_arg_parser()._actions for flag in action.option_strings}
     ours = {flag for parameter in command.params for flag in parameter.opts}
-    assert theirs - ours == {"-h", "--help", "--image"}
+    assert theirs - ours == {"-h", "--help"}
 
 
 def test_mlx_lm_generates_with_our_model(loaded, stock):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny_gguf
+import tiny_vision
 from command import mlx_mtp
 from served import serving
 
@@ -48,6 +49,9 @@ def desk(hub, llama_folder, qwen_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in re.findall(r"[\w-]+/[A-Z][\w.-]+", " ".join(map(Path.read_text, PAGES))):
         hub.repos[name] = qwen_folder if "Qwen" in name else llama_folder
+    hub.repos["mlx-community/Qwen3.5-9B-4bit"], _ = tiny_vision.write(tmp_path / "sees", "qwen3_5")
+    for name in ("before.png", "after.png"):
+        tiny_vision.picture().save(name)
     for name in ("M", "PATH", "my-model"):
         shutil.copytree(qwen_folder, name)
     Path("presets.ini").write_text(blocks(ROOT / "docs/presets.md", "ini")[0])
@@ -77,8 +81,8 @@ def serve(flags):
 def test_the_python_runs(desk, capsys):
     """In one namespace, since a page may go on from the API's first example."""
     names = {"prompts": ["Hello there", "Hello there again"]}
-    for page in ("README.md", "docs/api.md", "docs/presets.md", "docs/distributed.md"):
-        for block in blocks(ROOT / page, "python"):
+    for page in ("README", "docs/api", "docs/presets", "docs/distributed", "docs/images"):
+        for block in blocks(ROOT / f"{page}.md", "python"):
             exec(block, names)
     assert names["text"] and names["cache"].nbytes and capsys.readouterr().out
 

@@ -5,7 +5,7 @@ from .delta import DeltaCache
 from .entry import MIN_HIT, Prefix, shared_length
 from .prefix import PrefixCache, PrefixTracker, snapshot_limit
 from .rollback import Caches
-from .weights import WeightsWatch
+from .weights import WeightsWatch, digest_of
 from .window import WindowCache
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "WindowCache",
     "arrays_of",
     "detached",
+    "digest_of",
     "shared_length",
     "snapshot_limit",
 ]

@@ -17,6 +17,7 @@ from .names import weight_files
 from .opening import model_fingerprint, open_model
 from .repo import Repo
 from .search import Found, Search, head_of_repo
+from .tower import copy_tower, has_tower, preprocessor_config, tower_tensors
 
 __all__ = [
     "COPY_ROWS",
@@ -35,9 +36,11 @@ __all__ = [
     "check_made_for",
     "check_model_folder",
     "context_size",
+    "copy_tower",
     "downloaded",
     "find_gguf",
     "folder_of",
+    "has_tower",
     "head_of_repo",
     "is_block_drafter",
     "is_head_only",
@@ -49,6 +52,7 @@ __all__ = [
     "named_head",
     "names_gguf",
     "open_model",
+    "preprocessor_config",
     "preview_gguf",
     "published_drafter",
     "read_block_drafter",
@@ -58,6 +62,7 @@ __all__ = [
     "repo_of",
     "sort_drafters",
     "target_tensors",
+    "tower_tensors",
     "weight_files",
     "write_head",
 ]

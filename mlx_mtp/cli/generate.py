@@ -23,6 +23,7 @@ class _Command(click.Command):
 @options.model_options
 @options.preset_options
 @click.option("--prompt", "-p", default="hello", help="The message; '-' reads standard input.")
+@click.option("--image", "images", multiple=True, metavar="FILE", help="May be repeated.")
 @click.option("--escape", "-e", is_flag=True, help=r"Read \n, \r, \t and \\ in the prompt.")
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--prefill-response", help="Text that the reply starts with.")

@@ -15,9 +15,11 @@ from ..api import stream_generate
 from ..checkpoints import repo_of
 from ..engine import Options, Response
 from ..errors import MTPError, first_line, require_utf8
+from ..models import Target
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
+from ..vision import place_images, tower_of
 from .model import load_model
 from .options import over_preset
 
@@ -37,6 +39,8 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
         flags["prompt_cache"], flags["model"], tokenizer_config = _saved_cache(file, flags)
     model_config = {"quantize_activations": flags.pop("quantize_activations")}
     model, tokenizer = load_model(flags, [preset], [flags], tokenizer_config, model_config)
+    if flags["images"]:  # for this refusal, not that of a template which knows no images
+        tower_of(Target(model))
     for token in flags.pop("extra_eos_token"):
         if not token.isdecimal() and token not in tokenizer.get_vocab():
             raise MTPError(f"{token!r} is not a token of this model; use --stop to end at any text")
@@ -45,6 +49,8 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
         flags["xtc_special_tokens"] = spared_by_xtc(tokenizer)
 
     ids = _prompt_ids(tokenizer, text, flags, preset.template_kwargs, continues=bool(file))
+    if flags["images"]:
+        ids, flags["images"] = place_images(Target(model), ids, flags["images"])
     flags["max_tokens"] = preset.tokens_left(len(ids), flags["max_tokens"])
     yield from stream_generate(model, tokenizer, ids, **flags)
 
@@ -81,7 +87,9 @@ def _prompt_ids(
     encoder, kwargs = ChatEncoder(tokenizer), preset_kwargs | kwargs
 
     def render(content: str) -> str:
-        turns = [("system", system), ("user", content), ("assistant", reply)]
+        parts = [*({"type": "image"} for _ in flags["images"]), {"type": "text", "text": content}]
+        asked = parts if flags["images"] else content
+        turns = [("system", system), ("user", asked), ("assistant", reply)]
         messages = [{"role": role, "content": said} for role, said in turns if said is not None]
         try:
             return encoder.render(messages, continue_final_message=reply is not None, **kwargs)

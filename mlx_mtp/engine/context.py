@@ -56,7 +56,9 @@ class Context:
             packing = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
             kind = target.weights_version, packing, self._quantise_at
             store, breakpoints = options.prefix_cache, options.prefix_marks
-            self.tracker = PrefixTracker(store, kind, self.caches, text, breakpoints)
+            if options.images:  # the next question may be about the same images
+                breakpoints = [*breakpoints, options.images.spans[-1].end]
+            self.tracker = PrefixTracker(store, kind, self.caches, self._keys(text), breakpoints)
 
     def resume(self, following: int, others: Sequence[Prefix]) -> None:
         """Take what is known of the text from the prefix cache, or from running requests."""
@@ -92,7 +94,8 @@ class Context:
         if (quantising := self._pending_at - self.start) > self.position:
             ends.append(quantising)  # type: ignore[arg-type]
         breakpoint_ = self.tracker.next_breakpoint(self.position) if self.tracker else math.inf
-        return int(min(*ends, breakpoint_)) - self.position
+        end, images = int(min(*ends, breakpoint_)), self._options.images
+        return (images.chunk_end(end) if images else end) - self.position
 
     def max_drafts(self) -> float:
         """Plain decoding quantises the cache between two given tokens, so no pass may span them."""
@@ -102,7 +105,8 @@ class Context:
     def begin_pass(self, tokens: mx.array, provisional: bool, needs_logits: bool) -> Segment:
         self.end_pass()
         self.caches.begin(len(tokens), provisional)
-        return Segment(tokens, self.caches, needs_logits)
+        segment, images = Segment(tokens, self.caches, needs_logits), self._options.images
+        return images.overlay(segment, self.position) if images else segment
 
     def commit(self, token: int) -> None:
         self.tokens.append(token)
@@ -132,7 +136,7 @@ class Context:
         assert self.tracker is not None
         self.end_pass()
         quantised_at = int(self._quantise_at) if self.caches.quantised else 0
-        tokens = self.tokens[: self.position]
+        tokens = self._keys(self.tokens[: self.position])
         return self.tracker.prefix(tokens, self._last_states(), self._snapshots(), quantised_at)
 
     def close(self, sound: bool) -> None:
@@ -154,6 +158,10 @@ class Context:
         elif self.tracker and self.tracker.store.keeps_anything:
             self.end_pass()
             self._save()
+
+    def _keys(self, tokens: list[int]) -> list[int]:
+        """What the prefix cache knows a text by. The ids alone are the same for any image."""
+        return self._options.images.cache_keys(tokens) if self._options.images else tokens
 
     def _save(self) -> None:
         if self.tracker and self.tracker.store.keeps_anything and self.position >= MIN_HIT:

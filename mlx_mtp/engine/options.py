@@ -7,6 +7,7 @@ from typing import Any
 from ..cache import PrefixCache
 from ..drafters import DRAFTERS
 from ..errors import MTPError, require_number
+from ..vision import PromptImages
 
 MAX_DEPTH = 15  # the few-token kernels take a query length of up to 16
 
@@ -28,6 +29,7 @@ class Options:
     prefix_cache: PrefixCache | None = None
     prefix_marks: Sequence[int] = ()
     keep_leading_space: bool = False
+    images: PromptImages | None = None
 
     def __post_init__(self) -> None:
         require_number("max_tokens", self.max_tokens, -1, whole=True)
@@ -51,6 +53,11 @@ class Options:
             require_number("max_kv_size", self.max_kv_size, 8, whole=True)
         for mark in self.prefix_marks:
             require_number("a prefix mark", mark, 0, whole=True)
+        if self.images and self.prompt_cache is not None:
+            raise MTPError(
+                "a prompt_cache cannot note where its images lie, which later tokens depend on; "
+                "leave it out, and pass prefix_cache=mlx_mtp.PrefixCache() instead"
+            )
         if self.prefix_cache is not None:
             self._check_prefix_cache()
 

@@ -1,6 +1,7 @@
 """What the kernel operations take, besides plain arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from operator import is_
@@ -161,23 +162,62 @@ class TailCache(KVCache):
         self.prefix = prefix
 
 
+Rope = Callable[..., mx.array]
+
+
+@dataclass(frozen=True)
+class ShiftedRope:
+    """A RoPE for tokens whose positions lie `shift` beyond their places in the cache."""
+
+    rope: Rope
+    shift: int
+
+    def __call__(self, x: mx.array, offset: Any) -> mx.array:
+        return self.rope(x, offset=offset + self.shift)
+
+
+def unshifted(rope: Any) -> tuple[Any, int]:
+    """The model's own RoPE, which a kernel may know, and what to add to each position."""
+    return (rope.rope, rope.shift) if type(rope) is ShiftedRope else (rope, 0)
+
+
+class Placement:
+    """How one request's tokens attend in a pass. This is for text, and images override it."""
+
+    def rope(self, own: Rope) -> Rope:
+        return own
+
+    def mask(self, own: Mask, window: int | None) -> Mask:
+        return own
+
+
 class PackedCache:
     """One layer's caches for a pass whose input holds the tokens of several requests, end to end.
 
     Linear layers take that input whole. Whatever reads a cache runs on each request's own part.
     """
 
-    __slots__ = ("caches", "lengths")
+    __slots__ = ("caches", "lengths", "placements")
 
-    def __init__(self, caches: Sequence[Any], lengths: Sequence[int]) -> None:
-        self.caches, self.lengths = caches, lengths
+    def __init__(
+        self, caches: Sequence[Any], lengths: Sequence[int], placements: Sequence[Placement] = ()
+    ) -> None:
+        """There are no `placements` if all the requests are plain text."""
+        self.caches, self.lengths, self.placements = caches, lengths, placements
 
     def make_mask(self, _: int, **options: Any) -> list[Any]:
         """A mask for each request. mlx-lm's models ask for it, and hand it to the layer unread."""
-        return [
+        masks = [
             cache.make_mask(length, **options) if hasattr(cache, "make_mask") else None
             for cache, length in zip(self.caches, self.lengths, strict=True)
         ]
+        for index, placement in enumerate(self.placements):
+            masks[index] = placement.mask(masks[index], options.get("window_size"))
+        return masks
+
+    def ropes(self, rope: Rope) -> list[Rope]:
+        """What takes the place of the layer's `rope` for each request."""
+        return [placement.rope(rope) for placement in self.placements] or [rope] * len(self.caches)
 
     def split(self, *arrays: mx.array) -> Iterator[tuple[Any, ...]]:
         """For each request, its part of each `(1, tokens, ...)` array, and then its cache."""

@@ -16,16 +16,17 @@ from .operands import (
     Mask,
     Norm,
     PackedCache,
+    Rope,
     SamplingParams,
     TailCache,
     Weight,
     next_position,
     stock_mask,
+    unshifted,
 )
 from .sampling import filtered, gumbel, log_probabilities
 
 T = TypeVar("T")
-Rope = Callable[..., mx.array]
 
 
 class Kernels:
@@ -149,14 +150,15 @@ class Kernels:
         """
         if type(cache) is PackedCache:
             assert isinstance(mask, list)
-            parts = zip(cache.split(queries, keys, values), mask, strict=True)
+            parts = zip(cache.split(queries, keys, values), cache.ropes(rope), mask, strict=True)
             outputs = [
-                self.attention(q, k, v, own, head_size, rope, scale, own_mask, norms)
-                for (q, k, v, own), own_mask in parts
+                self.attention(q, k, v, own, head_size, own_rope, scale, own_mask, norms)
+                for (q, k, v, own), own_rope, own_mask in parts
             ]
             return mx.concatenate(outputs, axis=1)
         batch, rows = queries.shape[:2]
-        heads, position = (batch, rows, -1, head_size), next_position(cache)
+        rope, shift = unshifted(rope)
+        heads, position = (batch, rows, -1, head_size), next_position(cache) + shift
         queries, keys = queries.reshape(heads), keys.reshape(heads)
         values = values.reshape(heads).transpose(0, 2, 1, 3)
         if norms:

@@ -87,6 +87,7 @@ def load(
         tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
         attach(model, select_kernels(kernels), context_size(config))
         model.mtp.vocabulary = tokenizer.convert_ids_to_tokens(range(0, tokenizer.vocab_size, 61))
+        model.mtp.folder = folder.absolute()
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
         # The head comes before the model is read, so that what its quantisation leaves is freed.
         found = None

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 
 from ..cache import Caches, DeltaCache, WeightsWatch, WindowCache
 from ..checkpoints import StoredHead
-from ..kernels import Kernels, PackedCache
+from ..kernels import Kernels, PackedCache, Placement
 from .assistant import Assistant, build_assistant
 from .block import BlockModel
 from .families import FAMILIES
@@ -35,6 +36,8 @@ class Segment(NamedTuple):
     tokens: mx.array  # [tokens]
     caches: Caches
     needs_logits: bool = True
+    placement: Placement | None = None  # None for plain text
+    embeddings: mx.array | None = None  # [1, tokens, width]; with a placement, the tokens' input
 
 
 class Forward(NamedTuple):
@@ -59,6 +62,7 @@ class Attachment:
     draft_model: nn.Module | None = None
     vocabulary: Sequence[str] = ()  # evenly spaced tokens, to tell whether two models share theirs
     check_tokens: Sequence[int] = ()  # the text that the first-use check runs
+    folder: Path | None = None  # of the checkpoint, from which its vision tower is read
     vocab_size: int = 0  # found on first use
     _shared: dict[type, Any] = field(default_factory=dict)
 
@@ -185,18 +189,19 @@ class Target:
         """
         if self._family is None:
             return [self._forward_unknown(segment) for segment in segments]
-        if len(segments) == 1:
-            [(tokens, caches, needs_logits)] = segments
+        if len(segments) == 1 and segments[0].placement is None:
+            [(tokens, caches, needs_logits, _, _)] = segments
             final, hidden = self._decode(tokens, caches.layers, layers)
             return [Forward(self.final_logits(final.squeeze(0)) if needs_logits else None, hidden)]
-        if not self.packs:
+        if len(segments) > 1 and not self.packs:
             return [self.forward([segment], layers)[0] for segment in segments]
 
         lengths = [len(segment.tokens) for segment in segments]
         by_layer = zip(*(segment.caches.layers for segment in segments), strict=True)
-        packed = [PackedCache(own, lengths) for own in by_layer]
+        placements, inputs = self._image_inputs(segments)
+        packed = [PackedCache(own, lengths, placements) for own in by_layer]
         tokens = mx.concatenate([segment.tokens for segment in segments])
-        final, hidden = self._decode(tokens, packed, layers)
+        final, hidden = self._decode(tokens, packed, layers, **inputs)
         starts = list(accumulate(lengths[:-1]))
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
         return [
@@ -204,13 +209,21 @@ class Target:
             for index, logits in enumerate(self._logits_where_needed(final.squeeze(0), segments))
         ]
 
+    def _image_inputs(self, segments: Sequence[Segment]) -> tuple[list[Placement], dict[str, Any]]:
+        """What images add to a packed pass: the placements, and keywords for the decoder."""
+        if not any(segment.placement for segment in segments):
+            return [], {}
+        placements = [segment.placement or Placement() for segment in segments]
+        parts = [self.embed(s.tokens) if s.embeddings is None else s.embeddings for s in segments]
+        return placements, {"input_embeddings": mx.concatenate(parts, axis=1)}
+
     def _forward_unknown(self, segment: Segment) -> Forward:
         """For a model of no known family, which shows only its logits."""
         logits, _ = self(segment.tokens, segment.caches)
         return Forward(logits if segment.needs_logits else None, {})
 
     def _decode(
-        self, tokens: mx.array, caches: list[Any], layers: Collection[int]
+        self, tokens: mx.array, caches: list[Any], layers: Collection[int], **inputs: Any
     ) -> tuple[mx.array, Hidden]:
         decoder, hidden = self._text.model, Hidden()
         every = self.kernels.submit_every(len(tokens))
@@ -224,7 +237,7 @@ class Target:
 
         if taps := {*layers, *submits} - {FINAL}:
             decoder = tapped(decoder, taps, listener)
-        listener(FINAL, final := decoder(tokens[None], cache=caches))
+        listener(FINAL, final := decoder(tokens[None], cache=caches, **inputs))
         return final, hidden
 
     def _logits_where_needed(

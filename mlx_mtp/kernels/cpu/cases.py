@@ -9,7 +9,7 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ..backend import Case, token_bucket
-from ..operands import Layout, Norm, TailCache, Weight
+from ..operands import Layout, Norm, TailCache, Weight, unshifted
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 BLOCK = 32  # what the widest vectors decode at a time
@@ -30,7 +30,7 @@ def attention_case(dtype: mx.Dtype, tokens: int, head_size: int, *widths: int) -
 
 def takes_cache(dtype: mx.Dtype, rope: Any, cache: Any, tokens: int, mask: Any) -> bool:
     """What attention needs besides its case: a plain cache, a causal mask and a usual rope."""
-    kind = type(cache)
+    kind, (rope, _) = type(cache), unshifted(rope)
     return (
         (kind is KVCache or (kind is TailCache and _holds(cache.prefix, dtype)))
         and _holds(cache, dtype)

@@ -18,11 +18,12 @@ from ..operands import (
     DeltaWeights,
     Norm,
     PackedCache,
+    Rope,
     SamplingParams,
     TailCache,
     Weight,
+    unshifted,
 )
-from ..reference import Rope
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
 from .cases import TAKES, attention_case, product_case, takes_cache
@@ -338,7 +339,8 @@ def _advance(
     """
     batch, heads, tokens, _ = shape
     prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
-    position = prefix.offset + cache.offset
+    rope, shift = unshifted(rope)
+    position = prefix.offset + cache.offset + shift
     if cache.keys is None or cache.offset + tokens > cache.keys.shape[2]:
         blank = mx.zeros(shape, dtype)
         cache.update_and_fetch(blank, blank)

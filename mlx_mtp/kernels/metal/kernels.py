@@ -17,12 +17,13 @@ from ..operands import (
     DeltaWeights,
     Mask,
     Norm,
+    Rope,
     SamplingParams,
     Weight,
     merged_start,
     stock_mask,
 )
-from ..reference import Kernels, Rope, T
+from ..reference import Kernels, T
 from ..sampling import log_probabilities
 from . import attention, delta_layer, fused_norms, linear, moe, sample, stock_attention
 from .tracing import traced

@@ -1,0 +1,122 @@
+"""Reads images as people save them, and refuses those that are damaged or too large."""
+
+import hashlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from os.path import expanduser
+from typing import TYPE_CHECKING, NamedTuple, Union
+
+from ..errors import MTPError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageSource = Union[str, PathLike[str], bytes, "Image"]
+
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
+MAX_BYTES = 256 * 2**20  # of a file
+MAX_PIXELS = 80_000_000  # of an image
+MAX_IMAGES, MAX_TOTAL_PIXELS = 1000, 1_000_000_000  # of a prompt
+
+_SHRINK = f"shrink it to {MAX_PIXELS:,} pixels or fewer"
+
+
+class ImageFile(NamedTuple):
+    """An image that is known to be whole. It stays compressed, as a prompt may have hundreds."""
+
+    name: str  # for messages
+    data: bytes
+    width: int  # when it is upright
+    height: int
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+    def pixels(self) -> "Image":
+        """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+        from PIL import Image
+
+        image = _upright(self.name, self.data)
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them
+            image = image.point(lambda value: value / 257)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def read_images(sources: Sequence[ImageSource]) -> list[ImageFile]:
+    """All the headers are checked before any image is decoded."""
+    if len(sources) > MAX_IMAGES:
+        raise MTPError(f"the prompt has {len(sources):,} images; give it {MAX_IMAGES:,} or fewer")
+    files = [_read(source, f"image {number}") for number, source in enumerate(sources, 1)]
+    if (total := sum(_pixel_count(*file) for file in files)) > MAX_TOTAL_PIXELS:
+        raise MTPError(
+            f"the images have {total:,} pixels in all, and the limit is {MAX_TOTAL_PIXELS:,}; "
+            "shrink them, or leave some out"
+        )
+    return [ImageFile(*file, *_upright(*file).size) for file in files]
+
+
+def _read(source: ImageSource, name: str) -> tuple[str, bytes]:
+    from PIL import Image, ImageOps
+
+    if isinstance(source, bytes):
+        return name, source
+    if isinstance(source, Image.Image):
+        with _explained(name):
+            image, file = ImageOps.exif_transpose(source), io.BytesIO()
+            fits_png = image.mode in ("RGB", "RGBA", "L", "P", "I;16")
+            (image if fits_png else image.convert("RGBA")).save(file, "PNG", compress_level=1)
+        return name, file.getvalue()
+    if not isinstance(source, str | PathLike):
+        raise MTPError(f"{name} is a {type(source).__name__}; give a path, bytes or a PIL image")
+    try:
+        with open(expanduser(source), "rb") as stream:  # noqa: PTH111, PTH123 (for unknown users)
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        why = error.strerror
+        raise MTPError(f"cannot read {source!s:.200} ({why}); name an image file") from None
+    if len(data) > MAX_BYTES:
+        raise MTPError(f"{source} is larger than {MAX_BYTES >> 20} MiB; name a smaller image")
+    return str(source), data
+
+
+def _pixel_count(name: str, data: bytes) -> int:
+    from PIL import Image
+
+    with _explained(name):
+        width, height = Image.open(io.BytesIO(data), formats=FORMATS).size
+    if width * height > MAX_PIXELS:
+        raise MTPError(f"{name} has {width:,} by {height:,} pixels; {_SHRINK}")
+    return width * height
+
+
+def _upright(name: str, data: bytes) -> "Image":
+    from PIL import Image, ImageOps
+
+    with _explained(name):
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        ImageOps.exif_transpose(image, in_place=True)  # this decodes all of it
+    return image
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield
+    except Image.DecompressionBombError:
+        raise MTPError(f"{name} has too many pixels; {_SHRINK}") from None
+    except UnidentifiedImageError:
+        raise MTPError(
+            f"{name} is not a PNG, JPEG, WebP, GIF or BMP image; save it as one of those"
+        ) from None
+    except Exception as error:  # each decoder raises kinds of its own
+        raise MTPError(f"{name} is damaged ({first_line(error)}); save it again") from None

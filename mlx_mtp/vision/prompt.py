@@ -1,0 +1,98 @@
+"""A prompt's images: where their tokens lie, and what they change in a pass and in the cache."""
+
+import hashlib
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from ..errors import MTPError, first_line
+from ..kernels import Placement
+from ..models import Segment, Target
+from .families import tower_of
+from .files import ImageSource, read_images
+from .tower import Span, Tower
+
+
+class PromptImages:
+    """An image is encoded when a pass first reaches it, so never if the prefix cache has it."""
+
+    def __init__(self, target: Target, tower: Tower, spans: Sequence[Span]) -> None:
+        self._target, self._tower, self.spans = target, tower, spans
+        self._encoded: dict[int, mx.array] = {}  # by its start, while it has been read in part
+
+    def moved(self, index: int) -> int:
+        """Where an index of the prompt lies now that each image has all its tokens."""
+        tower = self._tower
+        for span in self.spans:
+            if span.start - len(tower.opening) < index:
+                index += span.end - span.start - 1 + len(tower.opening) + len(tower.closing)
+        return index
+
+    def load(self) -> None:
+        """Call on the model's thread, before the request joins a batch that it could fail."""
+        _ = self._tower.network
+
+    def cache_keys(self, tokens: Sequence[int]) -> list[int]:
+        """`tokens` for the prefix cache. An image's spell its digest, in numbers that no id is."""
+        keys = np.array(tokens, np.int32)
+        for span in self.spans:
+            digest = hashlib.sha256(self._tower.digest + span.image.digest).digest()
+            own = keys[span.start : span.end]
+            own[:] = np.resize(np.frombuffer(digest, "<i4") | np.int32(-(2**31)), len(own))
+        return keys.tolist()
+
+    def chunk_end(self, end: int) -> int:
+        """Where a chunk of the prefill ends that would otherwise end at `end`."""
+        spans = self.spans if self._tower.bidirectional else ()
+        return next((span.end for span in spans if span.start < end < span.end), end)
+
+    def overlay(self, segment: Segment, start: int) -> Segment:
+        """A part of a pass that begins at this token, with what the images change in it."""
+        end = start + len(segment.tokens)
+        placement = self._tower.placement(self.spans, start, end)
+        inside = [span for span in self.spans if span.start < end and start < span.end]
+        if not inside:
+            return segment._replace(placement=placement)
+        tokens = self._tower.looked_up(segment.tokens)
+        embeddings = self._target.embed(tokens)
+        for span in inside:
+            if (features := self._encoded.pop(span.start, None)) is None:
+                features = self._tower.encode(span.image, self._target).astype(embeddings.dtype)
+                mx.eval(features)  # or the activations of several images would pile up
+            if end < span.end:
+                self._encoded[span.start] = features
+            low, high = max(start, span.start), min(end, span.end)
+            part = features[low - span.start : high - span.start]
+            embeddings[0, low - start : high - start] = part
+        placement = placement or Placement()
+        return segment._replace(tokens=tokens, embeddings=embeddings, placement=placement)
+
+
+def place_images(
+    target: Target, prompt: Sequence[int], sources: Sequence[ImageSource]
+) -> tuple[list[int], PromptImages]:
+    """`prompt` has an image token for each image. Returns it with all the tokens of each."""
+    if not isinstance(sources, list | tuple):
+        raise MTPError("images is not a list; pass a list of paths, bytes or PIL images")
+    tower = tower_of(target)
+    if (count := prompt.count(tower.token)) != len(sources):
+        raise MTPError(
+            f"the prompt has places for {count} images, and {len(sources)} are given; use a chat "
+            "template that shows images, with a part {'type': 'image'} in the messages for each"
+        )
+    images, ids, spans = iter(read_images(sources)), list[int](), []
+    for token in prompt:
+        if token != tower.token:
+            ids.append(token)
+            continue
+        image = next(images)
+        try:
+            rows, columns = tower.grid(image)
+        except ValueError as error:
+            raise MTPError(
+                f"this model cannot take {image.name} ({first_line(error)}); crop it"
+            ) from None
+        spans.append(Span(image, len(ids) + len(tower.opening), rows, columns))
+        ids += [*tower.opening, *[token] * (rows * columns), *tower.closing]
+    return ids, PromptImages(target, tower, spans)
