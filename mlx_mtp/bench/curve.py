@@ -1,4 +1,4 @@
-"""Measures what a verify pass and a draft step cost on this machine."""
+"""Measures what a verify pass and each drafter cost on this machine."""
 
 import time
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from statistics import median
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafters import mtp_drafter
+from ..drafters import DraftCost, select_drafters
 from ..loading.passes import pass_timer
 from ..machine import wired
-from ..models import FINAL, Target
+from ..models import Segment, Target
 from ..sampling import Sampler, make_settings
-from .forecast import DRAFT_STEP, Curve
+from .forecast import Curve
 
 TOKEN_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 CONTEXT = 128
@@ -25,38 +25,53 @@ def measure_curve(model: nn.Module, rounds: int = 7, kv_bits: int | None = None)
     target = Target(model)
     time_pass = pass_timer(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
     tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
-    time_drafts = _draft_timer(target) if target.attachment.head is not None else None
     passes: dict[int, list[float]] = {count: [] for count in tokens}
-    drafts = []
     for _ in range(rounds + 1):
         for count, seen in passes.items():
             seen.append(time_pass(count))
-        if time_drafts:
-            drafts.append(time_drafts() / DRAFTS)
     # The first round compiles.
-    ms = {count: 1000 * median(seen[1:]) for count, seen in passes.items()}
-    return Curve(ms, 1000 * median(drafts[1:]) / ms[1] if drafts else DRAFT_STEP)
+    return Curve({count: 1000 * median(seen[1:]) for count, seen in passes.items()})
 
 
-def _draft_timer(target: Target) -> Callable[[], float]:
+@wired()
+def measure_drafters(model: nn.Module, rounds: int = 7) -> dict[str, DraftCost]:
+    """What each loaded drafter costs, in plain passes, from the times of one draft and of four."""
+    target, costs = Target(model), dict[str, DraftCost]()
+    if target.fresh_caches().obstacle:
+        return {}
+    attachment = target.attachment
+    loaded = {"mtp": attachment.head, "block": attachment.block, "model": attachment.draft_model}
+    for name in (name for name, weights in loaded.items() if weights):
+        time_cycle, deepest = _cycle_timer(target, name)
+        runs = [[time_cycle(depth) for depth in (1, deepest)] for _ in range(rounds + 1)][1:]
+        one, several = map(median, zip(*runs, strict=True))
+        per_token = max(0.0, several - one) / max(1, deepest - 1)
+        costs[name] = DraftCost(max(0.0, one - per_token), per_token)
+    return costs
+
+
+def _cycle_timer(target: Target, name: str) -> tuple[Callable[[int], float], int]:
+    """A function that gives a draft's time over that of the pass before it, and a depth to try."""
     caches = target.fresh_caches()
     sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
-    drafter = mtp_drafter(target)(target, sampler, caches, [0])
+    [drafter], _ = select_drafters(target, sampler, caches, [0], name, DRAFTS)
 
-    def seconds() -> float:
-        # A pass each time, since a drafter may read the model's caches.
-        caches.begin(1, provisional=False)
-        logits, hidden = target(mx.zeros(1, mx.uint32), caches)
-        caches.commit(1)
-        token = next(sampler.sample(logits, None))
-        assert hidden is not None
-        mx.eval(hidden, token.array)
+    def share(depth: int) -> float:
         began = time.perf_counter()
-        drafter.update({FINAL: hidden}, [token])
-        mx.eval(drafter.propose([drafter], [DRAFTS]))
-        return time.perf_counter() - began
+        caches.begin(1, provisional=False)
+        [(logits, hidden)] = target.forward(
+            [Segment(mx.zeros(1, mx.uint32), caches)], drafter.layers
+        )
+        caches.commit(1)
+        assert logits is not None
+        token = next(sampler.sample(logits, None))
+        mx.eval(hidden, token.array)
+        passed = time.perf_counter()
+        drafter.update(hidden, [token])
+        mx.eval(drafter.propose([drafter], [depth]))
+        return (time.perf_counter() - passed) / (passed - began)
 
-    return seconds
+    return share, min(DRAFTS, drafter.max_depth or DRAFTS)
 
 
 def curve_table(curves: dict[str, Curve]) -> str:

@@ -3,6 +3,7 @@
 import platform
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,18 @@ from ..kernels.tuning import Tuner
 from ..loading.memory import usable_bytes
 from ..loading.tuning import tuner_of, uses_of, whole_model
 from ..models import Target
-from .curve import curve_table, measure_curve
+from .curve import curve_table, measure_curve, measure_drafters
 from .forecast import CODE, PROSE, Curve
 from .stand_in import stand_in_model
 
 PACKAGES = ("mlx-mtp", "mlx", "mlx-lm")
 CUDA_BUILDS = ("mlx-cuda-12", "mlx-cuda-13")
+DRAFTER_NAMES = {
+    "mtp": "MTP head, measured",
+    "block": "Block drafter, measured",
+    "model": "Draft model, measured",
+    "assumed": "A typical MTP head, since the model has no drafter",
+}
 BANDWIDTH_MATRIX = (32768, 8192)  # 512 MiB, which no processor's cache holds
 
 
@@ -43,7 +50,7 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
         "not_run": getattr(target.kernels, "withheld", ""),
     }
     if model is not None:
-        report["forecast"] = _forecast(measure_curve(model), target)
+        report["forecast"] = _forecasts(model)
     return report
 
 
@@ -68,18 +75,20 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(f"  not run: {report['not_run']}")
     if forecast := report.get("forecast"):
         lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]
-        source = "measured" if forecast["has_head"] else "assumed, as the model has no head"
-        even = forecast["break_even"]
-        lines += [
-            f"Draft step: {forecast['draft_step']:.1%} of a pass ({source})",
-            "",
-            "Forecast, modelled from those costs:",
-            "  MTP never pays" if even is None else f"  MTP pays from {even:.0%} acceptance",
-        ]
-        for text in ("code", "prose"):
-            line = "at {acceptance:.0%} acceptance: {speedup:.2f}x, at depth {depth}"
-            lines.append(f"  {text} {line.format(**forecast[text])}")
+        for name, own in (forecast["drafters"] or {"assumed": forecast}).items():
+            lines += ["", *_describe_drafter(name, own)]
     return "\n".join(lines)
+
+
+def _describe_drafter(name: str, forecast: dict[str, Any]) -> list[str]:
+    start, step, even = forecast["draft_start"], forecast["draft_step"], forecast["break_even"]
+    lines = [
+        f"{DRAFTER_NAMES[name]}: {start:.1%} of a pass, and {step:.1%} for each draft",
+        "Forecast, modelled from those costs:",
+        "  it never pays" if even is None else f"  it pays from {even:.0%} acceptance",
+    ]
+    line = "at {acceptance:.0%} acceptance: {speedup:.2f}x, at depth {depth}"
+    return lines + [f"  {text} {line.format(**forecast[text])}" for text in ("code", "prose")]
 
 
 def _bandwidth(kernels: Kernels) -> float:
@@ -128,11 +137,25 @@ def _kernel(op: str, cases: list[Case], tuner: Tuner, unchecked: int) -> dict[st
     }
 
 
-def _forecast(curve: Curve, target: Target) -> dict[str, Any]:
-    forecast = {
+def _forecasts(model: nn.Module) -> dict[str, Any]:
+    """One for each drafter. The first one's keys are also at the top, or else a typical head's."""
+    curve = measure_curve(model)
+    drafters = {
+        name: _forecast(replace(curve, draft_start=cost.per_step, draft_step=cost.per_token))
+        for name, cost in measure_drafters(model).items()
+    }
+    return {
         "ms": {tokens: round(ms, 3) for tokens, ms in curve.ms.items()},
+        "has_head": model.mtp.head is not None,
+        **next(iter(drafters.values()), _forecast(curve)),
+        "drafters": drafters,
+    }
+
+
+def _forecast(curve: Curve) -> dict[str, Any]:
+    forecast: dict[str, Any] = {
+        "draft_start": round(curve.draft_start, 4),
         "draft_step": round(curve.draft_step, 4),
-        "has_head": target.attachment.head is not None,
         "break_even": curve.break_even(),
     }
     for text, acceptance in (("code", CODE), ("prose", PROSE)):

@@ -15,7 +15,8 @@ DRAFT_STEP = 0.06  # of a one-token pass, where none was measured
 @dataclass(frozen=True)
 class Curve:
     ms: Mapping[int, float]  # a verify pass, by tokens, from 1 on
-    draft_step: float = DRAFT_STEP
+    draft_step: float = DRAFT_STEP  # for each token drafted
+    draft_start: float = 0.0  # once in a cycle that drafts, as for a block drafter's one pass
 
     def cost(self, depth: int) -> float:
         """A cycle in plain passes. The curve is straight between and beyond its points."""
@@ -23,7 +24,8 @@ class Curve:
         beyond = (
             max(0, depth + 1 - tokens[-1]) * max(0, ms[-1] - ms[-2]) / (tokens[-1] - tokens[-2])
         )
-        return float(np.interp(depth + 1, tokens, ms) + beyond) / ms[0] + depth * self.draft_step
+        drafting = depth * self.draft_step + self.draft_start * (depth > 0)
+        return float(np.interp(depth + 1, tokens, ms) + beyond) / ms[0] + drafting
 
     def speedup(self, depth: int, acceptance: float) -> float:
         """Over plain decoding, if each draft is right with that chance when those before it are."""

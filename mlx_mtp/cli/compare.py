@@ -22,7 +22,7 @@ def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
     """Time mlx-lm, mlx_mtp and llama.cpp on the same tokens, and give a verdict."""
     from ..bench import compare
 
-    flags = {"model": options.DEFAULT_MODEL} | given(flags)
+    flags = given(flags)
     if not options.was_typed("drafter"):
         del flags["drafter"]  # or it would beat the preset's
     if prompt:

@@ -10,8 +10,9 @@ from . import options
 
 
 @click.command()
-@click.option("--model", metavar="PATH|REPO", help="Also forecast what MTP gains on this model.")
+@click.option("--model", metavar="PATH|REPO", help="Also forecast what drafts gain on this model.")
 @click.option("--head", metavar="PATH|REPO", help="Its MTP head, if that is not found by itself.")
+@click.option("--draft-model", metavar="PATH|REPO", help="A smaller model, or any other drafter.")
 @click.option("--adapter-path", metavar="PATH", help="A folder of LoRA adapters.")
 @options.device_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

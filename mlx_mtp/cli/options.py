@@ -8,9 +8,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ..defaults import DEFAULT_MODEL
 from ..errors import require_mlx
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Decorator = Callable[[Any], Any]
 

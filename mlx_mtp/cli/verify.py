@@ -31,7 +31,7 @@ from . import options
 )
 @options.engine_options
 def verify(model: str | None, prompt: tuple[str, ...], **flags: Any) -> None:
-    """Check that MTP leaves the greedy text as stock mlx-lm has it. Exits with 1 on a fault."""
+    """Check that drafts leave the greedy text as stock mlx-lm has it. Exits with 1 on a fault."""
     if not all(text.strip() for text in prompt):
         raise MTPError("a prompt is empty; give some text with --prompt")
     require_mlx()

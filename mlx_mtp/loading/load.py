@@ -27,6 +27,7 @@ from .block import attach_block, offer_published
 from .draft_model import attach_draft_model
 from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
+from .origin import record_origin
 from .passes import CHECK_TEXT
 from .target import load_target, load_tokenizer, model_folder, require_splittable
 from .tuning import check_kernels
@@ -96,7 +97,7 @@ def load(
         if not ranks or ranks.first:
             published = published_drafter(open_model(folder))
             given_head = None if head is False else head
-            named = sort_drafters(given_head, _draft_model_name(draft_model, published), config)
+            named = sort_drafters(given_head, draft_model_name(draft_model, published), config)
             if named.model is not None:
                 own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
                 attach_draft_model(model, load(named.model, lazy=True, head=False, **own)[0])  # type: ignore[arg-type]
@@ -113,10 +114,14 @@ def load(
         check_kernels(model)
         if found and not ranks:  # a pass needs every rank, and only the first has a head
             settle_head(model, tokenizer, config, found)
+    if not (model_config or ranks):
+        drafts = draft_model or ("auto" if model.mtp.block and head is None else None)
+        keywords = {"head": head, "draft_model": drafts, "adapter_path": adapter_path}
+        record_origin(model, folder, **keywords, trust_remote_code=trust_remote_code)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 
-def _draft_model_name(given: str | Path | None, published: Published | None) -> str | Path | None:
+def draft_model_name(given: str | Path | None, published: Published | None) -> str | Path | None:
     if given != "auto":
         return None if given == "none" else given
     if published is None:

@@ -9,8 +9,9 @@ another checkout of mlx_mtp. The first arm is set against each of the others.
       "ours --draft-model {draft}" \\
       "llama --spec-type draft-simple -md {draft} --spec-draft-p-min 0 --spec-draft-n-max "{2,3,4}
 
-In an arm, {draft} is the draft model in that server's format. {useless-head} and {useless-draft}
-are a head and a draft model that are never right. Arms are greedy unless given --temp.
+In an arm, {draft} is the draft model in that server's format, with at most 8 bits a weight.
+{useless-head} and {useless-draft} are a head and a draft model that are never right.
+Arms are greedy unless given --temp.
 """
 
 import os
@@ -101,7 +102,7 @@ class Field(NamedTuple):
                 return str(self.draft.useless_draft_model())
             case "draft" if self.draft:
                 llama = self.build if server == "llama" else None
-                return str(self.draft.gguf(llama.server) if llama else self.draft.mlx())
+                return str(self.draft.gguf(llama.server, True) if llama else self.draft.mlx())
         raise MTPError(f"{placeholder[0]} stands for nothing; see --help, or give --draft-model")
 
 

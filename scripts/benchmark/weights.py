@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from mlx_lm import utils
 
-from mlx_mtp.bench.engines.gguf_writer import QUANTS, write_gguf
+from mlx_mtp.bench.engines.gguf_writer import quant_for, write_gguf
 from mlx_mtp.checkpoints import Folder, Search, read_layout, repo_of, write_head
 from mlx_mtp.converting import Recipe, convert
 from mlx_mtp.files import atomic_folder, cache_folder, weights_fingerprint
@@ -37,8 +37,8 @@ class Weights:
             convert(str(self._source), folder, Recipe(quantize=True, q_bits=self._bits))
         return folder
 
-    def gguf(self, server: Path) -> Path:
-        quant = QUANTS.get(self._bits)
+    def gguf(self, server: Path, drafts: bool = False) -> Path:
+        quant = quant_for(self._bits, drafts)
         if not (path := self._store / f"{quant or 'F16'}.gguf").exists():
             write_gguf(self._source, sorted(self.tokenizer.eos_token_ids), path, quant, server)
         return path

@@ -21,10 +21,11 @@ import numpy as np
 import psutil
 import pytest
 import tiny
+import tiny_gguf
 from command import mlx_mtp
 from nbclient import NotebookClient
 
-from mlx_mtp import MTPError
+from mlx_mtp import MTPError, load
 from mlx_mtp.bench import compare, read_results
 from mlx_mtp.bench.engines import worker
 from mlx_mtp.bench.engines.base import Job, Outcome
@@ -143,6 +144,25 @@ def test_every_engine_serves_several_clients(llama_folder, tmp_path):
 
 
 @needs_llama_cpp
+def test_one_gguf_gives_every_engine_the_same_weights_and_drafter(llama_folder, tmp_path):
+    file = tiny_gguf.write(tmp_path / "tiny.gguf", *tiny_gguf.converted(llama_folder))
+    options = {"prompts": "short", "tokens": 8, "runs": 1, "threads": 1, "progress": False}
+    rows = compare(gguf=file, gguf_draft=file, depths=2, drafter="model", **options)
+    labels = "mlx-lm", "mlx-lm draft model depth 2", "mlx_mtp depth 2"
+    assert [row.label for row in rows] == [*labels, "llama.cpp draft model depth 2"]
+    expected = greedy(llama_folder, PROMPTS["short"][0])
+    assert all((row.model, row.first_tokens) == ("tiny", expected) for row in rows)
+    assert all(row.accepted >= 3 for row in rows[2:])
+
+
+@needs_llama_cpp
+def test_a_draft_model_is_written_for_llama_cpp_too(llama_folder):
+    options = {"prompts": "short", "depths": 2, "runs": 1, **LLAMA_ONLY}
+    (row,) = compare(llama_folder, draft_model=llama_folder, **options)
+    assert row.setting == "draft model depth 2" and row.accepted >= 3 and "Q8_0" in row.command
+
+
+@needs_llama_cpp
 def test_the_written_gguf_is_the_model(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_API_KEY", "of the user's own server")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -208,8 +228,9 @@ def scripted_runs(monkeypatch):
     """No process is started. The list gets each job, and `replies` may say what is written."""
 
     class Scripted:
-        def __init__(self, *_):
+        def __init__(self, *arguments):
             self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
+            script.started = arguments
 
         def run(self, job):
             script.jobs.append(job)
@@ -242,6 +263,16 @@ def test_clients_get_different_prompts_and_their_speed_includes_the_prefill(
     assert (row.tokens, row.decode_tps, row.clients) == (20, 10, 4)
 
 
+def test_a_loaded_model_is_measured_as_it_was_loaded(llama_folder, qwen_folder, scripted_runs):
+    model, _ = load(llama_folder, draft_model=qwen_folder)
+    compare(model, **OURS_ONLY | {"depths": 2})
+    _, path, _, _, loading = scripted_runs.started
+    assert (path, loading["draft_model"]) == (llama_folder, str(qwen_folder))
+    model.set_dtype(mx.float16)
+    with pytest.raises(MTPError, match="no longer as its files describe"):
+        compare(model)
+
+
 def test_ctrl_c_keeps_the_finished_runs(llama_folder, scripted_runs):
     def reply(job):
         if len(scripted_runs.jobs) > 3:  # the first is the warm-up
@@ -255,14 +286,15 @@ def test_ctrl_c_keeps_the_finished_runs(llama_folder, scripted_runs):
         compare(llama_folder, **OURS_ONLY)
 
 
-@pytest.mark.parametrize("changed", ["head", "side file", "config", "environment"])
+@pytest.mark.parametrize("changed", ["head", "draft model", "side file", "config", "environment"])
 def test_a_rerun_measures_what_has_changed(
     llama_folder, tmp_path, scripted_runs, monkeypatch, changed
 ):
     model = shutil.copytree(llama_folder, tmp_path / "model")
     head = shutil.copy(model / "mtp.safetensors", tmp_path / "head.safetensors")
     (matrix := tmp_path / "matrix.yml").write_text("engines: mlx_mtp\ndepths: 2\nprompts: short")
-    named = ["--head", head] * (changed == "head")
+    draft = shutil.copytree(llama_folder, tmp_path / "draft")
+    named = {"head": ["--head", head], "draft model": ["--draft-model", draft]}.get(changed, [])
 
     def runs_made():
         scripted_runs.jobs.clear()
@@ -274,6 +306,8 @@ def test_a_rerun_measures_what_has_changed(
     assert (runs_made(), runs_made()) == (3, 0)
     if changed == "config":
         tiny.write_llama(model, rope_theta=500.0)
+    elif changed == "draft model":
+        tiny.write_llama(draft, seed=1)
     elif changed == "environment":
         monkeypatch.setenv("MLX_MAX_OPS_PER_BUFFER", "7")
     else:
@@ -413,7 +447,7 @@ def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8 if logical else 4)
 
     def planned(tensor, width=tiny.WIDTH):
-        write_part(path := tmp_path / "a.gguf", tensor, width)
+        write_part(path := tmp_path / f"{tensor}-{width}.gguf", tensor, width)
         preset = Preset(gguf=str(path), values={"mlock": "1", "temp": 0, "flash-attn": "on"})
         return plan.plan(Matrix(str(llama_folder), chosen_prompts("short"), [preset]))[-1].row
 
@@ -435,7 +469,7 @@ def test_a_first_token_counts_when_it_arrives(llama_folder, monkeypatch):
             now[0] += 2
             yield SimpleNamespace(token=token)
 
-    engine = worker.Worker(str(llama_folder), None, trust_remote_code=False)
+    engine = worker.Worker("mlx-lm", str(llama_folder), 0, trust_remote_code=False)
     monkeypatch.setattr(mlx_lm, "stream_generate", stream_generate)
     monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     outcome = Outcome(**engine.run(prompts=[[1]], max_tokens=2, ends=[], options={"seed": 0}))
@@ -467,6 +501,12 @@ def test_the_call_takes_a_device_as_the_command_does(llama_folder):
         compare(llama_folder, device="tpu")
 
 
+def test_a_matrix_without_a_model_runs_its_gguf(tmp_path):
+    (path := tmp_path / "matrix.yml").write_text("gguf: some/repo:Q8_0")
+    assert read_matrix(path, "default", {}).model == "some/repo:Q8_0"
+    assert read_matrix(path, "default", {"model": "mine"}).model == "mine"
+
+
 def test_a_key_left_blank_is_not_set(tmp_path):
     (path := tmp_path / "matrix.yml").write_text("model:\ngguf: null\nthreads: ~\nruns: 2")
     matrix = read_matrix(path, "default", {})
@@ -480,6 +520,7 @@ def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
 
 def write_part(path, tensors, width=32, architecture="llama"):
     writer = gguf.GGUFWriter(path, architecture)
+    writer.add_embedding_length(width)
     for tensor in tensors.split():
         writer.add_tensor(tensor, np.zeros((2, width), np.float16))
     writer.write_header_to_file()

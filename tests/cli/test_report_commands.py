@@ -11,6 +11,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 import tiny
+from block_drafters import Reference
 from command import mlx_mtp
 from scripted import run_mlx_lm
 
@@ -126,6 +127,21 @@ def test_doctor_forecasts_from_the_models_own_curve(llama_folder, quick):
     assert forecast["has_head"] and forecast["code"]["speedup"] >= forecast["prose"]["speedup"] >= 1
     if str(depth + 1) in ms:
         cost = ms[str(depth + 1)] / ms["1"] + depth * forecast["draft_step"]
+        cost += forecast["draft_start"] * (depth > 0)
         tokens = (1 - 0.84 ** (depth + 1)) / (1 - 0.84)
         assert forecast["code"]["speedup"] == pytest.approx(tokens / cost, abs=0.03)
     assert "Forecast, modelled" in mlx_mtp("doctor", "--model", llama_folder).out
+
+
+def test_verify_and_doctor_take_every_drafter(llama_folder, qwen_folder, quick, tmp_path):
+    model, _ = mlx_lm.load(str(llama_folder))
+    block = Reference("dflash", model.model.embed_tokens.weight, model.lm_head.weight)
+    drafters = "--head", block.write(tmp_path / "block"), "--draft-model", qwen_folder
+    for name in ("block", "model"):
+        flags = "--drafter", name, "-p", "one", "-m", 8
+        result = mlx_mtp("verify", "--model", llama_folder, *drafters, *flags)
+        assert "identical in all 8 tokens" in result.out and " of 0 drafts" not in result.out
+    text = mlx_mtp("doctor", "--model", llama_folder, *drafters).out
+    costs = re.findall(r"(.*), measured: ([\d.]+)% of a pass, and ([\d.]+)%", text)
+    assert [name for name, *_ in costs] == ["MTP head", "Block drafter", "Draft model"]
+    assert all(float(once) + float(each) > 0 for _, once, each in costs)

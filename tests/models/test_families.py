@@ -17,7 +17,7 @@ from teacher import draft_logits
 from tiny_families import NAMES
 
 import mlx_mtp
-from mlx_mtp.bench.curve import measure_curve
+from mlx_mtp.bench.curve import measure_drafters
 from mlx_mtp.kernels import TailCache
 from mlx_mtp.kernels.backend import Backend, Case, token_bucket
 from mlx_mtp.kernels.tuning.whole_model import largest_error
@@ -132,7 +132,7 @@ def test_the_whole_model_check_raises_no_false_alarm(name):
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])
 def test_a_draft_step_can_be_timed(name):
-    assert 0 < measure_curve(families.loaded(name)[0], rounds=2).draft_step < np.inf
+    assert 0 < sum(measure_drafters(families.loaded(name)[0], rounds=2)["mtp"]) < np.inf
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -27,18 +27,31 @@ QUANTS = {2: "Q2_K", 3: "Q3_K_S", 4: "Q4_0", 5: "Q5_0", 6: "Q6_K", 8: "Q8_0"}
 
 def can_write(config: dict[str, Any]) -> bool:
     unusual = ("rope_scaling", "rope_traditional", "sliding_window", "model_file")
-    return config["model_type"] == "llama" and not any(map(config.get, unusual))
+    scaled = (config.get("rope_parameters") or {}).get("rope_type", "default") != "default"
+    return config["model_type"] == "llama" and not scaled and not any(map(config.get, unusual))
 
 
-def gguf_for(folder: Path, ends: Sequence[int], server: Path, adapters: Path | None = None) -> Path:
+def gguf_for(
+    folder: Path,
+    ends: Sequence[int],
+    server: Path,
+    adapters: Path | None = None,
+    drafts: bool = False,
+) -> Path:
     """The checkpoint's GGUF in our cache, with as many bits a weight. It is written if need be."""
-    name = "-".join([*map(weights_fingerprint, filter(None, (folder, adapters))), *map(str, ends)])
-    path = cache_folder() / "gguf" / f"v{FORMAT_VERSION}" / f"{name}.gguf"
+    bits = Folder(folder).json("config.json").get("quantization", {}).get("bits")
+    quant = quant_for(bits, drafts)
+    facts = *map(weights_fingerprint, filter(None, (folder, adapters))), *ends, quant or "whole"
+    path = cache_folder() / "gguf" / f"v{FORMAT_VERSION}" / f"{'-'.join(map(str, facts))}.gguf"
     if not path.exists():
         log.info("Writing a GGUF of the model to %s (once)...", path)
-        bits = Folder(folder).json("config.json").get("quantization", {}).get("bits")
-        write_gguf(folder, ends, path, QUANTS[bits] if bits else None, server, adapters)
+        write_gguf(folder, ends, path, quant, server, adapters)
     return path
+
+
+def quant_for(bits: int | None, drafts: bool) -> str | None:
+    """We load a 16-bit draft model in 8 bits, so llama.cpp gets it in 8 too."""
+    return QUANTS[bits] if bits in QUANTS else QUANTS[8] if drafts else None
 
 
 def write_gguf(

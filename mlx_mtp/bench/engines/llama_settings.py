@@ -20,6 +20,7 @@ KINDS = {
     BLOCK: ("block drafter", "block", (3, 7, 15)),
     EAGLE: ("EAGLE-3", "model", (2, 3, 4)),
 }
+LLAMA_ONLY = {"dflash": BLOCK, "eagle3": EAGLE}  # the architectures of GGUFs that we do not load
 USUAL_DEPTH = 3
 CONFIDENT = 16, "0.75"  # a long draft that ends where the draft model is unsure
 # Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
@@ -42,11 +43,13 @@ def drafters_of(model: Gguf, draft: Gguf | None, preset: Preset) -> list[Drafter
     """Those that the files offer, of the kinds that our own engine may use."""
     found = {MTP: Drafter(MTP)} if model.has_head else {}
     if draft:
-        apart = {"dflash": BLOCK, "eagle3": EAGLE, "gemma4-assistant": MTP}
-        kind = apart.get(draft.architecture, MTP if draft.is_head_only else DRAFT_MODEL)
+        kind = LLAMA_ONLY.get(draft.architecture, MTP if draft.is_head_only else DRAFT_MODEL)
         found[kind] = Drafter(kind, draft)
-    wanted = preset.options.get("drafter", "auto")
-    return [drafter for kind, drafter in found.items() if wanted in ("auto", KINDS[kind][1])]
+    return [drafter for kind, drafter in found.items() if allows(preset, kind)]
+
+
+def allows(preset: Preset, kind: str) -> bool:
+    return preset.options.get("drafter", "auto") in ("auto", KINDS[kind][1])
 
 
 def settings(

@@ -15,18 +15,18 @@ from .child import Child
 
 
 class MlxEngine:
-    """`depth` is None for stock mlx-lm. `loading` holds keywords of the library's `load`."""
+    """`name` says which of the two. `loading` holds keywords of `mlx_mtp.load`."""
 
     def __init__(
-        self, folder: Path, depth: int | str | None, threads: int | None, loading: dict[str, Any]
+        self, name: str, path: Path, depth: int | str, threads: int | None, loading: dict[str, Any]
     ) -> None:
-        self._name = "mlx-lm" if depth is None else "mlx_mtp"
+        self._name = name
         # With -P, it imports from where we do, and not a random.py that lies in the user's folder.
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         env["TRANSFORMERS_VERBOSITY"] = "error"
         if threads:
             env |= dict.fromkeys(("MLX_MTP_THREADS", "OMP_NUM_THREADS"), str(threads))
-        setup = json.dumps({"folder": str(folder), "depth": depth, **loading})
+        setup = json.dumps({"engine": name, "path": str(path), "depth": depth, **loading})
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", device.current(), setup]
         self.child = Child(command, env, talks=True)
         try:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ...device import use_device
@@ -24,27 +25,35 @@ import mlx_mtp
 
 from ...engine import Stats
 from ...errors import MTPError, first_line
-from ...loading.memory import weight_bytes
+from ...loading.memory import evaluate_gradually, weight_bytes
+from ...loading.target import load_target, load_tokenizer
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..curve import measure_curve
+from ..results.row import OURS
 from .base import Job, Outcome
 
 
 class Worker:
-    def __init__(self, folder: str, depth: int | str | None, **loading: Any) -> None:
-        self.depth = depth
-        config = {"trust_remote_code": loading["trust_remote_code"]}
-        self._library: Any = mlx_lm if depth is None else mlx_mtp
-        self.model, self.tokenizer = self._library.load(folder, config, **loading)
+    def __init__(self, engine: str, path: str, depth: int | str, **loading: Any) -> None:
+        self._depth, self._ours = depth, engine == OURS
+        self._library: Any = mlx_mtp if self._ours else mlx_lm
+        if self._ours:
+            self.model, self.tokenizer = mlx_mtp.load(path, **loading)
+            attachment = self.model.mtp
+            drafters = [attachment.head, attachment.block, attachment.draft_model]
+        else:
+            draft, trust = loading.pop("draft_model", None), loading["trust_remote_code"]
+            self.model, self.tokenizer = _load_stock(path, **loading)
+            drafters = [_load_stock(draft, trust)[0]] if draft else []
+        self._drafters = list(filter(None, drafters))
 
     def facts(self) -> dict[str, Any]:
-        size, notes = weight_bytes(self.model), []
-        if ours := getattr(self.model, "mtp", None):
-            size += 0 if ours.head is None else weight_bytes(ours.head)
-            if self.depth and ours.head is None:
-                notes.append(f"mlx_mtp drafted by n-grams only: {ours.why_no_head}.")
-            if ours.kernels.name == "stock":
-                notes.append("mlx_mtp ran without its kernels; 'mlx_mtp doctor' says why.")
+        notes = []
+        if self._ours and self._depth and not self._drafters:
+            notes.append(f"mlx_mtp drafted by n-grams only: {self.model.mtp.why_no_head}.")
+        if self._ours and self.model.mtp.kernels.name == "stock":
+            notes.append("mlx_mtp ran without its kernels; 'mlx_mtp doctor' says why.")
+        size = sum(map(weight_bytes, (self.model, *self._drafters)))
         return {"weight_bytes": size, "notes": notes}
 
     def run(self, **fields: Any) -> dict[str, Any]:
@@ -67,15 +76,16 @@ class Worker:
         for response in self._library.stream_generate(*arguments, **keywords):
             reply.append(response.token)
             arrivals.append(time.perf_counter())
+        known = progress[-1] if progress else arrivals[0]  # mlx-lm's drafting reports no progress
         # We hold the first token back while the next pass is queued: both clocks count that time.
-        outcome = Outcome([reply], arrivals[0] - began, arrivals[-1] - progress[-1])
+        outcome = Outcome([reply], arrivals[0] - began, arrivals[-1] - known)
         stats: Stats = getattr(response, "stats", Stats("stock"))
         outcome.drafted, outcome.accepted = stats.drafted, stats.accepted
         outcome.acceptance = stats.kept_by_position
         return outcome
 
     def _batch(self, job: Job, keywords: dict[str, Any]) -> Outcome:
-        if self.depth is None and keywords.get("kv_bits"):
+        if not self._ours and keywords.get("kv_bits"):
             raise MTPError("mlx-lm's batches cannot quantise the KV cache; leave out mlx-lm")
         keywords |= {"max_tokens": job.max_tokens, "completion_batch_size": len(job.prompts)}
         began = time.perf_counter()
@@ -95,10 +105,12 @@ class Worker:
     def _keywords(self, options: dict[str, Any]) -> dict[str, Any]:
         if "logit_bias" in options:
             options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
-        if not self.depth:
+        if not (self._ours and self._depth):
             options.pop("drafter", None)
-        if self.depth is not None:
-            return options | {"depth": self.depth}
+        if self._ours:
+            return options | {"depth": self._depth}
+        if self._drafters:
+            options |= {"draft_model": self._drafters[0], "num_draft_tokens": self._depth}
 
         def take(names: tuple[str, ...]) -> dict[str, Any]:
             return {name: options.pop(name) for name in names if name in options}
@@ -107,6 +119,13 @@ class Worker:
         options["sampler"] = make_sampler(**take(SAMPLER_KEYWORDS))
         options["logits_processors"] = make_logits_processors(**take(PROCESSOR_KEYWORDS))
         return options
+
+
+def _load_stock(path: str, trust_remote_code: bool, adapter_path: str | None = None) -> Any:
+    """mlx-lm's own modules and tokenizer, from a GGUF too, which its loader does not read."""
+    model, config = load_target(Path(path), None, adapter_path, trust_remote_code)
+    evaluate_gradually(model)
+    return model, load_tokenizer(Path(path), config, None, trust_remote_code)
 
 
 def _answers() -> Iterator[Any]:

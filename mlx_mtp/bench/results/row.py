@@ -53,7 +53,8 @@ class Row:
 
     @property
     def label(self) -> str:
-        return self.engine if self.engine == MLX_LM else f"{self.engine} {self.setting}"
+        plain_mlx_lm = (self.engine, self.setting) == (MLX_LM, PLAIN)
+        return self.engine if plain_mlx_lm else f"{self.engine} {self.setting}"
 
     @property
     def unfair(self) -> bool:

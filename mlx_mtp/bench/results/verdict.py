@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .groups import Group, grouped, paired
-from .row import LLAMA_CPP, MLX_LM, PAST_END_FORMAT, Row
+from .row import LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, Row
 
 UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 
@@ -56,7 +56,11 @@ def warnings(group: Group) -> list[str]:
 
 
 def _sizes(group: Group) -> list[str]:
-    ours, theirs = group.best(MLX_LM) or group.lead, group.best(LLAMA_CPP)
+    def lightest(engine: str) -> list[Row]:
+        """Without a drafter, if there is such an arm."""
+        return min(group.of(engine), key=lambda arm: arm[0].weights_mb, default=[])
+
+    ours, theirs = lightest(MLX_LM) or lightest(OURS), lightest(LLAMA_CPP)
     notes = []
     if ours and theirs:
         small, large = sorted((ours[0].weights_mb, theirs[0].weights_mb))

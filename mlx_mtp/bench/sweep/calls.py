@@ -9,8 +9,12 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import mlx.nn as nn
+
+from ...defaults import DEFAULT_MODEL
 from ...device import use_device
 from ...errors import MTPError
+from ...loading.origin import origin_of
 from ...presets import Preset, choose_preset
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..results.blocks import Paragraph, Table, as_markdown
@@ -18,7 +22,7 @@ from ..results.csv_file import appending, read_rows
 from ..results.groups import Group, grouped, paired
 from ..results.report import Results
 from ..results.row import ENGINES, OURS, Row
-from .matrix import Matrix, chosen_prompts, listed
+from .matrix import Matrix, chosen_prompts, default_model, listed
 from .plan import Cell, plan
 from .runner import run_cells
 
@@ -31,7 +35,7 @@ OPTIONS = {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed", "drafter"} - {"xtc_sp
 
 
 def compare(
-    model: str | Path,
+    model: str | Path | nn.Module | None = None,
     *,
     gguf: str | Path | None = None,
     gguf_draft: str | Path | None = None,
@@ -47,6 +51,7 @@ def compare(
     against_greedy: bool = False,
     llama_server: str | Path | None = None,
     head: str | Path | None = None,
+    draft_model: str | Path | None = None,
     adapter_path: str | Path | None = None,
     trust_remote_code: bool = False,
     device: str = "auto",
@@ -57,10 +62,10 @@ def compare(
 ) -> Results:
     """Time mlx-lm, mlx_mtp and llama.cpp on the same token ids, and return a row for each run.
 
-    The arguments are the flags of `mlx_mtp compare`. `options` are `drafter` and the sampling
-    keywords of `stream_generate`. Files are written only if `out` names a folder, and their
-    report opens with `command`. After Ctrl-C it returns the runs that were finished,
-    with `interrupted` set.
+    The arguments are the flags of `mlx_mtp compare`. `model` may also be one from `mlx_mtp.load`,
+    whose files each engine then loads. `options` are `drafter` and the sampling keywords of
+    `stream_generate`. Files are written only if `out` names a folder, and their report opens with
+    `command`. After Ctrl-C it returns the runs that were finished, with `interrupted` set.
     """
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -68,8 +73,14 @@ def compare(
     chosen = choose_preset(models_preset, preset)
     given = {name: value for name, value in options.items() if value is not None}
     chosen = replace(chosen, options=chosen.options | given)
+    source: dict[str, Any] = {"model": default_model(_text(gguf), [chosen], DEFAULT_MODEL)}
+    if model is not None:
+        source = {"model": model} if isinstance(model, str | Path) else dict(origin_of(model))
+    named = {"head": head, "draft_model": draft_model, "adapter_path": adapter_path}
+    source |= {key: str(value) for key, value in named.items() if value}
+    source["trust_remote_code"] = bool(trust_remote_code or source.get("trust_remote_code"))
     matrix = Matrix(
-        str(model),
+        str(source.pop("model")),
         chosen_prompts(prompts),
         [_greedy(chosen), chosen] if against_greedy else [chosen],
         listed("engines", engines),
@@ -79,11 +90,9 @@ def compare(
         threads,
         clients=clients,
         llama_server=llama_server,
-        trust_remote_code=trust_remote_code,
         gguf=_text(gguf),
         gguf_draft=_text(gguf_draft),
-        head=_text(head),
-        adapter_path=_text(adapter_path),
+        **source,
     )
     cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
     with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:

@@ -47,6 +47,7 @@ class Matrix:
     trust_remote_code: bool = False
     adapter_path: str | None = None
     clients: int = 1
+    draft_model: str | None = None
     gguf_draft: str | None = None
 
     def __post_init__(self) -> None:
@@ -57,6 +58,12 @@ class Matrix:
             require_number("threads", self.threads, 1, 64, whole=True)
         self.engines = list(dict.fromkeys(map(_engine, listed("engines", self.engines))))
         self.depths = list(dict.fromkeys(map(_depth, listed("depths", self.depths))))
+
+
+def default_model(gguf: str | None, presets: Sequence[Preset], otherwise: str) -> str:
+    """With no model named, every engine runs the very GGUF that llama.cpp is given."""
+    files = {gguf or preset.gguf for preset in presets}
+    return (files.pop() if len(files) == 1 else None) or otherwise
 
 
 def listed(name: str, value: Any) -> list[Any]:

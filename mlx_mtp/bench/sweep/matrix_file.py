@@ -9,23 +9,23 @@ import yaml
 
 from ...errors import MTPError, first_line
 from ...files import read_small_text
-from ...presets import read_presets
+from ...presets import Preset, read_presets
 from ..prompts import PROMPTS
-from .matrix import Matrix, chosen_prompts, listed
+from .matrix import Matrix, chosen_prompts, default_model, listed
 
 EXAMPLE = Path(__file__).parents[1] / "example" / "matrix.yml"
 FORMAT_VERSION = "1"
 # Code is trusted from the command line only, and a file that was passed around names no program.
 KEYS = {field.name for field in fields(Matrix)} - {"trust_remote_code", "llama_server"}
 KEYS |= {"version", "models_preset"}
-PATH_KEYS = ("model", "head", "adapter_path", "gguf", "gguf_draft", "models_preset")
+PATH_KEYS = ("model", "head", "draft_model", "adapter_path", "gguf", "gguf_draft", "models_preset")
 
 
-def read_matrix(path: Path, default_model: str, overrides: dict[str, Any]) -> Matrix:
+def read_matrix(path: Path, fallback_model: str, overrides: dict[str, Any]) -> Matrix:
     """`overrides` are the command's flags, which beat the file."""
     values = _values(path)
     try:
-        return _matrix(path.parent, {"model": default_model} | values, overrides)
+        return _matrix(path.parent, values, overrides, fallback_model)
     except MTPError as error:
         raise MTPError(f"{path}: {error}") from None
 
@@ -57,7 +57,9 @@ def _key(name: str) -> str:
     return name.lower().replace("-", "_")
 
 
-def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> Matrix:
+def _matrix(
+    folder: Path, values: dict[str, Any], overrides: dict[str, Any], fallback_model: str
+) -> Matrix:
     for key, value in values.items():
         if key not in ("presets", "engines", "depths", "prompts") and not isinstance(value, str):
             raise MTPError(f"{key} has several values; give it one")
@@ -78,4 +80,6 @@ def _matrix(folder: Path, values: dict[str, Any], overrides: dict[str, Any]) -> 
     elif names:
         raise MTPError("no file is given for its presets; add models-preset: FILE")
     values["prompts"] = chosen_prompts(values.get("prompts", [f"{task}-1" for task in PROMPTS]))
+    presets = values.get("presets", [Preset()])
+    values.setdefault("model", default_model(values.get("gguf"), presets, fallback_model))
     return Matrix(**values)

@@ -1,55 +1,101 @@
-"""The model that a sweep measures, as far as it can be known without loading its weights."""
+"""The model that a sweep measures and its drafters, as far as they can be known unloaded."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...checkpoints import Search, local_files, model_fingerprint, named_head, open_model, repo_of
+from ...checkpoints import (
+    GgufModel,
+    Search,
+    downloaded,
+    local_files,
+    local_path,
+    model_fingerprint,
+    named_head,
+    open_model,
+    preview_gguf,
+    published_drafter,
+    read_block_drafter,
+    repo_of,
+    sort_drafters,
+)
 from ...errors import MTPError, first_line
 from ...files import fingerprint
+from ...loading.load import draft_model_name
 from ...loading.target import load_tokenizer, model_class, model_folder, require_adapters
 from ...models import FAMILIES
 from ...presets import Preset
+from ..engines.llama_settings import LLAMA_ONLY
 from ..prompts import encode
-from ..results.row import OURS
 from .matrix import Matrix
 
 SMALL_BYTES = 1_000_000_000
 
 
-class Subject:
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix = matrix
-        self.folder = model_folder(matrix.model, None, matrix.trust_remote_code).absolute()
-        self.adapters = Path(matrix.adapter_path).absolute() if matrix.adapter_path else None
-        if self.adapters:
-            require_adapters(self.adapters)
-        self.name = repo_of(self.folder) or self.folder.resolve().name
-        self.config = open_model(self.folder).json("config.json")
-        self._text = self.config.get("text_config", self.config)
-        self._tokenizer = load_tokenizer(self.folder, self.config, None, matrix.trust_remote_code)
+class Drafters(NamedTuple):
+    """The files of a preset's drafters on MLX."""
+
+    name: str | None  # as `load` takes it in `draft_model`
+    head: list[Path]
+    block: Path | None
+    model: Path | None
 
     @property
     def fingerprint(self) -> list[str]:
-        """It changes with any of the weights, a retrained head's included."""
-        head = self._head_files() if OURS in self._matrix.engines else []
-        folders = filter(None, (self.folder, self.adapters))
-        return [*map(model_fingerprint, folders), fingerprint(head)]
+        whole = filter(None, (self.block, self.model))
+        return [fingerprint(self.head), *map(model_fingerprint, whole)]
 
-    def _head_files(self) -> list[Path]:
-        """A head on the Hub is fetched now, so that it is the same files on every rerun."""
-        if self._matrix.head:
-            return local_files(named_head(self._matrix.head))
+    @property
+    def size(self) -> int:
+        return sum(map(_loaded_bytes, filter(None, (self.block, self.model))))
+
+
+class Subject:
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix, trust = matrix, matrix.trust_remote_code
+        self.path = model_folder(matrix.model, None, trust).absolute()  # a folder, or a GGUF
+        self.adapters = Path(matrix.adapter_path).absolute() if matrix.adapter_path else None
+        if self.adapters:
+            require_adapters(self.adapters)
+        self._files = open_model(self.path)
+        self.gguf = self._files.file if isinstance(self._files, GgufModel) else None
+        self.name = self.path.stem if self.gguf else repo_of(self.path) or self.path.resolve().name
+        self.config, self.size = self._files.json("config.json"), _loaded_bytes(self.path)
+        self._text = self.config.get("text_config", self.config)
+        self._tokenizer = load_tokenizer(self.path, self.config, None, trust)
+        self._drafters: Callable[[str | None], Drafters] = cache(self._fetch_drafters)
+
+    @property
+    def fingerprint(self) -> list[str]:
+        return [*map(model_fingerprint, filter(None, (self.path, self.adapters)))]
+
+    def drafters(self, preset: Preset) -> Drafters:
+        """Any on the Hub are fetched now, so that they are the same files on every rerun."""
+        name, shared = self._matrix.draft_model, self._matrix.gguf_draft
+        if not name and shared and self.gguf:
+            name = None if preview_gguf(shared)[0].architecture in LLAMA_ONLY else shared
+        return self._drafters(name or preset.draft_model)
+
+    def _fetch_drafters(self, given: str | None) -> Drafters:
+        name = draft_model_name(given, published_drafter(self._files))
+        named, block, model = sort_drafters(self._matrix.head, name, self.config), None, None
+        if named.block:
+            read_block_drafter(named.block, self.config)
+            found = local_path(named.block) or downloaded(str(named.block))
+            block = found.parent if found and found.is_file() else found
+        if named.model:
+            model = model_folder(named.model, None, self._matrix.trust_remote_code).absolute()
+        head = local_files(named_head(named.head)) if named.head else self._own_head()
+        return Drafters(str(name) if name else None, head, block, model)
+
+    def _own_head(self) -> list[Path]:
         if model_class(self.name, self.config) in FAMILIES:
-            search = Search(open_model(self.folder), self.config)
+            search = Search(self._files, self.config)
             for found in search:
                 with search.noting():
                     return local_files(found.layout)
         return []
-
-    @cached_property
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
 
     @property
     def ends(self) -> list[int]:
@@ -57,6 +103,8 @@ class Subject:
 
     @property
     def kind(self) -> str:
+        if self.gguf:
+            return self.gguf.kind
         if bits := self.config.get("quantization", {}).get("bits"):
             return f"{bits}-bit"
         dtype = self._text.get("dtype") or self._text.get("torch_dtype") or ""
@@ -69,6 +117,10 @@ class Subject:
     @property
     def width(self) -> int | None:
         return self._text.get("hidden_size")
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(key.startswith(("linear_", "mamba_", "ssm_", "conv_")) for key in self._text)
 
     @property
     def notes(self) -> list[str]:
@@ -91,3 +143,9 @@ class Subject:
                 f"the chat template failed ({first_line(error)}); "
                 f"change the template arguments of [{preset.name}]"
             ) from None
+
+
+def _loaded_bytes(path: Path) -> int:
+    if isinstance(model := open_model(path), GgufModel):
+        return model.loaded_bytes()
+    return sum(file.stat().st_size for file in path.glob("*.safetensors"))
