@@ -106,7 +106,7 @@ def read_gguf(path: Path) -> Gguf:
     parts = [path.with_name(name) for name in part_names(path.name)]
     if missing := next((part for part in parts if not part.is_file()), None):
         raise MTPError(f"{path} is one of {len(parts)} parts; download {missing.name} beside it")
-    return joined(parts, [_cached(part, part.stat()[6:]) for part in parts])
+    return joined(parts, [_cached(part, _stamp(part)) for part in parts])
 
 
 def joined(parts: list[Path], tables: list["Table"]) -> Gguf:
@@ -151,8 +151,13 @@ def read_table(path: Path) -> Table:
     return Table(metadata, tensors, int(reader.data_offset))
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 @lru_cache(maxsize=4)
-def _cached(path: Path, size_and_times: tuple[int, ...]) -> Table:
+def _cached(path: Path, stamp: tuple[int, ...]) -> Table:
     """Each step of loading opens the file."""
     return read_table(path)
 
