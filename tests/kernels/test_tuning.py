@@ -83,9 +83,11 @@ def clock(monkeypatch):
         run = real_timer(target, kv=kv)
 
         def timed(tokens):
+            is_cold = not target.kernels.plan
             run(tokens)
             on = {case.op for case, launch in target.kernels.plan.items() if launch}
-            return math.prod(seconds[op] for op in on)
+            tracing = 9 if is_cold and on else 0
+            return tracing + math.prod(seconds[op] for op in on)
 
         return timed
 

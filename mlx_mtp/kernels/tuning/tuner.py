@@ -17,7 +17,7 @@ import mlx.core as mx
 from huggingface_hub.utils import tqdm
 
 from ...machine import wired
-from ..backend import CONTEXT_BUCKETS, TOKEN_BUCKETS, Backend, Case, Launch
+from ..backend import CONTEXT_BUCKETS, TOKEN_BUCKETS, Backend, Case, Launch, Plan
 from .faults import Inconclusive, KernelError, blaming, is_passing
 from .priority import alike, by_expected_gain, group
 from .profile import Profile, TuneResult
@@ -220,20 +220,20 @@ class Tuner:
             else:
                 untimed.append(case)
 
-        def seconds(extra: Collection[Case]) -> float:
-            with self._using({*self._pending, *extra}):
+        # Each side keeps its plan, or every pass would pay for tracing its compiled functions.
+        on, off = Plan(), Plan()
+
+        def seconds(plan: Plan) -> float:
+            extra = {*self._pending, *(untimed if plan is on else ())}
+            with self._using(extra, plan=plan), blaming(stored.path, [cases[0].op]):
                 return model.seconds(tokens)
 
-        in_pass: list[Case] = []
         if untimed and tokens <= 16 and cases[0].context <= CONTEXT_BUCKETS[0]:
-            # This pass warms up, and shows which cases a pass has: a draft step's are not in it.
-            with self._using({*self._pending, *untimed}), blaming(stored.path, [cases[0].op]):
-                model.seconds(tokens)
-                in_pass = [case for case in untimed if case in self._backend.plan]
+            seconds(on)  # which warms up, and shows the cases that a pass has
+        in_pass = [case for case in untimed if case in on]
         ours = theirs = math.inf
         for done in range(PASS_ROUNDS if in_pass else 0):
-            with blaming(stored.path, [cases[0].op]):
-                ours, theirs = min(ours, seconds(in_pass)), min(theirs, seconds(()))
+            ours, theirs = min(ours, seconds(on)), min(theirs, seconds(off))
             if done and ours < theirs:
                 break
         for case in untimed:
@@ -277,7 +277,9 @@ class Tuner:
             stored.set(case, self._pending.pop(case))
 
     @contextmanager
-    def _using(self, extra: Collection[Case] | None, any_context: bool = False) -> Iterator[None]:
+    def _using(
+        self, extra: Collection[Case] | None, any_context: bool = False, plan: Plan | None = None
+    ) -> Iterator[None]:
         """Run on the kernels in use and those of `extra`, or with None on stock MLX alone.
 
         With `any_context`, a kernel that is on only for long contexts runs on a short one too.
@@ -291,13 +293,11 @@ class Tuner:
             longer = any_context and any(case._replace(context=n) in extra for n in CONTEXT_BUCKETS)
             return self.launch(case) or (self._backend.launches(case)[0] if longer else None)
 
-        self._backend.decide = decide
-        self._backend.plan.clear()
+        self._backend.decide, self._backend.plan = decide, Plan() if plan is None else plan
         try:
             yield
         finally:
-            self._backend.decide = self.launch
-            self._backend.plan.clear()
+            self._backend.decide, self._backend.plan = self.launch, Plan()
 
     def _warn(self, uses: dict[Case, Use]) -> None:
         for profile in self.profiles:
