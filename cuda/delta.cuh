@@ -33,15 +33,15 @@ struct Part {
   }
 };
 
-// Element (0, row, head) of an array that need not be contiguous.
+// Element (0, token, head) of an array that need not be contiguous.
 template <typename T, typename Strides>
-DEVICE_FUNC float strided_at(const T* from, const Strides& strides, int row, int head) {
-  return float(from[row * strides[1] + head * strides[2]]);
+DEVICE_FUNC float strided_at(const T* from, const Strides& strides, int token, int head) {
+  return float(from[token * strides[1] + head * strides[2]]);
 }
 
 template <typename T, int KEY_SIZE, int LANES>
 DEVICE_FUNC float dot(Part<float, KEY_SIZE, LANES>& state, Part<T, KEY_SIZE, LANES>& other) {
-  float sums[2] = {};  // two chains, as a prompt's rows wait for each other
+  float sums[2] = {};  // two chains, as a prompt's tokens wait for each other
   UNROLL for (int i = 0; i < KEY_SIZE / LANES; i++) {
     sums[i % 2] = fmaf(state[i], float(other[i]), sums[i % 2]);
   }

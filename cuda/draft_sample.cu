@@ -8,7 +8,7 @@
 #include "linear.cuh"
 #include "sampling.cuh"
 
-__shared__ Sums<ROWS, WIDTH / 16> sums;
+__shared__ Sums<TOKENS, WIDTH / 16> sums;
 const Sizes sizes = {1, unsigned(x_shape[x_ndim - 1]), unsigned(matrix_shape[0])};
 const unsigned first = blockIdx.y * WIDTH;
 

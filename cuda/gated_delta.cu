@@ -1,14 +1,15 @@
-// The gated delta rule with a deferred commit: applies the first `kept` rows of the past pass to
-// the state, then runs this pass's rows. The state saved is the one before those, unless `commit`.
+// The gated delta rule with a deferred commit: applies the first `kept` tokens of the past pass to
+// the state, then runs this pass's tokens. The state saved is the one before those, unless
+// `commit`.
 //   state, saved    (1, heads, size, KEY_SIZE), float32
-//   queries, keys   (1, rows, key heads, KEY_SIZE)
-//   values, out     (1, rows, heads, size), read by their strides
-//   decay, beta     (1, rows, heads), likewise
+//   queries, keys   (1, tokens, key heads, KEY_SIZE)
+//   values, out     (1, tokens, heads, size), read by their strides
+//   decay, beta     (1, tokens, heads), likewise
 //
-// The state stays in registers for any number of rows, so it is read once and written once.
+// The state stays in registers for any number of tokens, so it is read once and written once.
 #include "delta.cuh"
 
-const int rows = values_shape[1], heads = values_shape[2], size = values_shape[3];
+const int tokens = values_shape[1], heads = values_shape[2], size = values_shape[3];
 const int head = blockIdx.y, wanted = (blockIdx.x * blockDim.x + threadIdx.x) / LANES;
 
 // The grid is whole blocks. Spare lanes repeat the last row of the state, and store nothing.
@@ -22,23 +23,25 @@ const bool commits = *commit;
 Part<float, KEY_SIZE, LANES> held;
 held.load(state + state_at);
 
-for (int row = 0; row < replayed; row++) {
+for (int token = 0; token < replayed; token++) {
   delta_step(
-      held, past_keys + row * key_pitch + key_at,
-      strided_at(past_values + column * past_values_strides[3], past_values_strides, row, head),
-      strided_at(past_decay, past_decay_strides, row, head),
-      strided_at(past_beta, past_beta_strides, row, head));
+      held, past_keys + token * key_pitch + key_at,
+      strided_at(past_values + column * past_values_strides[3], past_values_strides, token, head),
+      strided_at(past_decay, past_decay_strides, token, head),
+      strided_at(past_beta, past_beta_strides, token, head));
 }
 if (stores && !commits) held.store(saved + state_at);
 
-for (int row = 0; row < rows; row++) {
+for (int token = 0; token < tokens; token++) {
   Part<T, KEY_SIZE, LANES> query;  // asked for first, to arrive with the key
-  query.load(queries + row * key_pitch + key_at);
+  query.load(queries + token * key_pitch + key_at);
   delta_step(
-      held, keys + row * key_pitch + key_at,
-      strided_at(values + column * values_strides[3], values_strides, row, head),
-      strided_at(decay, decay_strides, row, head), strided_at(beta, beta_strides, row, head));
+      held, keys + token * key_pitch + key_at,
+      strided_at(values + column * values_strides[3], values_strides, token, head),
+      strided_at(decay, decay_strides, token, head), strided_at(beta, beta_strides, token, head));
   const float sum = dot(held, query);
-  if (stores && threadIdx.x % LANES == 0) out[(1ll * row * heads + head) * size + column] = T(sum);
+  if (stores && threadIdx.x % LANES == 0) {
+    out[(1ll * token * heads + head) * size + column] = T(sum);
+  }
 }
 if (stores && commits) held.store(saved + state_at);

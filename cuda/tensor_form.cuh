@@ -1,5 +1,5 @@
 // The products on the tensor cores, for 16-bit activations. A tile's 16 outputs are the rows of the
-// first operand, and 8 rows of x are the columns of the second, so 8 rows cost what one does.
+// first operand, and 8 tokens are the columns of the second, so 8 tokens cost what one does.
 //
 // A run is 16 bytes of one output's weights. In a step, each quad of lanes takes four neighbouring
 // runs of two outputs of each tile, straight into registers. The warps take turns along the inputs.
@@ -12,12 +12,12 @@ template <int BITS>
 DEVICE_FUNC unsigned runs_of(Sizes sizes) { return sizes.inputs / (8 * OCTETS<BITS>); }
 
 // A lane's operands for one step, as they are in memory.
-template <typename T, int BITS, int GROUP, int ROWS, int TILES>
+template <typename T, int BITS, int GROUP, int TOKENS, int TILES>
 struct Loaded {
-  uint4 runs[TILES][2], x[ROWS / 8][OCTETS<BITS>];
+  uint4 runs[TILES][2], x[TOKENS / 8][OCTETS<BITS>];
   unsigned scales[TILES][2], biases[TILES][2];
 
-  // Past the end, a lane repeats the last run. Spare rows of x are left as they are.
+  // Past the end, a lane repeats the last run. Spare tokens are left as they are.
   DEVICE_FUNC void load(const T* from, const Tile<T> (&tiles)[TILES], Sizes sizes, unsigned step) {
     const unsigned length = runs_of<BITS>(sizes), run = min(4 * step + threadIdx.x % 4, length - 1);
     UNROLL for (int t = 0; t < TILES; t++) {
@@ -31,25 +31,25 @@ struct Loaded {
         }
       }
     }
-    UNROLL for (int r = 0; r < ROWS / 8; r++) {
-      const unsigned row = 8 * r + threadIdx.x % 32 / 4;
+    UNROLL for (int r = 0; r < TOKENS / 8; r++) {
+      const unsigned token = 8 * r + threadIdx.x % 32 / 4;
       const uint4* octets =
-          reinterpret_cast<const uint4*>(from) + (row * length + run) * OCTETS<BITS>;
+          reinterpret_cast<const uint4*>(from) + (token * length + run) * OCTETS<BITS>;
       UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
-        if (row < sizes.rows) x[r][o] = __ldg(octets + o);
+        if (token < sizes.tokens) x[r][o] = __ldg(octets + o);
       }
     }
   }
 };
 
 // The same, arranged for the tensor cores.
-template <typename T, int BITS, int GROUP, int ROWS, int TILES>
+template <typename T, int BITS, int GROUP, int TOKENS, int TILES>
 struct Arranged {
   uint4 runs[TILES][2];
-  Pairs x[ROWS / 8][OCTETS<BITS>];
+  Pairs x[TOKENS / 8][OCTETS<BITS>];
   unsigned scales[TILES][2], biases[TILES][2];
 
-  DEVICE_FUNC explicit Arranged(const Loaded<T, BITS, GROUP, ROWS, TILES>& loaded) {
+  DEVICE_FUNC explicit Arranged(const Loaded<T, BITS, GROUP, TOKENS, TILES>& loaded) {
     UNROLL for (int t = 0; t < TILES; t++) {
       UNROLL for (int half = 0; half < 2; half++) {
         runs[t][half] = loaded.runs[t][half];
@@ -57,7 +57,7 @@ struct Arranged {
         biases[t][half] = __byte_perm(loaded.biases[t][half], 0, 0x1010);
       }
     }
-    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+    UNROLL for (int r = 0; r < TOKENS / 8; r++) {
       UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
         x[r][o] = activation_pairs<BITS>(loaded.x[r][o]);
       }
@@ -68,11 +68,11 @@ struct Arranged {
     return weight_pairs<IS_BFLOAT<T>, BITS>(runs[t][half], octet, scales[t][half], biases[t][half]);
   }
 
-  DEVICE_FUNC void multiply(float (&sums)[TILES][ROWS / 8][4]) const {
+  DEVICE_FUNC void multiply(float (&sums)[TILES][TOKENS / 8][4]) const {
     UNROLL for (int o = 0; o < OCTETS<BITS>; o++) {
       UNROLL for (int t = 0; t < TILES; t++) {
         const Pairs upper = weights(t, 0, o), lower = weights(t, 1, o);
-        UNROLL for (int r = 0; r < ROWS / 8; r++) {
+        UNROLL for (int r = 0; r < TOKENS / 8; r++) {
           UNROLL for (int i = 0; i < 4; i += 2) {
             mma_16x8x16<IS_BFLOAT<T>>(
                 sums[t][r], upper.at[i], lower.at[i], upper.at[i + 1], lower.at[i + 1],
@@ -111,32 +111,32 @@ DEVICE_FUNC void prefetch_scales(const Tile<T> (&tiles)[TILES], Sizes sizes) {
 
 // While a warp multiplies one step, it loads the next, and has AHEAD more on their way to L2.
 // A deeper queue in registers gains nothing, as ptxas then waits for all of its loads at once.
-template <int BITS, int GROUP, int AHEAD, typename T, int ROWS, int TILES>
+template <int BITS, int GROUP, int AHEAD, typename T, int TOKENS, int TILES>
 DEVICE_FUNC void tensor_sums(
-    Sums<ROWS, TILES>& sums, const T* x, const Tile<T> (&tiles)[TILES], Sizes sizes) {
+    Sums<TOKENS, TILES>& sums, const T* x, const Tile<T> (&tiles)[TILES], Sizes sizes) {
   const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
   const unsigned steps = (runs_of<BITS>(sizes) + 3) / 4;
-  float own[TILES][ROWS / 8][4] = {};
+  float own[TILES][TOKENS / 8][4] = {};
 
   if (warp < steps) {
-    Loaded<T, BITS, GROUP, ROWS, TILES> next = {};
+    Loaded<T, BITS, GROUP, TOKENS, TILES> next = {};
     next.load(x, tiles, sizes, warp);
     if constexpr (BITS != 0 && AHEAD != 0) prefetch_scales<GROUP>(tiles, sizes);
     UNROLL for (int i = 1; i <= AHEAD; i++) prefetch_step<BITS>(tiles, sizes, warp + i * warps);
 
     unsigned step = warp;
     ROLLED while (step + warps < steps) {
-      const Arranged<T, BITS, GROUP, ROWS, TILES> now(next);
+      const Arranged<T, BITS, GROUP, TOKENS, TILES> now(next);
       next.load(x, tiles, sizes, step += warps);
       if constexpr (AHEAD != 0) prefetch_step<BITS>(tiles, sizes, step + AHEAD * warps);
       now.multiply(own);
     }
     if (4 * step + lane % 4 >= runs_of<BITS>(sizes)) next = {};  // a repeated run adds nothing
-    Arranged<T, BITS, GROUP, ROWS, TILES>(next).multiply(own);
+    Arranged<T, BITS, GROUP, TOKENS, TILES>(next).multiply(own);
   }
 
   UNROLL for (int t = 0; t < TILES; t++) {
-    UNROLL for (int r = 0; r < ROWS / 8; r++) {
+    UNROLL for (int r = 0; r < TOKENS / 8; r++) {
       UNROLL for (int i = 0; i < 4; i++) {
         sums.at[warp][8 * r + lane % 4 * 2 + i % 2][16 * t + i / 2 * 8 + lane / 4] = own[t][r][i];
       }

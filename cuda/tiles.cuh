@@ -11,14 +11,14 @@ struct Tile {
 };
 
 struct Sizes {
-  unsigned rows, inputs, outputs;
+  unsigned tokens, inputs, outputs;
 };
 
 template <typename Shape>
 DEVICE_FUNC Sizes sizes_of(const Shape& x_shape, int x_ndim, int outputs) {
-  unsigned rows = 1;
-  ROLLED for (int axis = 0; axis < x_ndim - 1; axis++) rows *= x_shape[axis];
-  return {rows, unsigned(x_shape[x_ndim - 1]), unsigned(outputs)};
+  unsigned tokens = 1;
+  ROLLED for (int axis = 0; axis < x_ndim - 1; axis++) tokens *= x_shape[axis];
+  return {tokens, unsigned(x_shape[x_ndim - 1]), unsigned(outputs)};
 }
 
 // The output of a lane's quad in the upper or lower half of a tile. Spare ones repeat the last.
@@ -28,13 +28,13 @@ DEVICE_FUNC unsigned output_of(const Tile<T>& tile, int half, Sizes sizes) {
 }
 
 // Each warp's share of each product. The padding spreads a warp's stores over all banks.
-template <int ROWS, int TILES>
+template <int TOKENS, int TILES>
 struct Sums {
-  float at[MOST_WARPS][ROWS][16 * TILES + 4];
+  float at[MOST_WARPS][TOKENS][16 * TILES + 4];
 
-  DEVICE_FUNC float total(unsigned row, unsigned column) const {
+  DEVICE_FUNC float total(unsigned token, unsigned column) const {
     float sum = 0.0f;
-    for (unsigned warp = 0; warp < blockDim.x / 32; warp++) sum += at[warp][row][column];
+    for (unsigned warp = 0; warp < blockDim.x / 32; warp++) sum += at[warp][token][column];
     return sum;
   }
 };

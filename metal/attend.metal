@@ -1,13 +1,13 @@
-// Attention of few rows over one span of the context. attend_merge.metal joins the spans.
-//   queries       (1, heads, rows, D)
+// Attention of a few new tokens over one span of the context. attend_merge.metal joins the spans.
+//   queries       (1, heads, q_len, D)
 //   keys, values  (1, KV heads, tokens, D), plain or quantised. These three are read by their
 //                 strides, so a cache's slices need no copy, but their last axis must be dense
 //   tail_keys, tail_values  `tail_tokens` more tokens in other buffers, for a draft step
 //   window        if `causal`, a query sees its own token and those before it, so many in all
-//   partial       (heads, rows, spans, D + 4): the unnormalised output, the top score and the sum
+//   partial       (heads, q_len, spans, D + 4): the unnormalised output, the top score and the sum
 //                 of exp(score - top), then padding that keeps the next entry aligned
 //
-// The rows of all query heads of a KV head are packed into TILES tiles of 8 queries, so one read of
+// The queries of all heads of a KV head are packed into TILES tiles of 8 queries, so one read of
 // a key or value serves them all. The grid is (span, KV head, batch of tiles). A threadgroup walks
 // its span in blocks of 64 tokens, and its SIMDS SIMD-groups divide each step differently:
 //   scores   by token, so each key goes from device memory straight into one lane's registers;
@@ -26,8 +26,8 @@ threadgroup float fades[8 * TILES];
 const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
 const uint row = fragment_row(lane), pair = fragment_pair(lane);
 const uint3 place = threadgroup_position_in_grid;
-const uint rows = uint(queries_shape[2]);
-const uint packed = uint(queries_shape[1] / keys_shape[1]) * rows;
+const uint q_len = uint(queries_shape[2]);
+const uint packed = uint(queries_shape[1] / keys_shape[1]) * q_len;
 const uint first = place.z * (8 * TILES);
 const uint live = min(packed - first, uint(8 * TILES));
 const uint first_query = place.y * packed + first;
@@ -51,7 +51,7 @@ const uint key_pitch = uint(key_steps[2] / KEY_RUN), value_pitch = uint(value_st
 uint query_at[TILES][2];
 UNROLL for (uint n = 0; n < 2 * TILES; n++) {
   const uint query = first_query + min(n / 2 * 8 + 2 * pair + n % 2, live - 1);
-  const int64_t at = query / rows * queries_strides[1] + query % rows * queries_strides[2];
+  const int64_t at = query / q_len * queries_strides[1] + query % q_len * queries_strides[2];
   query_at[n / 2][n % 2] = uint(at / 8);
 }
 
@@ -59,8 +59,8 @@ UNROLL for (uint n = 0; n < 2 * TILES; n++) {
 float top[OWNED], total[OWNED];
 uint hidden[OWNED], seen[OWNED];  // a query sees the tokens from `hidden` up to `seen`
 UNROLL for (int i = 0; i < OWNED; i++) {
-  const uint later_rows = rows - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % rows;
-  const uint upto = tokens - (causal ? later_rows : 0u);
+  const uint later = q_len - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % q_len;
+  const uint upto = tokens - (causal ? later : 0u);
   hidden[i] = upto - min(upto, uint(window));
   seen[i] = min(end, upto);
   top[i] = Limits<float>::finite_min;

@@ -1,13 +1,13 @@
-// Joins the spans of attend.metal: partial (heads, rows, spans, D + 4) to out (1, rows, heads, D),
-// the layout that the output projection reads.
+// Joins the spans of attend.metal: partial (heads, q_len, spans, D + 4) to out (1, q_len, heads,
+// D), the layout that the output projection reads.
 //
-// The grid is (column, row, head), a thread to an element, so neighbouring lanes read neighbouring
-// floats. Spans are added in order, and one that a row cannot see adds exactly 0.
+// The grid is (column, query, head), a thread to an element, so neighbouring lanes read
+// neighbouring floats. Spans are added in order, and one that a query cannot see adds exactly 0.
 
 const uint3 place = thread_position_in_grid;
-const uint heads = uint(partial_shape[0]), rows = uint(partial_shape[1]);
+const uint heads = uint(partial_shape[0]), q_len = uint(partial_shape[1]);
 const uint spans = uint(partial_shape[2]), pitch = uint(partial_shape[3]), size = pitch - 4;
-const device float* entries = partial + size_t(place.z * rows + place.y) * (spans * pitch);
+const device float* entries = partial + size_t(place.z * q_len + place.y) * (spans * pitch);
 
 float top = Limits<float>::finite_min;
 for (uint span = 0; span < spans; span++) top = max(top, entries[span * pitch + size]);

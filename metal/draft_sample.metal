@@ -9,19 +9,19 @@
 #include "linear.h"
 #include "sampling.h"
 
-threadgroup float sums[sums_size<ROWS, WIDTH>()];
+threadgroup float sums[sums_size<TOKENS, WIDTH>()];
 const uint group = threadgroup_position_in_grid.y;
 const Share my = share_of(
     x_shape, x_ndim, matrix_shape[0], group * WIDTH, simdgroups_per_threadgroup,
     simdgroup_index_in_threadgroup, thread_index_in_simdgroup);
 
-partial_sums<T, BITS, GROUP, ROWS, WIDTH>(sums, x, matrix, scales, biases, my);
+partial_sums<T, BITS, GROUP, TOKENS, WIDTH>(sums, x, matrix, scales, biases, my);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 if (my.simd == 0) {
   // Spare lanes repeat a column. Logits are rounded to T as the model's are, so ties fall alike.
   const uint column = min(my.first + my.lane % WIDTH, my.outputs - 1);
-  float score = float(T(total_sum<ROWS, WIDTH>(sums, column - my.first, my.simds)));
+  float score = float(T(total_sum<TOKENS, WIDTH>(sums, column - my.first, my.simds)));
   if (temp > 0.0f) {
     score = score / temp + gumbel_noise(TRIMMED ? uint(ids[column]) : column, key[0], key[1]);
   }

@@ -4,7 +4,7 @@
 //   gate_matrix, up_matrix    (experts, outputs, INPUTS), in one format
 //   hidden                    (..., TOP, outputs)
 //
-// The grid's third axis is the choices of all tokens. For each, this is swiglu.metal on one row.
+// The grid's third axis is the choices of all tokens. For each, this is swiglu.metal on one token.
 #include "activations.h"
 #include "linear.h"
 

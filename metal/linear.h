@@ -1,14 +1,14 @@
-// The core of the few-row linear kernels: x (rows, inputs) times the transpose of a matrix
+// The core of the few-token linear kernels: x (tokens, inputs) times the transpose of a matrix
 // (outputs, inputs), in float32.
 //
 // A threadgroup takes WIDTH outputs. Its SIMD-groups take turns along the inputs, which fills the
-// GPU even when the outputs are few. Each leaves (ROWS, WIDTH) partial sums in threadgroup memory.
-// Every weight is loaded and unpacked by one lane, once for all rows.
+// GPU even when the outputs are few. Each leaves (TOKENS, WIDTH) partial sums in threadgroup
+// memory. Every weight is loaded and unpacked by one lane, once for all tokens.
 #include "fragments.h"
 
 // A thread's share of the work.
 struct Share {
-  uint rows;
+  uint tokens;
   uint inputs;
   uint outputs;
   uint first;  // the threadgroup's first output
@@ -17,10 +17,10 @@ struct Share {
   uint lane;
 };
 
-// The vector form, for exactly ROWS rows. Eight lanes read 128 consecutive bytes of an output's
+// The vector form, for exactly TOKENS tokens. Eight lanes read 128 consecutive bytes of an output's
 // weights. A lane serves WIDTH / 4 outputs, and the four teams of eight read the same activations,
 // so these cost one load for WIDTH outputs.
-template <typename T, int BITS, int GROUP, int ROWS, int WIDTH, typename W, typename S>
+template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
 METAL_FUNC void vector_sums(
     threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
   constexpr int OCTETS = BITS == 4 ? 4 : BITS == 8 ? 2 : 1;
@@ -34,23 +34,23 @@ METAL_FUNC void vector_sums(
     starts[o] = min(my.first + column + o, my.outputs - 1) * runs;
   }
 
-  float sum[ROWS][OUTS] = {};
+  float sum[TOKENS][OUTS] = {};
   for (uint run = my.simd * 8 + my.lane % 8; run < runs; run += my.simds * 8) {
     Run<T, BITS, 8 * OCTETS> packed[OUTS];
     UNROLL for (int o = 0; o < OUTS; o++) {
       packed[o] = load_run<T, BITS, GROUP, 8 * OCTETS>(w, scales, biases, starts[o] + run);
     }
     UNROLL for (int i = 0; i < OCTETS; i++) {
-      Octet xs[ROWS];
-      UNROLL for (int r = 0; r < ROWS; r++) xs[r] = load_octet(x, (r * runs + run) * OCTETS + i);
+      Octet xs[TOKENS];
+      UNROLL for (int r = 0; r < TOKENS; r++) xs[r] = load_octet(x, (r * runs + run) * OCTETS + i);
       UNROLL for (int o = 0; o < OUTS; o++) {
         const Octet weights = unpack_octet(packed[o], i);
-        UNROLL for (int r = 0; r < ROWS; r++) sum[r][o] = add_products(sum[r][o], weights, xs[r]);
+        UNROLL for (int r = 0; r < TOKENS; r++) sum[r][o] = add_products(sum[r][o], weights, xs[r]);
       }
     }
   }
 
-  UNROLL for (int r = 0; r < ROWS; r++) {
+  UNROLL for (int r = 0; r < TOKENS; r++) {
     UNROLL for (int o = 0; o < OUTS; o++) {
       const float total = sum_lanes<8>(sum[r][o]);
       if (my.lane % 8 == 0) sums[r * WIDTH + column + o] = total;
@@ -58,9 +58,9 @@ METAL_FUNC void vector_sums(
   }
 }
 
-// The matrix form, for up to ROWS (8 or 16) rows. Weights go from registers straight into the left
-// operand, with four lanes to an output. WIDTH / 8 tiles of outputs share the activations.
-template <typename T, int BITS, int GROUP, int ROWS, int WIDTH, typename W, typename S>
+// The matrix form, for up to TOKENS (8 or 16) tokens. Weights go from registers straight into the
+// left operand, with four lanes to an output. WIDTH / 8 tiles of outputs share the activations.
+template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
 METAL_FUNC void matrix_sums(
     threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
   constexpr int OCTETS = BITS == 4 ? 4 : 2;
@@ -73,7 +73,7 @@ METAL_FUNC void matrix_sums(
     starts[t] = min(my.first + 8 * t + row, my.outputs - 1) * runs;
   }
 
-  float2 sum[ROWS / 8][TILES] = {};
+  float2 sum[TOKENS / 8][TILES] = {};
   for (uint base = my.simd * 4; base < runs; base += my.simds * 4) {
     // Every lane must reach the multiply. Past the end, weights repeat and activations are 0.
     const uint w_run = min(base + pair, runs - 1), x_run = base + row / 2;
@@ -82,23 +82,23 @@ METAL_FUNC void matrix_sums(
       packed[t] = load_run<T, BITS, GROUP, 8 * OCTETS>(w, scales, biases, starts[t] + w_run);
     }
     UNROLL for (int i = 0; i < OCTETS; i += 2) {
-      Octet xs[ROWS / 8][2] = {};
-      UNROLL for (int n = 0; n < ROWS / 4; n++) {
+      Octet xs[TOKENS / 8][2] = {};
+      UNROLL for (int n = 0; n < TOKENS / 4; n++) {
         const uint r = n / 2 * 8 + 2 * pair + n % 2;
-        if (r < my.rows && x_run < runs) {
+        if (r < my.tokens && x_run < runs) {
           xs[n / 2][n % 2] = load_octet(x, (r * runs + x_run) * OCTETS + i + row % 2);
         }
       }
       UNROLL for (int t = 0; t < TILES; t++) {
         const Octet even = unpack_octet(packed[t], i), odd = unpack_octet(packed[t], i + 1);
-        UNROLL for (int b = 0; b < ROWS / 8; b++) {
+        UNROLL for (int b = 0; b < TOKENS / 8; b++) {
           multiply_octets(sum[b][t], even, odd, xs[b][0], xs[b][1]);
         }
       }
     }
   }
 
-  UNROLL for (int b = 0; b < ROWS / 8; b++) {
+  UNROLL for (int b = 0; b < TOKENS / 8; b++) {
     UNROLL for (int t = 0; t < TILES; t++) {
       sums[(8 * b + 2 * pair) * WIDTH + 8 * t + row] = sum[b][t].x;
       sums[(8 * b + 2 * pair + 1) * WIDTH + 8 * t + row] = sum[b][t].y;
@@ -107,37 +107,37 @@ METAL_FUNC void matrix_sums(
 }
 
 // The floats of threadgroup memory that `partial_sums` needs, at the most SIMD-groups launched.
-template <int ROWS, int WIDTH>
+template <int TOKENS, int WIDTH>
 inline constexpr int sums_size() {
-  return (ROWS <= 4 ? 8 : 4) * ROWS * WIDTH;
+  return (TOKENS <= 4 ? 8 : 4) * TOKENS * WIDTH;
 }
 
-template <typename T, int BITS, int GROUP, int ROWS, int WIDTH, typename W, typename S>
+template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
 METAL_FUNC void partial_sums(
     threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
-  threadgroup float* own = sums + my.simd * (ROWS * WIDTH);
-  if constexpr (ROWS <= 4) {
-    vector_sums<T, BITS, GROUP, ROWS, WIDTH>(own, x, w, scales, biases, my);
+  threadgroup float* own = sums + my.simd * (TOKENS * WIDTH);
+  if constexpr (TOKENS <= 4) {
+    vector_sums<T, BITS, GROUP, TOKENS, WIDTH>(own, x, w, scales, biases, my);
   } else {
-    matrix_sums<T, BITS, GROUP, ROWS, WIDTH>(own, x, w, scales, biases, my);
+    matrix_sums<T, BITS, GROUP, TOKENS, WIDTH>(own, x, w, scales, biases, my);
   }
 }
 
-// Element `at` of the threadgroup's (ROWS, WIDTH) result. A barrier must come first.
-template <int ROWS, int WIDTH>
+// Element `at` of the threadgroup's (TOKENS, WIDTH) result. A barrier must come first.
+template <int TOKENS, int WIDTH>
 METAL_FUNC float total_sum(const threadgroup float* sums, uint at, uint simds) {
   float total = sums[at];
-  for (uint simd = 1; simd < simds; simd++) total += sums[simd * (ROWS * WIDTH) + at];
+  for (uint simd = 1; simd < simds; simd++) total += sums[simd * (TOKENS * WIDTH) + at];
   return total;
 }
 
-// `shape` and `ndim` are those of x, whose leading axes all count as rows.
+// `shape` and `ndim` are those of x, whose leading axes all count as tokens.
 METAL_FUNC Share share_of(
     const constant int* shape, int ndim, int outputs, uint first, uint simds, uint simd,
     uint lane) {
-  uint rows = 1;
-  for (int axis = 0; axis < ndim - 1; axis++) rows *= uint(shape[axis]);
-  const Share share = {rows, uint(shape[ndim - 1]), uint(outputs), first, simds, simd, lane};
+  uint tokens = 1;
+  for (int axis = 0; axis < ndim - 1; axis++) tokens *= uint(shape[axis]);
+  const Share share = {tokens, uint(shape[ndim - 1]), uint(outputs), first, simds, simd, lane};
   return share;
 }
 

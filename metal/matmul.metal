@@ -1,20 +1,21 @@
-// y (..., outputs) = x (..., inputs) times the transpose of matrix (outputs, inputs), for few rows.
+// y (..., outputs) = x (..., inputs) times the transpose of matrix (outputs, inputs), for few
+// tokens.
 //
-// A threadgroup computes WIDTH outputs of every row, so the weights are read and unpacked once
-// whatever the row count. ROWS up to 4 selects the vector form; linear.h has the lane mappings.
+// A threadgroup computes WIDTH outputs of every token, so the weights are read and unpacked once
+// whatever the token count. TOKENS up to 4 selects the vector form; linear.h has the lane mappings.
 #include "linear.h"
 
-threadgroup float sums[sums_size<ROWS, WIDTH>()];
+threadgroup float sums[sums_size<TOKENS, WIDTH>()];
 const Share my = share_of(
     x_shape, x_ndim, matrix_shape[0], threadgroup_position_in_grid.y * WIDTH,
     simdgroups_per_threadgroup, simdgroup_index_in_threadgroup, thread_index_in_simdgroup);
 
-partial_sums<T, BITS, GROUP, ROWS, WIDTH>(sums, x, matrix, scales, biases, my);
+partial_sums<T, BITS, GROUP, TOKENS, WIDTH>(sums, x, matrix, scales, biases, my);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
-for (uint at = my.simd * 32 + my.lane; at < my.rows * WIDTH; at += my.simds * 32) {
+for (uint at = my.simd * 32 + my.lane; at < my.tokens * WIDTH; at += my.simds * 32) {
   const uint output = my.first + at % WIDTH;
   if (output < my.outputs) {
-    y[at / WIDTH * my.outputs + output] = T(total_sum<ROWS, WIDTH>(sums, at, my.simds));
+    y[at / WIDTH * my.outputs + output] = T(total_sum<TOKENS, WIDTH>(sums, at, my.simds));
   }
 }

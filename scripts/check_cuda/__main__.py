@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None, model: Model = QWEN3_6_27B) -> 
 
 def _report(costs: dict[Layer, Cost], bandwidth: float) -> bool:
     print(f"\nCopy bandwidth, read and written: {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'fastest launch':<16}{'4 rows / 1':>12}{'of copy':>10}{'vs cuBLAS':>11}")
+    print(f"{'fastest launch':<16}{'4 tokens / 1':>12}{'of copy':>10}{'vs cuBLAS':>11}")
     for layer, cost in costs.items():
         print("{:<16}{:11.2f}x{:10.0%}{:10.2f}x".format(layer.name, *cost.ratios(bandwidth)))
     print("\nTargets, for all the products of a pass together:")

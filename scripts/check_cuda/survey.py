@@ -11,8 +11,8 @@ from .card import grids
 from .targets import Cost, Layer, Model
 from .workloads import Launch, Matrix, Trial, normal
 
-CHECKED_ROWS = (1, 3, 4, 8, 13)
-TIMED_ROWS = (1, 4, 8, 16)
+CHECKED_TOKENS = (1, 3, 4, 8, 13)
+TIMED_TOKENS = (1, 4, 8, 16)
 SHORTEST_CHAIN = 16
 
 
@@ -26,20 +26,20 @@ class Survey:
         print(f"\n{layer.name}: {layer.op}, {layer.outputs} x {layer.inputs}, {layer.count} a pass")
         launches = grids.cuda_launches(layer.op, layer.outputs, layer.inputs)
         sets = self._matrices(layer)
-        xs = {rows: normal(rows, layer.inputs) for rows in (*CHECKED_ROWS, *TIMED_ROWS)}
+        xs = {tokens: normal(tokens, layer.inputs) for tokens in (*CHECKED_TOKENS, *TIMED_TOKENS)}
 
-        def trial(copy: int, rows: int, launch: Launch) -> Trial:
-            return workloads.linear(sets[copy], xs[rows], launch)
+        def trial(copy: int, tokens: int, launch: Launch) -> Trial:
+            return workloads.linear(sets[copy], xs[tokens], launch)
 
-        self._check(layer.name, trial, CHECKED_ROWS, launches)
+        self._check(layer.name, trial, CHECKED_TOKENS, launches)
         if not self.timed:
             return None
         # Gate and up are one product for cuBLAS, and it is spared the SiLU.
         dense = [normal(len(one) * layer.outputs, layer.inputs) for one in sets]
         cublas = [functools.partial(torch.nn.functional.linear, xs[4], w) for w in dense]
-        times = self._time(trial, len(sets), TIMED_ROWS, launches, cublas=cublas)
-        print(f"  cuBLAS in bfloat16, 4 rows: {times['cublas'] * 1e6:.1f} us")
-        one, four = (min(times[rows, launch] for launch in launches) for rows in (1, 4))
+        times = self._time(trial, len(sets), TIMED_TOKENS, launches, cublas=cublas)
+        print(f"  cuBLAS in bfloat16, 4 tokens: {times['cublas'] * 1e6:.1f} us")
+        one, four = (min(times[tokens, launch] for launch in launches) for tokens in (1, 4))
         return Cost(sum(matrix.size for matrix in sets[0]), one, four, times["cublas"])
 
     def draft_sample(self, layer: Layer) -> None:
@@ -59,12 +59,12 @@ class Survey:
         print(f"\ngated_delta, {heads} heads of {size} x {size}")
         launches = grids.delta_launches(size)
 
-        def trial(copy: int, rows: int, launch: Launch) -> Trial:
-            return workloads.gated_delta(model.delta_heads, rows, launch)
+        def trial(copy: int, tokens: int, launch: Launch) -> Trial:
+            return workloads.gated_delta(model.delta_heads, tokens, launch)
 
-        self._check("gated_delta", trial, CHECKED_ROWS, launches)
+        self._check("gated_delta", trial, CHECKED_TOKENS, launches)
         if self.timed:
-            self._time(trial, card.copies_beyond_cache(8 * heads * size**2), TIMED_ROWS, launches)
+            self._time(trial, card.copies_beyond_cache(8 * heads * size**2), TIMED_TOKENS, launches)
 
     def _matrices(self, layer: Layer) -> list[list[Matrix]]:
         def one() -> list[Matrix]:
@@ -81,7 +81,7 @@ class Survey:
         trial: Callable[..., Trial],
         values: Sequence[Any],
         launches: Sequence[Launch],
-        label: str = "rows",
+        label: str = "tokens",
     ) -> None:
         cases = [(value, launch) for value in values for launch in launches]
         wrong = [case for case in cases if not trial(0, *case).passes()]
@@ -94,7 +94,7 @@ class Survey:
         copies: int,
         values: Sequence[Any],
         launches: Sequence[Launch],
-        label: str = "rows",
+        label: str = "tokens",
         **rivals: list[card.Step],
     ) -> dict[Any, float]:
         cases = [(value, launch) for value in values for launch in launches]

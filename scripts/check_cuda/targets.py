@@ -37,13 +37,13 @@ class Cost(NamedTuple):
     """Of one product, or of all those in a pass."""
 
     size: float  # bytes of weights, scales and biases
-    one_row: float  # seconds
-    four_rows: float
-    cublas: float  # four rows, on the same weights in bfloat16
+    one_token: float  # seconds
+    four_tokens: float
+    cublas: float  # four tokens, on the same weights in bfloat16
 
     def ratios(self, bandwidth: float) -> tuple[float, float, float]:
-        read = self.size / self.four_rows
-        return self.four_rows / self.one_row, read / bandwidth, self.cublas / self.four_rows
+        read = self.size / self.four_tokens
+        return self.four_tokens / self.one_token, read / bandwidth, self.cublas / self.four_tokens
 
 
 def whole_pass(costs: dict[Layer, Cost]) -> Cost:
@@ -53,9 +53,9 @@ def whole_pass(costs: dict[Layer, Cost]) -> Cost:
 
 def verdicts(cost: Cost, bandwidth: float) -> dict[str, bool]:
     """Each target's line, and whether it is met."""
-    rows, share, gain = cost.ratios(bandwidth)
+    tokens, share, gain = cost.ratios(bandwidth)
     return {
-        f"4 rows take {rows:.2f}x the time of one (at most 1.15x)": rows <= 1.15,
-        f"4 rows read at {share:.1%} of the copy bandwidth (at least 70%)": share >= 0.7,
-        f"4 rows are {gain:.2f}x as fast as cuBLAS in bfloat16 (at least 2x)": gain >= 2,
+        f"4 tokens take {tokens:.2f}x the time of one (at most 1.15x)": tokens <= 1.15,
+        f"4 tokens read at {share:.1%} of the copy bandwidth (at least 70%)": share >= 0.7,
+        f"4 tokens are {gain:.2f}x as fast as cuBLAS in bfloat16 (at least 2x)": gain >= 2,
     }

@@ -115,36 +115,36 @@ def _gumbel(ids: np.ndarray, key: np.ndarray) -> np.ndarray:
     return -np.log(-np.log(((bits >> 9) + 0.5) / 2**23))
 
 
-def gated_delta(heads: tuple[int, int, int], rows: int, launch: Launch) -> Trial:
-    """A verify pass after one that kept half of its rows. `heads` is key heads, heads and size."""
+def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Trial:
+    """A pass after one that kept half of its tokens. `heads` is key heads, heads and size."""
     key_heads, value_heads, size = heads
     state = normal(1, value_heads, size, size, dtype=torch.float32)
-    queries, keys, past_keys = normal(3, 1, rows, key_heads, size, scale=size**-0.5)
-    values, past_values = normal(2, 1, rows, value_heads + 1, size)[..., 1:, :]  # strided
-    decay, past_decay = normal(2, 1, rows, value_heads, dtype=torch.float32).sigmoid()
-    beta, past_beta = normal(2, 1, rows, value_heads).sigmoid()
+    queries, keys, past_keys = normal(3, 1, tokens, key_heads, size, scale=size**-0.5)
+    values, past_values = normal(2, 1, tokens, value_heads + 1, size)[..., 1:, :]  # strided
+    decay, past_decay = normal(2, 1, tokens, value_heads, dtype=torch.float32).sigmoid()
+    beta, past_beta = normal(2, 1, tokens, value_heads).sigmoid()
     now, past = (values, decay, beta), (past_values, past_decay, past_beta)
-    kept, commit = torch.tensor([rows // 2, 0], dtype=torch.int32, device=card.DEVICE)
+    kept, commit = torch.tensor([tokens // 2, 0], dtype=torch.int32, device=card.DEVICE)
     inputs = [state, queries, keys, past_keys, *now, *past, kept, commit]
     out, saved = _empty(*values.shape), torch.empty_like(state)
     settings = grids.delta(torch.bfloat16, tuple(state.shape), launch)
 
-    def per_head(x: Tensor, row: int) -> Tensor:
-        return x[0, row].float().repeat_interleave(value_heads // key_heads, 0)[..., None]
+    def per_head(x: Tensor, token: int) -> Tensor:
+        return x[0, token].float().repeat_interleave(value_heads // key_heads, 0)[..., None]
 
-    def step(held: Tensor, row: int, keys: Tensor, *written: Tensor) -> Tensor:
-        value, decay, beta = (x[0, row].float().reshape(value_heads, -1, 1) for x in written)
-        held, key = held * decay, per_head(keys, row)
+    def step(held: Tensor, token: int, keys: Tensor, *written: Tensor) -> Tensor:
+        value, decay, beta = (x[0, token].float().reshape(value_heads, -1, 1) for x in written)
+        held, key = held * decay, per_head(keys, token)
         return held + beta * (value - held @ key) * key.mT
 
     def is_right() -> bool:
         held, expected = state[0], []
-        for row in range(rows // 2):
-            held = step(held, row, past_keys, *past)
+        for token in range(tokens // 2):
+            held = step(held, token, past_keys, *past)
         before = held
-        for row in range(rows):
-            held = step(held, row, keys, *now)
-            expected.append((held @ per_head(queries, row))[..., 0])
+        for token in range(tokens):
+            held = step(held, token, keys, *now)
+            expected.append((held @ per_head(queries, token))[..., 0])
         return _close(saved[0], before) and _close(out[0], torch.stack(expected))
 
     return Trial(card.bind("gated_delta", inputs, [out, saved], settings), [out, saved], is_right)

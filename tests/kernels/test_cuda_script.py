@@ -27,8 +27,8 @@ def card(monkeypatch):
             hidden.setitem(sys.modules, name, None)
         survey = importlib.import_module("scripts.check_cuda.survey")
     monkeypatch.setattr(survey, "SHORTEST_CHAIN", 1)
-    monkeypatch.setattr(survey, "CHECKED_ROWS", (3,))
-    monkeypatch.setattr(survey, "TIMED_ROWS", (1, 4))
+    monkeypatch.setattr(survey, "CHECKED_TOKENS", (3,))
+    monkeypatch.setattr(survey, "TIMED_TOKENS", (1, 4))
     monkeypatch.setattr(survey.card, "DEVICE", "cpu")
     with patch.multiple(torch.cuda, **stand_in_card.TORCH_CUDA):
         yield survey.card
@@ -39,7 +39,7 @@ def test_it_checks_times_and_judges_without_mlx(card, capsys):
     said = capsys.readouterr().out
     passed = re.findall(r"(\d+) of \1 checks pass", said)
     assert len(passed) == 4 and "0 wrong results" in said
-    judged = re.findall(r"^  (met|MISSED) +4 rows", said, re.M)
+    judged = re.findall(r"^  (met|MISSED) +4 tokens", said, re.M)
     assert len(judged) == 3 and status == (3 if "MISSED" in judged else 0)
 
 
@@ -101,7 +101,7 @@ def test_each_target_is_judged_on_the_whole_pass():
     total = whole_pass({often: Cost(30, 4, 4, 9), once: Cost(11, 1, 2, 3)})
     assert total == Cost(71, 9, 10, 21)
     assert all(verdicts(total, 10).values())
-    for index, worse in enumerate(({"one_row": 8.6}, {"size": 69}, {"cublas": 19.9})):
+    for index, worse in enumerate(({"one_token": 8.6}, {"size": 69}, {"cublas": 19.9})):
         met = verdicts(total._replace(**worse), 10).values()
         assert list(met) == [target != index for target in range(3)]
 

@@ -1,4 +1,4 @@
-"""More rows must not mean more reads of the weights, the cache or the state. Counted, not timed."""
+"""More tokens must not mean more reads of the weights, cache or state. Counted, not timed."""
 
 import pytest
 from emulator import require_emulator
@@ -6,11 +6,11 @@ from emulator.traffic import WORKLOADS, counted, least
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_four_rows_read_what_one_row_reads(name):
+def test_four_rows_read_what_one_token_reads(name):
     require_emulator()
     workload = WORKLOADS[name]
     one = counted(workload, 1)
     # Lanes that share a quantisation group each load its scale and bias.
     assert 1 <= one / least(workload) <= (1.6 if name == "attend, Qwen, 4-bit" else 1.2)
-    if 4 in workload.rows:
+    if 4 in workload.tokens:
         assert counted(workload, 4) <= 1.1 * one

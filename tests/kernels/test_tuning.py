@@ -345,6 +345,7 @@ def test_ctrl_c_is_no_result(load_on, clock, caplog):
 
 DYING_CHECK = """
 import os, resource, signal, sys, time, types
+sys.modules["torch"] = None  # or transformers would spend seconds on importing it
 from mlx_mtp.kernels.tuning import faults, profile
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,4 +1,4 @@
-"""The CUDA backend: the shared GPU operations, from one row up."""
+"""The CUDA backend: the shared GPU operations, from one token up."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -6,7 +6,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ..backend import Case, Launch
-from ..gpu import GpuKernels, grids, row_split
+from ..gpu import GpuKernels, grids, query_split
 from ..gpu.linear import Kernel
 from ..gpu.sources import CUDA
 from ..operands import Mask, stock_mask
@@ -53,6 +53,6 @@ class CudaKernels(GpuKernels):
         _, _, tokens, size = queries.shape
         planned = size <= _LARGEST_CUDNN_HEAD and queries.dtype != mx.float32
         if planned and isinstance(keys, mx.array) and 1 < tokens <= min(16, keys.shape[2]):
-            parts = row_split.split(queries, keys, values, stock_mask(mask), 1)
+            parts = query_split.split(queries, keys, values, stock_mask(mask), 1)
             return self.attend_in_parts(parts, cache, scale)
         return super().attend(queries, keys, values, cache, scale, mask)

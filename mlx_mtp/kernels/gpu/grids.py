@@ -28,11 +28,11 @@ def settings(template: dict[str, Any], warps: int, grid: tuple[int, ...]) -> Set
 
 @functools.cache
 def linear(
-    format: Format, outputs: int, rows: int, width: int, warps: int, **more: int
+    format: Format, outputs: int, tokens: int, width: int, warps: int, **more: int
 ) -> Settings:
-    """A block of `warps` for each `width` outputs. `rows` is the most that it has room for."""
+    """A block of `warps` for each `width` outputs. `tokens` is the most that it has room for."""
     dtype, bits, group_size = format
-    template = {"T": dtype, "BITS": bits, "GROUP": group_size, "ROWS": rows, "WIDTH": width}
+    template = {"T": dtype, "BITS": bits, "GROUP": group_size, "TOKENS": tokens, "WIDTH": width}
     return settings(template | more, warps, (32 * warps, -(-outputs // width)))
 
 
@@ -48,9 +48,9 @@ def cuda_launches(op: str, outputs: int, inputs: int) -> tuple[Launch, ...]:
     return *launches, (width, 0, counts[0]), *narrower
 
 
-def cuda_linear(format: Format, outputs: int, rows: int, launch: Launch) -> Settings:
+def cuda_linear(format: Format, outputs: int, tokens: int, launch: Launch) -> Settings:
     width, ahead, warps = launch
-    return linear(format, outputs, 8 if rows <= 8 else 16, width, warps, AHEAD=ahead)
+    return linear(format, outputs, 8 if tokens <= 8 else 16, width, warps, AHEAD=ahead)
 
 
 def draft(product: Settings, trimmed: bool) -> tuple[Settings, Settings]:

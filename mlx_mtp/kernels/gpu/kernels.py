@@ -10,14 +10,14 @@ from ..operands import DeltaRows, Norm, SamplingParams, Weight
 from . import delta, draft, linear
 from .grids import Settings
 from .linear import Kernel
-from .row_split import Part
+from .query_split import Part
 from .sources import Sources
 
 
 class GpuKernels(Backend):
     sources: Sources
     # A product with fewer goes straight to stock: naming its case would only slow the host.
-    fewest_rows = 1
+    fewest_tokens = 1
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,9 +57,9 @@ class GpuKernels(Backend):
         return self.linear_launches(case) if taken else ()
 
     def matmul(self, x: mx.array, weight: Weight) -> mx.array:
-        if (rows := x.size // x.shape[-1]) < self.fewest_rows:
+        if (tokens := x.size // x.shape[-1]) < self.fewest_tokens:
             return super().matmul(x, weight)
-        case = Case("matmul", linear.shape(x, weight), token_bucket(rows))
+        case = Case("matmul", linear.shape(x, weight), token_bucket(tokens))
         if (launch := self.choose(case)) is None:
             return super().matmul(x, weight)
         return self.run_matmul(case, launch, x, weight)
@@ -69,18 +69,18 @@ class GpuKernels(Backend):
         return y if weight.bias is None else y + weight.bias
 
     def swiglu(self, x: mx.array, gate: Weight, up: Weight, norm: Norm | None = None) -> mx.array:
-        if (rows := x.size // x.shape[-1]) < self.fewest_rows:
+        if (tokens := x.size // x.shape[-1]) < self.fewest_tokens:
             return super().swiglu(x, gate, up, norm)
         if norm is not None:
             x = self.rms_norm(x, norm)
-        case = Case("swiglu", linear.pair_shape(x, gate, up), token_bucket(rows))
+        case = Case("swiglu", linear.pair_shape(x, gate, up), token_bucket(tokens))
         if (launch := self.choose(case)) is None:
             return super().swiglu(x, gate, up)
         weights = *linear.buffers(gate), *linear.buffers(up)
         return linear.run(self._swiglu, self.settings(case, launch), x, *weights)
 
     def attend_in_parts(self, parts: list[Part], cache: Any, scale: float) -> mx.array:
-        """Stock attention, in a call for each part of the rows."""
+        """Stock attention, in a call for each part of the queries."""
         stock = super().attend
         outputs = [stock(q, k, v, cache, scale, mask) for q, k, v, mask in parts]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)

@@ -14,7 +14,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 _PAIR = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
 _CACHE = "keys key_scales key_biases values value_scales value_biases"
 _TAIL = "tail_keys tail_values tail_tokens"
-_ROWS = "keys past_keys values decay beta past_values past_decay past_beta"
+_WRITTEN = "keys past_keys values decay beta past_values past_decay past_beta"
 _SAMPLING = "logits ids keys temp trimmed"
 _FILTERS = "filters top_k top_p log_min_p min_tokens"
 _ARGUMENTS = {  # each kernel's inputs and outputs
@@ -22,7 +22,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "swiglu": (f"x {_PAIR}", "y"),
     "attend": (f"queries {_CACHE} {_TAIL} span scale causal window", "partial"),
     "attend_merge": ("partial", "out"),
-    "gated_delta": (f"state queries {_ROWS} kept commit", "out saved"),
+    "gated_delta": (f"state queries {_WRITTEN} kept commit", "out saved"),
     "gated_delta_layer": (
         "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps kept commit",
         "out saved saved_window",

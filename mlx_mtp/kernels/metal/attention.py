@@ -14,18 +14,18 @@ from .scalars import scalar
 HEAD_SIZES = (64, 128, 192, 256, 512)
 
 # Short spans fill the GPU, and long ones write less for the merge. A span that is fixed within a
-# bucket, rather than a share of the context, gives a row the same bits whatever follows it.
+# bucket, rather than a share of the context, gives a query the same bits whatever follows it.
 _SPANS = {256: (64, 128), 4096: (256, 128, 512), 16384: (512, 256, 1024)}
 
 
 def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Mask) -> Case:
-    batch, heads, rows, size = queries.shape
+    batch, heads, length, size = queries.shape
     bits, group_size, tail = 0, 0, type(cache) is TailCache
     if isinstance(keys, mx.array):
         plain = keys.dtype == values.dtype == queries.dtype
         if tail:
             keys, values = cache.prefix.keys_and_values()
-            plain = plain and rows == 1 and keys.dtype == values.dtype == queries.dtype
+            plain = plain and length == 1 and keys.dtype == values.dtype == queries.dtype
     else:
         plain = (
             type(cache) is QuantizedKVCache and keys[1].dtype == values[1].dtype == queries.dtype
@@ -40,15 +40,15 @@ def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Mask) -> C
         and heads % kv_heads == 0
         and keys.shape == values.shape
         and width * 32 == size * (bits or 32)
-        and rows <= tokens
+        and length <= tokens
     )
     # A tail is a case of its own, since its fallback is far slower.
     shape = queries.dtype, bits, group_size, heads, kv_heads, size, tail, taken
-    return Case("attend", shape, token_bucket(rows), context_bucket(tokens))
+    return Case("attend", shape, token_bucket(length), context_bucket(tokens))
 
 
 def _tiles(case: Case) -> int:
-    """Tiles of 8 queries per KV head, at the bucket's most rows."""
+    """Tiles of 8 queries per KV head, at the bucket's most tokens."""
     heads, kv_heads = case.shape[3:5]
     return -(-heads // kv_heads * case.tokens // 8)
 
@@ -96,24 +96,24 @@ def run(
     if has_tail:
         keys, values = cache.prefix.keys_and_values()
     stored = (*keys, *values) if bits else (keys,) * 3 + (values,) * 3
-    rows, tokens = queries.shape[2], stored[0].shape[2]
+    length, tokens = queries.shape[2], stored[0].shape[2]
     spans = -(-tokens // span) + -(-tail_tokens // span)
     window = mask.window if isinstance(mask, WindowMask) else tokens + tail_tokens
     numbers = tail_tokens, span, float(scale), int(mask is not None), window
     partial = attend(
         inputs=[queries, *stored, *tail, *map(scalar, numbers)],
         template=template,
-        grid=(threads * spans, kv_heads, -(-heads // kv_heads * rows // packed)),
+        grid=(threads * spans, kv_heads, -(-heads // kv_heads * length // packed)),
         threadgroup=(threads, 1, 1),
-        output_shapes=[(heads, rows, spans, size + 4)],
+        output_shapes=[(heads, length, spans, size + 4)],
         output_dtypes=[mx.float32],
     )
     (out,) = merge(
         inputs=partial,
         template=template[:1],
-        grid=(size, rows, heads),
+        grid=(size, length, heads),
         threadgroup=(64, 1, 1),
-        output_shapes=[(1, rows, heads, size)],
+        output_shapes=[(1, length, heads, size)],
         output_dtypes=[dtype],
     )
     return out.transpose(0, 2, 1, 3)

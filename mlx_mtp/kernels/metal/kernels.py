@@ -56,7 +56,7 @@ def _why_no_matrices() -> str:
 class MetalKernels(GpuKernels):
     name = "metal"
     sources = METAL
-    fewest_rows = 2
+    fewest_tokens = 2
     merges = True
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ STOCK = (2,)  # a launch for merged weights: MLX's own matmul, which takes every
 
 # The count of SIMD-groups is read at run time, so only a new form or width compiles again. The
 # threadgroup memory of linear.h holds 8 of them in the vector form and 4 in the matrix form.
-_BY_ROWS: dict[int, tuple[Launch, ...]] = {
+_BY_TOKENS: dict[int, tuple[Launch, ...]] = {
     2: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 32, 4)),
     3: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8)),
     4: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8), (VECTOR, 8, 4), (MATRIX, 32, 4)),
@@ -26,7 +26,7 @@ _DRAFT = (VECTOR, 16, 2), (VECTOR, 16, 1), (VECTOR, 16, 4)
 
 
 def launches(case: Case) -> tuple[Launch, ...]:
-    return _DRAFT if case.op == "draft_sample" else _BY_ROWS.get(case.tokens, ())
+    return _DRAFT if case.op == "draft_sample" else _BY_TOKENS.get(case.tokens, ())
 
 
 def merged_case(x: mx.array, whole: Weight) -> Case:
@@ -42,5 +42,5 @@ def merged_launches(case: Case, ours: Sequence[Launch]) -> tuple[Launch, ...]:
 @functools.cache
 def settings(case: Case, launch: Launch) -> grids.Settings:
     form, width, simds = launch
-    rows = case.tokens if form == VECTOR else max(case.tokens, 8)
-    return grids.linear(case.shape[:3], case.shape[3], rows, width, simds)
+    tokens = case.tokens if form == VECTOR else max(case.tokens, 8)
+    return grids.linear(case.shape[:3], case.shape[3], tokens, width, simds)

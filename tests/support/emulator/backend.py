@@ -84,7 +84,7 @@ class LoggedMetal(LoggedKernels, MetalKernels):
 
         def guarded(**call: Any) -> list[mx.array]:
             template = dict(call.get("template") or ())
-            if self.lacking and ("TILES" in template or template.get("ROWS", 0) > 4):
+            if self.lacking and ("TILES" in template or template.get("TOKENS", 0) > 4):
                 pytest.xfail(f"not run: {spec['name']} needs SIMD-group matrices")
             return kernel(**call)
 

@@ -13,22 +13,22 @@ from . import calls
 from .backend import metal_backend
 from .calls import Call
 
-ROWS = (1, 2, 3, 4, 8, 16)
+TOKENS = (1, 2, 3, 4, 8, 16)
 BF16 = mx.bfloat16
 
 
 class Workload(NamedTuple):
-    call: Callable[[int], Call]  # of so many rows
+    call: Callable[[int], Call]  # of so many tokens
     large: slice  # the arguments that hold the weights, the cache or the state
-    rows: tuple[int, ...] = ROWS
+    tokens: tuple[int, ...] = TOKENS
 
 
 def _linear(op: str, bits: int) -> Workload:
-    return Workload(lambda rows: calls.linear(op, BF16, bits, 64, rows, 64, 5120), slice(1, 3))
+    return Workload(lambda tokens: calls.linear(op, BF16, bits, 64, tokens, 64, 5120), slice(1, 3))
 
 
 def _attend(bits: int, heads: tuple[int, int, int]) -> Workload:
-    return Workload(lambda rows: calls.attend(BF16, bits, 64, rows, heads, 128), slice(1, 3))
+    return Workload(lambda tokens: calls.attend(BF16, bits, 64, tokens, heads, 128), slice(1, 3))
 
 
 WORKLOADS = {
@@ -40,10 +40,10 @@ WORKLOADS = {
     "attend, Qwen, 4-bit": _attend(4, (6, 1, 256)),
     "attend, Gemma full, 16-bit": _attend(0, (8, 1, 512)),
     "gated_delta": Workload(
-        lambda rows: calls.gated_delta(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
+        lambda tokens: calls.gated_delta(BF16, tokens, (1, 3, 128, 128), 2, False), slice(1)
     ),
     "gated_delta_layer": Workload(
-        lambda rows: calls.gated_delta_layer(BF16, rows, (1, 3, 128, 128), 2, False), slice(1)
+        lambda tokens: calls.gated_delta_layer(BF16, tokens, (1, 3, 128, 128), 2, False), slice(1)
     ),
     "draft_sample, 4-bit": Workload(
         lambda _: calls.draft_sample(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
@@ -57,9 +57,9 @@ def least(workload: Workload) -> int:
     return sum(x.nbytes for x in leaves if isinstance(x, mx.array))
 
 
-def counted(workload: Workload, rows: int) -> int:
+def counted(workload: Workload, tokens: int) -> int:
     """The bytes of those that the default launch loads, summed over its threads."""
-    call = workload.call(rows)
+    call = workload.call(tokens)
     with metal_backend() as kernels:
         call.on(kernels)
         if not kernels.log:  # one row of a linear is left to stock: run the kernel all the same
@@ -75,13 +75,13 @@ def counted(workload: Workload, rows: int) -> int:
 
 
 def main() -> None:
-    print("| kernel | least bytes |", " | ".join(f"rows: {rows}" for rows in ROWS), "|")
-    print("|---" * (2 + len(ROWS)) + "|")
+    print("| kernel | least bytes |", " | ".join(f"tokens: {tokens}" for tokens in TOKENS), "|")
+    print("|---" * (2 + len(TOKENS)) + "|")
     for name, workload in WORKLOADS.items():
         floor = least(workload)
         cells = [
-            f"{counted(workload, rows) / floor:.2f}" if rows in workload.rows else ""
-            for rows in ROWS
+            f"{counted(workload, tokens) / floor:.2f}" if tokens in workload.tokens else ""
+            for tokens in TOKENS
         ]
         print(f"| {name} | {floor:,} |", " | ".join(cells), "|", flush=True)
 
