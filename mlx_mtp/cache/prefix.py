@@ -50,7 +50,7 @@ class PrefixCache:
         require_number("max_bytes", max_bytes, 0)
         require_number("max_disk_bytes", max_disk_bytes, 0)
         self.disk = None if path is None else DiskCache(Path(path).expanduser(), max_disk_bytes)
-        self.max_bytes = max_bytes
+        self.max_bytes, self.max_prefixes = max_bytes, MAX_PREFIXES
         self._prefixes: list[Prefix] = []  # the oldest first
 
     @property
@@ -111,7 +111,7 @@ class PrefixCache:
             prefix = prefix.smaller(self.max_bytes)
         if prefix:
             mx.eval(prefix.kv_arrays)
-            self._prefixes = [*self._prefixes, prefix][-MAX_PREFIXES:]
+            self._prefixes = [*self._prefixes, prefix][-self.max_prefixes :]
             self.shrink(self.max_bytes)
 
 

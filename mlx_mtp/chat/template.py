@@ -18,6 +18,7 @@ Message = dict[str, Any]  # as templates take it: the content is text, a call's 
 
 # These steer the renderer rather than the template. One of them would replace the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_CHARACTERS_PER_TOKEN = 32  # a longer text is refused without the wait for its tokens
 
 
@@ -59,6 +60,7 @@ class Template:
         if not self.takes_tools:
             messages, tools = spelt_out(messages, tools), []
         messages = self._with_one_system(messages)
+        kwargs = self._with_known_effort(kwargs)
         text = self._render(messages, tools, kwargs)
         ids, marks = self.encode(text), []
         for other in _likely_changes(messages):
@@ -74,6 +76,10 @@ class Template:
     def encode(self, text: str) -> list[int]:
         """The ids of a part of a prompt, with no BOS."""
         return self._encoder.encode(self._not_too_long(text))
+
+    def literal(self, text: str) -> list[int]:
+        """The ids of text as a message holds it, where no special token can be spelt."""
+        return self.encode(self._encoder.escape(text))
 
     def _not_too_long(self, text: str) -> str:
         length = len(unescaped(text))
@@ -102,6 +108,18 @@ class Template:
             return text in self._render(messages, tools, {})
         except MTPError:
             return False
+
+    def _with_known_effort(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Qwen3.8's template refuses all but three efforts. It gets the nearest, or the higher."""
+        if (effort := kwargs.get("reasoning_effort")) not in _EFFORTS:
+            return kwargs
+        for other in sorted(
+            _EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort) - 0.1)
+        ):
+            with suppress(MTPError):
+                self._render([_said("user")], [], changed := kwargs | {"reasoning_effort": other})
+                return changed
+        return kwargs
 
     def _with_one_system(self, messages: list[Message]) -> list[Message]:
         """Agents send several, some late. Qwen3.5's template takes one, and Gemma 2's none."""

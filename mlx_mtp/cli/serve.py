@@ -1,5 +1,6 @@
 """`mlx_mtp serve`."""
 
+import logging
 import os
 import re
 from collections import deque
@@ -26,6 +27,17 @@ def _origin(text: str) -> str:
     if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s]*", origin):
         raise ValueError(f"{text!r} is not an origin, such as http://localhost:3000")
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _origins(text: str) -> list[str]:
+    return [*map(_origin, text.split(","))]
+
+
+def _mebibytes(text: str) -> int:
+    """From mlx-lm's spelling of a number of bytes."""
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([MG])B?)?", text.strip().upper())):
+        raise ValueError(f"{text!r} is not a size, such as 500MB or 4GB")
+    return int(float(size[1]) * {None: 1, "M": 1e6, "G": 1e9}[size[2]]) >> 20
 
 
 class _Command(click.Command):
@@ -66,7 +78,9 @@ class _Command(click.Command):
 )
 @click.option(
     "--allow-origin",
-    type=_origin,
+    "--allowed-origins",
+    "allow_origin",
+    type=_origins,
     multiple=True,
     metavar="URL",
     help="Let web pages from here use it. May be repeated.",
@@ -86,22 +100,49 @@ class _Command(click.Command):
 @click.option(
     "--max-queue", type=click.IntRange(0), default=32, show_default=True, help="Waiting requests."
 )
+@click.option(
+    "--reasoning-budget",
+    type=click.IntRange(-1),
+    default=-1,
+    help="Most tokens of a reply's reasoning. [default: no limit]",
+)
+@click.option(
+    "--prompt-cache-bytes", type=_mebibytes, metavar="SIZE", help="--cache-ram, such as 4GB."
+)
+@click.option(
+    "--prompt-cache-size",
+    type=click.IntRange(0, 1024),
+    help="Texts in the prefix cache. [default: 64]",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
+    default="info",
+    help="'warning' logs only refusals and errors.",
+)
+# mlx-lm's flags that change nothing here: prompts share --parallel, and templates are the default.
+@click.option("--prompt-concurrency", type=int, hidden=True, expose_value=False)
+@click.option("--use-default-chat-template", is_flag=True, hidden=True, expose_value=False)
 @session_options
 def serve(
     host: str,
     port: int,
     alias: str | None,
     api_key: str | None,
-    allow_origin: tuple[str, ...],
+    allow_origin: tuple[list[str], ...],
     allow_host: tuple[str, ...],
     parallel: int,
     max_queue: int,
+    reasoning_budget: int,
+    prompt_cache_bytes: int | None,
+    prompt_cache_size: int | None,
+    log_level: str,
     models_preset: Path | None,
     preset: str | None,
     llama_flags: list[tuple[str, str]],
     **flags: Any,
 ) -> None:
-    """Serve OpenAI's chat and completion routes. The flags are defaults for each request.
+    """Serve OpenAI's and Anthropic's protocols. The flags are defaults for each request.
 
     llama-server's common flags work too, such as -m FILE.gguf, -ctk, --spec-type and -ngl.
     """
@@ -112,6 +153,11 @@ def serve(
         raise MTPError(f"{_KEY_VARIABLE} is empty; give it a secret, or unset it")
     if not host.strip():  # which would mean every address
         raise MTPError("--host is empty; give it an address, such as 127.0.0.1")
+    if prompt_cache_bytes is not None and was_typed("cache_ram"):
+        raise MTPError("--prompt-cache-bytes and --cache-ram name the same thing; give only one")
+    if prompt_cache_bytes is not None or prompt_cache_size == 0:
+        flags["cache_ram"] = 0 if prompt_cache_size == 0 else prompt_cache_bytes
+    logging.getLogger("mlx_mtp").setLevel(log_level.upper())
     require_mlx()
     require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance")
     from .. import server
@@ -131,9 +177,11 @@ def serve(
     else:
         presets = [preset_of_flags(alias or flags["model"] or DEFAULT_MODEL, llama_flags)]
     hosts = [name.lower() for name in (host, *allow_host)]
-    access = server.Access(api_key and api_key.strip(), allow_origin, hosts)
+    origins = [origin for listed in allow_origin for origin in listed]
+    access = server.Access(api_key and api_key.strip(), origins, hosts)
     with server.listen(host, port) as listener:
         engine, presets = open_session(flags, presets)
+        engine.cache.max_prefixes = prompt_cache_size or engine.cache.max_prefixes
         by_name = {each.name: each for each in presets}
         with wired():  # or each request would end by unwiring the weights
-            server.serve(listener, engine, by_name, access, parallel, max_queue)
+            server.serve(listener, engine, by_name, access, parallel, max_queue, reasoning_budget)

@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..files import read_small_text
 from . import options
 
 if TYPE_CHECKING:
     from ..chat import Engine
     from ..presets import Preset
+
+
+def _template(given: str) -> str:
+    """mlx-lm takes the template itself, and llama.cpp a file."""
+    return given if "{{" in given or "{%" in given else read_small_text(Path(given))
+
 
 session_options = options.together(
     options.model_options,
@@ -33,10 +40,19 @@ session_options = options.together(
     click.option(
         "--chat-template-config",
         "--chat-template-kwargs",
+        "--chat-template-args",
         "chat_template_config",
         type=options.json_object,
         metavar="JSON",
         help="Template arguments.",
+    ),
+    click.option(
+        "--chat-template",
+        "--chat-template-file",
+        "chat_template",
+        type=_template,
+        metavar="FILE",
+        help="A Jinja template to use in place of the model's.",
     ),
     options.depth_option,
     options.engine_options,
@@ -86,6 +102,9 @@ def open_session(
     disk = {"path": flags.pop("cache_dir"), "max_disk_bytes": flags.pop("cache_disk") << 20}
     cache = PrefixCache(**disk)  # which refuses a folder that cannot be used
     size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
+    if template := flags.pop("chat_template"):
+        own = {"chat_template": template}
+        presets = [replace(p, template_kwargs=p.template_kwargs | own) for p in presets]
     merged = []
     for preset in presets:
         given = options.over_preset(flags, preset.options)

@@ -13,6 +13,7 @@ from ..sampling import Sampler
 from .assistant import AssistantDrafter
 from .base import Drafter, MtpDrafter
 from .block import BlockDrafter
+from .forced import ForcedDrafter, Forcing
 from .model import ModelDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
@@ -73,7 +74,8 @@ def select_drafters(
     if not drafters:
         _said_once(target, attachment.why_no_head)
     mtp_off = attachment.why_no_head if attachment.head is None else None
-    return [*drafters, NgramDrafter(prompt, LONG_MATCH)], mtp_off
+    forced = [ForcedDrafter(p, prompt) for p in sampler.processors if isinstance(p, Forcing)]
+    return [*drafters, *forced, NgramDrafter(prompt, LONG_MATCH)], mtp_off
 
 
 @dataclass

@@ -65,6 +65,7 @@ class Sampler:
         broadcast: Broadcast = lambda tokens: tokens,
     ) -> None:
         self._settings, self._kernels, self._broadcast = settings, kernels, broadcast
+        self.processors = settings.processors
         self._stateful = settings.stateful
         self._pure = tuple(filter(is_pure, settings.processors))
         self._position = cached + len(prompt)

@@ -1,4 +1,4 @@
-"""An HTTP server with OpenAI's routes and llama.cpp's additions to them."""
+"""An HTTP server with OpenAI's and Anthropic's protocols, and llama.cpp's additions to them."""
 
 from .guard import Access
 from .running import listen, serve

@@ -1,15 +1,17 @@
-"""Holds a reply to a grammar. It masks the model's logits, so drafts are checked as ever."""
+"""Holds a reply to a grammar and a thinking budget.
+
+It masks the model's logits, so drafts are checked as ever.
+"""
 
 import math
 from functools import cached_property
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from ..chat import Engine
+from ..chat import Engine, Prompt
 from ..errors import MTPError, first_line
 
 
@@ -36,54 +38,87 @@ class Vocabulary:
 
 
 class Constraint:
-    """A logits processor for one reply. The reasoning is free, and the grammar starts after it."""
+    """A logits processor for one reply. The grammar starts after the reasoning."""
 
-    def __init__(self, vocabulary: Vocabulary, lark: str, prompt_thinks: bool | None) -> None:
-        """`prompt_thinks` is None where the reply has no reasoning."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Prompt,
+        lark: str | None,
+        may_think: bool = False,
+        thinking_budget: int = -1,
+    ) -> None:
+        """`may_think` lets the reply open its own reasoning, if the prompt has not."""
         self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
-        limits = LLParserLimits(verbose_errors=False)
-        grammar = LLMatcher.grammar_from_lark(lark)
-        self._matcher = LLMatcher(vocabulary.table, grammar, log_level=0, limits=limits)
-        self._checked(self._matcher.compute_bitmask())
-        self._thinking = bool(prompt_thinks)
-        may_open = prompt_thinks is False and tokenizer.has_thinking
-        self._opener = tokenizer.think_start_tokens[0] if may_open else None
-        self._recent: tuple[int, ...] | None = None  # None before the first token
+        self._matcher: LLMatcher | None = None
+        if lark is not None:
+            limits = LLParserLimits(verbose_errors=False)
+            grammar = LLMatcher.grammar_from_lark(lark)
+            self._matcher = LLMatcher(vocabulary.table, grammar, log_level=0, limits=limits)
+            _mask(self._matcher)
+        self._length = len(prompt.ids)  # of the text that has been followed
+        self._thinking, self._reasoning = prompt.thinking, list[int]()
+        self._opener = (
+            tokenizer.think_start_tokens[0] if may_think and not prompt.thinking else None
+        )
+        self._budget = math.inf if thinking_budget < 0 else thinking_budget
+        # Templates put a line break there, and the model expects one.
+        self._closing = tokenizer.encode(f"\n{tokenizer.think_end}", add_special_tokens=False)
 
     def __call__(self, history: mx.array, logits: mx.array) -> mx.array:
-        if self._recent is None:
-            self._recent = ()
-        else:
-            self._follow(int(history[-1]))
-        return mx.where(mx.array(self._allowed()), logits, -math.inf)
+        if len(history) > self._length:
+            self.follow(len(history) - 1, int(history[-1]))
+        allowed = self._allowed()
+        return logits if allowed is None else mx.where(mx.array(allowed), logits, -math.inf)
 
-    def _follow(self, token: int) -> None:
+    def follow(self, position: int, token: int) -> None:
+        """Takes the text's token at a position. One that it has had already is ignored."""
+        if position < self._length:
+            return
+        self._length, tokenizer = position + 1, self._vocabulary.tokenizer
         if self._thinking:
-            closer = self._vocabulary.tokenizer.think_end_tokens
-            self._recent = (*(self._recent or ()), token)[-len(closer) :]
-            self._thinking = self._recent != closer
+            self._reasoning.append(token)
+            closer = tokenizer.think_end_tokens
+            closed = tuple(self._reasoning[-len(closer) :]) == closer
+            self._thinking = not closed and len(self._reasoning) < self._budget + len(self._closing)
         elif token == self._opener:
             self._thinking, self._opener = True, None
-            self._matcher.reset()
+            self._budget += len(tokenizer.think_start_tokens) - 1
+            if self._matcher:
+                self._matcher.reset()
         else:
-            self._matcher.consume_token(token)
-            if self._vocabulary.table.decode_bytes([token]).strip():
+            if self._matcher:
+                self._matcher.consume_token(token)
+            if self._opener is not None and tokenizer.decode([token]).strip():
                 self._opener = None
 
-    def _allowed(self) -> np.ndarray:
+    def forced_tokens(self) -> list[int]:
+        """The tokens that have to come next."""
+        if self._thinking:
+            over = len(self._reasoning) - self._budget
+            return self._closing[int(over) :] if over >= 0 else []
+        return self._matcher.compute_ff_tokens() if self._matcher and self._opener is None else []
+
+    def _allowed(self) -> np.ndarray | None:
         size = self._vocabulary.size
+        if self._thinking and (forced := self.forced_tokens()):
+            return np.arange(size) == forced[0]
+        if not self._matcher:
+            return None
         if self._thinking:
             allowed = np.ones(size, bool)
             allowed[list(self._vocabulary.tokenizer.eos_token_ids)] = False
             return allowed
-        bits = np.frombuffer(self._checked(self._matcher.compute_bitmask()), np.uint8)
+        bits = np.frombuffer(_mask(self._matcher), np.uint8)
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
         if self._opener is not None:
             allowed[self._opener] = True
         return allowed
 
-    def _checked(self, result: Any) -> Any:
-        if self._matcher.is_error():
-            why = self._matcher.get_error().splitlines()[0].rpartition("): ")[2]
-            raise MTPError(f"the schema cannot be enforced ({why}); simplify it")
-        return result
+
+def _mask(matcher: LLMatcher) -> bytes:
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        why = matcher.get_error().splitlines()[0].rpartition("): ")[2]
+        raise MTPError(f"the schema cannot be enforced ({why}); simplify it")
+    return mask

@@ -1,17 +1,15 @@
-"""Every failure, in the shape of OpenAI's errors."""
+"""Every failure, with its HTTP status. Each protocol has its own shape for it."""
 
 import logging
-from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from ..engine import TooLong
 from ..errors import MTPError, first_line
 
 log = logging.getLogger(__name__)
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+STOPPING = 503, "the server is shutting down; try again later"
 
 
 class Failure(Exception):
@@ -20,17 +18,6 @@ class Failure(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
-
-    @property
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": _TYPES.get(self.status, usual)}
-        return {"error": error | {"param": self.param, "code": self.code}}
-
-    @property
-    def response(self) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
 def bad_field(name: str, message: str) -> Failure:
@@ -44,7 +31,7 @@ def as_failure(error: Exception) -> Failure:
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         return Failure(400, str(error), code)
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models or GET /health"
-        return Failure(error.status_code, f"{error.detail}; use {routes}")
+        routes = "POST /v1/chat/completions, /v1/responses, /v1/messages or /v1/completions"
+        return Failure(error.status_code, f"{error.detail}; use {routes}, or GET /v1/models")
     log.error("A request failed.", exc_info=error)
     return Failure(500, f"the request failed ({first_line(error)}); the server's log has more")

@@ -1,31 +1,39 @@
 """The fields of a request. Those that are not named here are ignored."""
 
 import math
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from codecs import BOM_UTF8
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
+from pydantic_core import from_json
 
+from ..engine.options import MAX_DEPTH
 from ..presets.unsupported import SAMPLERS_OFF, is_usual_order
 from .failures import Failure, bad_field
-from .guard import parse_json
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS, MAX_TOOLS = 64, 1024, 20, 1024
-MAX_BIASES = 2**18
+MAX_BIASES, MAX_MESSAGES, MAX_CHOICES = 2**18, 2**14, 128
+
+_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))")
 
 _EMPTY: tuple[Any, ...] = ("", [], {})
 # What would change the answer and cannot be honoured, with the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+Unsupported = dict[str, tuple[Any, ...]]
+_UNSUPPORTED: Unsupported = {
     # OpenAI's
     **dict.fromkeys(("n", "best_of"), (1,)),
-    **dict.fromkeys(("audio", "web_search_options"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
     "echo": (False,),
     "suffix": ("",),
     "functions": ([],),
@@ -40,6 +48,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "min_keep": (0, 1),
     "grammar": ("",),
     "lora": ([],),
+    "draft_model": ("default_model",),
     # vLLM's, SGLang's, mlx-lm's, Ollama's and OpenRouter's
     **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "regex", "ebnf"), _EMPTY),
     **dict.fromkeys(("structured_outputs", "structural_tag", "format", "options"), _EMPTY),
@@ -74,6 +83,15 @@ def _as_stops(given: Any) -> Any:
     return [stop for stop in given if stop not in (None, "")] if isinstance(given, list) else given
 
 
+def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    # Clients in Go write an empty mapping or list as null.
+    schema = {key: value for key, value in schema.items() if value is not None}
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        raise ValueError("'properties' must be an object, and 'required' a list")
+    return schema
+
+
 def _as_pairs(given: Any) -> Any:
     """OpenAI's mapping, in llama.cpp's form. A token is an id, or text to be tokenised."""
     if not isinstance(given, dict):
@@ -87,21 +105,27 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-1e4, le=1e4)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_stops)]
+Name = Annotated[str, Field(min_length=1)]
+ToolSchema = Annotated[
+    dict[str, Any],
+    Field(default={"type": "object", "properties": {}}),
+    AfterValidator(_object_schema),
+]
+Depth = Literal["auto"] | Annotated[int, Field(ge=0), _at_most(MAX_DEPTH)]
 _false_bans = BeforeValidator(lambda bias: -math.inf if bias is False else bias)
 Bias = tuple[int | str, Annotated[float, _at_most(1e4), _false_bans]]
 
 
 class Fields(BaseModel):
+    unsupported: ClassVar[Unsupported] = {}
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("it must be a JSON object")
         return {name: value for name, value in given.items() if value is not None}
-
-
-class StreamOptions(Fields):
-    include_usage: bool = False
 
 
 class JsonSchema(Fields):
@@ -113,14 +137,25 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
 
-class Common(Fields):
+class Parameters(Fields):
+    """What every protocol takes, so that llama.cpp's additions work with each."""
+
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED
+
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Count | None = Field(
+        None, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens")
+    )
     n_predict: Count | None = None
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_stops)] = []
+    stop: Stops = Field([])
+    depth: Depth | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "depth", "num_draft_tokens", "speculative.n_max", AliasPath("speculative", "n_max")
+        ),
+    )
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
     temperature: Annotated[float, Field(ge=0, le=1e4)] | None = None
     top_p: Share | None = None
@@ -146,13 +181,14 @@ class Common(Fields):
 
 
 class Thinking(Fields):
-    """The object that OpenRouter calls `reasoning`, and that DeepSeek and GLM call `thinking`."""
+    """The object that OpenAI and OpenRouter call `reasoning`, and Anthropic `thinking`."""
 
     enabled: bool | None = None
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
     effort: str | None = None
-    budget: Literal[-1] = Field(
-        default=-1, validation_alias=AliasChoices("max_tokens", "budget_tokens")
+    display: str | None = None
+    budget: Count | None = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
     )
 
     @property
@@ -163,10 +199,39 @@ class Thinking(Fields):
         return on | ({"reasoning_effort": self.effort} if self.effort else {})
 
 
-class TextFields(Common):
-    prompt: Any
-    add_special_tokens: bool = True
-    logprobs: Top | None = None
+class ChatParameters(Parameters):
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = Field(
+        None, validation_alias=AliasChoices("enable_thinking", "think")
+    )
+    reasoning: Thinking = Field(Thinking(), validation_alias=AliasChoices("reasoning", "thinking"))
+    thinking_budget_tokens: Count | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "thinking_budget_tokens",
+            "reasoning_budget_tokens",
+            "thinking_token_budget",
+            "thinking_budget",
+        ),
+    )
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _thinking_is_on_or_off(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(kwargs.get("enable_thinking"), str):  # to a template, "false" is true
+            raise ValueError("enable_thinking is text; send true or false, without quotes")
+        return kwargs
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        own = Thinking(enabled=self.enable_thinking, effort=self.reasoning_effort)
+        return self.reasoning.template_kwargs | own.template_kwargs | self.chat_template_kwargs
+
+    @property
+    def thinking_budget(self) -> int | None:
+        own = self.thinking_budget_tokens
+        return self.reasoning.budget if own is None else own
 
 
 Kind = TypeVar("Kind", bound=Fields)
@@ -178,13 +243,32 @@ def read_fields(kind: type[Kind], body: bytes) -> Kind:
     except ValueError as error:
         cure = "send UTF-8 JSON, nested at most 200 deep"
         raise Failure(400, f"the body cannot be read ({error}); {cure}") from None
-    try:
-        fields = kind.model_validate(given)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        name = ".".join(map(str, first["loc"]))[:200] or "body"
-        raise bad_field(name, first["msg"].removeprefix("Value error, ")) from None
-    for name, harmless in _UNSUPPORTED.items():
-        if given.get(name) not in (None, *harmless):
+    fields, known = validated(kind, given), _spellings(kind)
+    for name, harmless in kind.unsupported.items():
+        if name not in known and given.get(name) not in (None, *harmless):
             raise bad_field(name, "this value is not supported; leave it out")
     return fields
+
+
+def validated(kind: type[Kind], given: Any, *where: str) -> Kind:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        name = ".".join(map(str, (*where, *first["loc"])))[:200] or "body"
+        raise bad_field(name, first["msg"].removeprefix("Value error, ")) from None
+
+
+def _spellings(kind: type[Fields]) -> list[Any]:
+    aliases = (getattr(f.validation_alias, "choices", ()) for f in kind.model_fields.values())
+    return [*kind.model_fields, *(name for each in aliases for name in each)]
+
+
+def parse_json(text: bytes) -> Any:
+    """Raises ValueError, also for nesting beyond 200 levels."""
+    text = text.removeprefix(BOM_UTF8)
+    # A JavaScript client that cuts a text inside an emoji sends half of its surrogate pair, and
+    # would send it again with every later turn.
+    if re.search(rb"\\u[dD]", text):
+        text = _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
+    return from_json(text, allow_inf_nan=False, cache_strings=False)

@@ -1,24 +1,28 @@
-"""Who may use the server, and how much they may send."""
+"""Who may use the server, how much they may send, and how a refusal is answered."""
 
+import asyncio
 import ipaddress
+import logging
 import os
 import re
 import secrets
-from codecs import BOM_UTF8
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .failures import Failure
+from .failures import STOPPING, Failure
+from .protocols import Messages, Protocol
+from .protocols.base import Json, dumps
+
+log = logging.getLogger(__name__)
 
 MAX_BODY = 16 * 2**20  # bytes: about four million tokens of text
-_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))")
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,13 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
         failure = _foreign_host(headers, access) or _foreign_page(headers, access)
         if scope["path"] != "/health":
             failure = failure or _wrong_key(headers, access)
-        await (failure.response if failure else app)(scope, receive, send)
+        await (refusal(scope, failure) if failure else app)(scope, receive, send)
 
     if not access.origins:
         return checked
     # Outside the checks, since a browser's preflight carries no key.
     return CORSMiddleware(
-        checked, access.origins, ["GET", "POST"], ["*"], allow_private_network=True
+        checked, access.origins, ["GET", "POST", "DELETE"], ["*"], allow_private_network=True
     )
 
 
@@ -91,14 +95,22 @@ async def read_body(request: Request) -> bytes:
                 raise too_large
     except ClientDisconnect:
         raise Failure(400, "the body was cut short; send it again") from None
+    except asyncio.CancelledError:  # the server has stopped waiting for its clients
+        raise Failure(*STOPPING) from None
     return bytes(body)
 
 
-def parse_json(text: bytes) -> Any:
-    """Raises ValueError, also for nesting beyond 200 levels."""
-    text = text.removeprefix(BOM_UTF8)
-    # A JavaScript client that cuts a text inside an emoji sends half of its surrogate pair, and
-    # would send it again with every later turn.
-    if re.search(rb"\\u[dD]", text):
-        text = _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
-    return from_json(text, allow_inf_nan=False, cache_strings=False)
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(dumps(body), status, headers, "application/json")
+
+
+def refusal(scope: Scope, failure: Failure) -> Response:
+    """Logs the failure, and words it as the client's protocol does."""
+    method, path = scope["method"], scope["path"]
+    if failure.status != 499:  # the model's thread logs what a client left behind
+        said = f"{method} {path[:200]}: {failure.status}, {str(failure)[:1000]}"
+        log.warning("%s %s", time.strftime("%X"), said.encode("unicode_escape").decode())
+    anthropic = path.startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    body = (Messages if anthropic else Protocol).error_body(failure)
+    return json_response(body, failure.status, headers.get(failure.status))

@@ -6,17 +6,18 @@ from typing import Any
 
 from ..cache import PrefixCache
 from ..chat import Engine
+from ..chat.schema import Schema
 from ..presets import Preset
 from ..presets.meanings import RANDOM_SEEDS
 from ..sampling import ONLY_THE_BEST
 from .failures import bad_field
-from .fields import Common
+from .fields import Parameters, ResponseFormat
 
 _PENALTIES = ("repetition", "presence", "frequency")
 
 
 def request_keywords(
-    engine: Engine, fields: Common, preset: Preset, banned: Sequence[int] = ()
+    engine: Engine, fields: Parameters, preset: Preset, banned: Sequence[int] = ()
 ) -> dict[str, Any]:
     """The keywords of `stream_generate` that the request sets."""
     limits = fields.max_completion_tokens, fields.max_tokens, fields.n_predict
@@ -25,6 +26,7 @@ def request_keywords(
     given = {
         "max_tokens": next((limit for limit in limits if limit is not None), None),
         "seed": None if fields.seed in RANDOM_SEEDS else fields.seed,
+        "depth": fields.depth,
         "stop": fields.stop or None,
         "logit_bias": biases | dict.fromkeys(banned, -math.inf) or None,
         "prefix_cache": None if fields.cache_prompt else PrefixCache(0),
@@ -33,30 +35,31 @@ def request_keywords(
     return {name: value for name, value in given.items() if value is not None}
 
 
-def request_schema(fields: Common) -> dict[str, Any] | None:
-    wanted = fields.response_format
-    schema = None if wanted.type == "text" else (wanted.json_schema or wanted).given
-    schemas = [
-        each for each in (schema, fields.json_schema, fields.guided_json) if each is not None
-    ]
+def request_schema(fields: Parameters, own: Schema | None = None) -> Schema | None:
+    """`own` is the schema in the protocol's own field, if that is not `response_format`."""
+    given = own, format_schema(fields.response_format), fields.json_schema, fields.guided_json
+    schemas = [each for each in given if each]
     if any(each != schemas[0] for each in schemas):
         raise bad_field("response_format", "the request has two different schemas; send one")
-    schema = schemas[0] if schemas else None
-    if schema is None and wanted.type == "json_schema":
+    if not schemas and fields.response_format.type == "json_schema" and given[1:] == (None,) * 3:
         raise bad_field("response_format", "its schema is missing; put it in json_schema.schema")
-    if schema is None and wanted.type == "text":
-        return None
-    return schema or {"type": "object"}
+    return schemas[0] if schemas else {"type": "object"} if {} in given else None
 
 
-def _biases(engine: Engine, fields: Common) -> dict[int, float]:
+def format_schema(wanted: ResponseFormat) -> Schema | None:
+    """An empty schema stands for any object."""
+    schema = None if wanted.type == "text" else (wanted.json_schema or wanted).given
+    return {} if schema is None and wanted.type == "json_object" else schema
+
+
+def _biases(engine: Engine, fields: Parameters) -> dict[int, float]:
     def ids(token: int | str) -> list[int]:
         return [token] if isinstance(token, int) else engine.template.encode(token)
 
     return {each: bias for token, bias in fields.logit_bias for each in ids(token)}
 
 
-def _filters(fields: Common) -> dict[str, Any]:
+def _filters(fields: Parameters) -> dict[str, Any]:
     same = ("top_p", "top_k", "min_p", "xtc_probability", "xtc_threshold")
     given = {name: getattr(fields, name) for name in same} | {"temp": fields.temperature}
     if fields.top_p == 0:
@@ -66,7 +69,7 @@ def _filters(fields: Common) -> dict[str, Any]:
     return given
 
 
-def _penalties(fields: Common) -> dict[str, Any]:
+def _penalties(fields: Parameters) -> dict[str, Any]:
     if fields.repeat_last_n == 0:  # off, in llama.cpp
         return {f"{kind}_penalty": 0 for kind in _PENALTIES}
     given = {f"{kind}_penalty": getattr(fields, f"{kind}_penalty") for kind in _PENALTIES}

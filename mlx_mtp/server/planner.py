@@ -1,33 +1,40 @@
-"""Turns a request into a generation, or refuses it. None of this waits for the model."""
+"""Turns a request into generations, or refuses it. None of this waits for the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
 from ..presets import Preset
-from .chat_fields import ChatFields
 from .constraint import Constraint, Vocabulary
 from .failures import Failure, bad_field
-from .fields import Common, TextFields, read_fields
+from .fields import Parameters
 from .grammar import STYLES, Grammar
-from .parameters import request_keywords, request_schema
+from .parameters import request_keywords
+from .request import ChatRequest, CompletionRequest
 
 
 @dataclass
 class Plan:
-    fields: Common
+    """The generation of one choice."""
+
+    choice: int
     model: str
     prompt: Prompt
     keywords: dict[str, Any]
     top_logprobs: int | None
-    reply: Reply | None = None  # None for a plain completion
+    reply: Reply | None  # None for a plain completion
 
 
 class Planner:
     """`presets` are the model names. The first answers a request that names none."""
 
-    def __init__(self, engine: Engine, presets: dict[str, Preset]) -> None:
+    def __init__(
+        self, engine: Engine, presets: dict[str, Preset], thinking_budget: int = -1
+    ) -> None:
         self.engine, self.presets, self.vocabulary = engine, presets, Vocabulary(engine)
+        self._thinking_budget = thinking_budget
 
     def preset(self, name: str | None) -> Preset:
         # With one there is nothing to mistake, and clients of llama-server send any name.
@@ -38,81 +45,117 @@ class Planner:
             raise Failure(404, message, "model_not_found", "model")
         return self.presets[name]
 
-    def text(self, body: bytes) -> Plan:
-        fields = read_fields(TextFields, body)
-        preset, prompt = (
-            self.preset(fields.model),
-            Prompt(self._ids(fields.prompt, fields.add_special_tokens)),
-        )
-        keywords = self.engine.admit(prompt, preset, request_keywords(self.engine, fields, preset))
-        keywords["keep_leading_space"] = True
-        if (schema := request_schema(fields)) is not None:
-            keywords |= self._constrained(fields, None, schema, [], False, False)
-        return Plan(fields, preset.name, prompt, keywords, fields.logprobs)
+    def plan(self, request: ChatRequest | CompletionRequest) -> list[Plan]:
+        return self._chat(request) if isinstance(request, ChatRequest) else self._text(request)
 
-    def chat(self, body: bytes) -> Plan:
-        fields, engine = read_fields(ChatFields, body), self.engine
-        preset, style = self.preset(fields.model), engine.template.tool_style
-        offered = [tool.model_dump(exclude_none=True) for tool in fields.tools]
-        tools, forced = _chosen(offered, fields.tool_choice)
-        kwargs = preset.template_kwargs | fields.template_kwargs
-        prompt = engine.template.chat([turn.message for turn in fields.messages], offered, kwargs)
+    def prompt(self, request: ChatRequest) -> Prompt:
         # Tools that may not be called stay in the prompt, which keeps its prefix.
-        opener = engine.template.encode(style.start) if offered and not tools else []
-        given = request_keywords(engine, fields, preset, opener if len(opener) == 1 else [])
-        keywords, schema = engine.admit(prompt, preset, given), request_schema(fields)
-        if fields.begun and schema is not None:
+        kwargs = self._template_kwargs(request)
+        return self.engine.template.chat(request.messages, request.tools, kwargs)
+
+    def check_ids(self, name: str, ids: list[int]) -> list[int]:
+        if not all(0 <= token < self.engine.vocab_size for token in ids):
+            raise bad_field(
+                name, f"a token id is out of range; send ids below {self.engine.vocab_size}"
+            )
+        return ids
+
+    def _text(self, request: CompletionRequest) -> list[Plan]:
+        engine, parameters = self.engine, request.parameters
+        preset, plans = self.preset(parameters.model), list[Plan]()
+        given = request_keywords(engine, parameters, preset) | {"keep_leading_space": True}
+        lark = (
+            None
+            if request.schema is None
+            else self._lark(parameters, request.schema, [], False, False)
+        )
+        encode = engine.template.raw if request.add_bos else engine.template.encode
+        for text in request.prompts:
+            prompt = Prompt(
+                encode(text) if isinstance(text, str) else self.check_ids("prompt", text)
+            )
+            keywords = engine.admit(prompt, preset, given)
+            constraint = partial(Constraint, self.vocabulary, prompt, lark) if lark else None
+            plans += [
+                Plan(len(plans) + index, preset.name, prompt, own, request.top_logprobs, None)
+                for index, own in enumerate(_for_each_choice(keywords, request.choices, constraint))
+            ]
+        return plans
+
+    def _chat(self, request: ChatRequest) -> list[Plan]:
+        engine, parameters, choice = self.engine, request.parameters, request.tool_choice
+        preset, style = self.preset(parameters.model), engine.template.tool_style
+        if request.begun and request.schema is not None:
             raise bad_field("response_format", "it needs a whole reply; drop the last message")
-        if fields.begun is None and not fields.add_generation_prompt:
-            raise bad_field("add_generation_prompt", "there is no reply to continue; leave it out")
+        tools, prompt = _callable(request), self.prompt(request)
+        opener = engine.template.encode(style.start) if request.tools and not tools else []
+        given = request_keywords(engine, parameters, preset, opener if len(opener) == 1 else [])
+        keywords = engine.admit(prompt, preset, given)
+        keywords["keep_leading_space"] = bool(request.begun) or keeps_leading_space(
+            engine.tokenizer
+        )
         # A model that was not trained on its style of call tends to repeat one for ever.
-        usual, wish = engine.template.takes_tools, fields.parallel_tool_calls
-        parallel = (usual if wish is None else wish) and isinstance(fields.tool_choice, str)
+        parallel = engine.template.takes_tools if choice.parallel is None else choice.parallel
         strict = style.name in STYLES and any(tool["function"].get("strict") for tool in tools)
-        if bound := forced or strict or schema is not None:
-            thinks = prompt.thinking or (False if kwargs.get("enable_thinking", True) else None)
-            keywords |= self._constrained(fields, thinks, schema, tools, forced, parallel)
-        keywords["keep_leading_space"] = bool(fields.begun) or keeps_leading_space(engine.tokenizer)
-        reply = Reply(
+        narrowed, lark = 0 < len(tools) < len(request.tools), None
+        if choice.required or strict or narrowed or request.schema is not None:
+            lark = self._lark(parameters, request.schema, tools, choice.required, parallel)
+        make_reply = partial(
+            Reply,
             engine.tokenizer,
             prompt.thinking,
             style,
             tools,
             stops=take_stops(keywords),
             parallel_calls=parallel,
-            calls_in_reasoning=not bound,
+            calls_in_reasoning=lark is None,
         )
-        top = fields.top_logprobs if fields.logprobs else None
-        return Plan(fields, preset.name, prompt, keywords, top, reply)
+        each = _for_each_choice(keywords, request.choices, self._constraint(request, prompt, lark))
+        return [
+            Plan(index, preset.name, prompt, own, request.top_logprobs, make_reply())
+            for index, own in enumerate(each)
+        ]
 
-    def _constrained(
-        self, fields: Common, prompt_thinks: bool | None, *wanted: Any
-    ) -> dict[str, Any]:
+    def _template_kwargs(self, request: ChatRequest) -> dict[str, Any]:
+        preset = self.preset(request.parameters.model)
+        off = {"enable_thinking": False} if self._budget(request) == 0 else {}
+        return request.template_defaults | preset.template_kwargs | off | request.template_kwargs
+
+    def _budget(self, request: ChatRequest) -> int:
+        return self._thinking_budget if request.thinking_budget is None else request.thinking_budget
+
+    def _constraint(
+        self, request: ChatRequest, prompt: Prompt, lark: str | None
+    ) -> Callable[[], Constraint] | None:
+        may_think = self.engine.tokenizer.has_thinking and not request.begun
+        may_think = may_think and bool(self._template_kwargs(request).get("enable_thinking", True))
+        budget = self._budget(request) if may_think or prompt.thinking else -1
+        if lark is None and budget < 0:
+            return None
+        return partial(Constraint, self.vocabulary, prompt, lark, may_think, budget)
+
+    def _lark(self, parameters: Parameters, *wanted: Any) -> str:
         """`wanted` are the arguments of `Grammar.lark`."""
-        if fields.ignore_eos:
+        if parameters.ignore_eos:
             raise bad_field("ignore_eos", "JSON and enforced calls must end; leave it out")
-        lark = Grammar(self.vocabulary.special, self.engine.template.tool_style).lark(*wanted)
-        return {"logits_processors": [Constraint(self.vocabulary, lark, prompt_thinks)]}
-
-    def _ids(self, prompt: Any, with_bos: bool) -> list[int]:
-        match prompt:
-            case [str() | list() as only]:
-                prompt = only
-        if isinstance(prompt, str):
-            template = self.engine.template
-            return template.raw(prompt) if with_bos else template.encode(prompt)
-        size = self.engine.vocab_size
-        if isinstance(prompt, list) and all(type(t) is int and 0 <= t < size for t in prompt):
-            return prompt
-        raise bad_field("prompt", f"send one text, or one list of token ids below {size}")
+        return Grammar(self.vocabulary.special, self.engine.template.tool_style).lark(*wanted)
 
 
-def _chosen(tools: list[Tool], choice: Any) -> tuple[list[Tool], bool]:
-    """The tools that may be called, and whether one must be."""
-    if choice in ("auto", "none"):
-        return tools if choice == "auto" else [], False
-    if choice != "required":
-        tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
-    if not tools:
+def _for_each_choice(
+    keywords: dict[str, Any], count: int, make_constraint: Callable[[], Constraint] | None
+) -> list[dict[str, Any]]:
+    """A choice is the reply that the request would get alone, with its seed plus the index."""
+    return [
+        keywords
+        | {"seed": keywords["seed"] + index}
+        | ({"logits_processors": [make_constraint()]} if make_constraint else {})
+        for index in range(count)
+    ]
+
+
+def _callable(request: ChatRequest) -> list[Tool]:
+    names, offered = request.tool_choice.names, {t["function"]["name"]: t for t in request.tools}
+    names = [*offered] if names is None else [*dict.fromkeys(names)]
+    if not offered.keys() >= set(names) or (request.tool_choice.required and not names):
         raise bad_field("tool_choice", "it asks for a tool that is not offered; add it to tools")
-    return tools, True
+    return [offered[name] for name in names]

@@ -2,79 +2,108 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ..presets import Preset
 from .failures import Failure, as_failure
-from .guard import read_body
+from .guard import json_response, read_body, refusal
 from .planner import Plan
-from .wire import Wire, event
+from .protocols import ChatCompletions, Completions, Messages, Protocol, Responses, Store
+from .protocols.base import Json
+from .queries import Queries
 from .worker import Job, Worker
 
-KEEP_ALIVE = 2.0  # seconds of silence, in the queue, a prefill or a long tool call
+KEEP_ALIVE = 2.0  # seconds of silence, in the queue, a prefill or text that is held back
 GATHER = 0.03  # seconds between writes: each takes Python's lock from the model's thread
+
+Parse = Callable[[bytes], Protocol]
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def make_app(worker: Worker) -> Starlette:
-    planner, started = worker.planner, int(time.time())
+    queries, store = Queries(worker.planner, worker.parallel), Store()
+    responses = partial(Responses, store)
 
-    def described(preset: Preset) -> dict[str, Any]:
-        known = {"id": preset.name, "object": "model", "created": started, "owned_by": "mlx_mtp"}
-        return known | {"meta": {"n_ctx": planner.engine.context_size(preset)}}
+    def get(answer: Callable[..., Json]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            return json_response(answer(**request.path_params))
 
-    async def health(request: Request) -> JSONResponse:
-        return JSONResponse({"status": "ok"})
+        return endpoint
 
-    async def models(request: Request) -> JSONResponse:
-        return JSONResponse({"object": "list", "data": [*map(described, planner.presets.values())]})
+    def post(answer: Callable[[bytes], Json]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            try:
+                return json_response(
+                    await worker.prepare(partial(answer, await read_body(request)))
+                )
+            except Exception as error:
+                return await refuse(request, error)
 
-    async def model(request: Request) -> JSONResponse:
-        return JSONResponse(described(planner.preset(request.path_params["name"])))
+        return endpoint
 
-    async def refuse(request: Request, error: Exception) -> JSONResponse:
-        return as_failure(error).response
+    async def refuse(request: Request, error: Exception) -> Response:
+        return refusal(request.scope, as_failure(error))
 
-    # Without /v1, llama-server answers this one in a shape of its own.
-    routes = [Route("/v1/completions", _Completion(worker, planner.text), methods=["POST"])]
+    # Without /v1, llama-server answers the first in a shape of its own, and has no others.
+    posts = {
+        "/v1/completions": _Generation(worker, Completions),
+        "/v1/messages": _Generation(worker, Messages),
+        "/v1/messages/count_tokens": post(partial(queries.count_tokens, Messages)),
+        "/v1/responses/input_tokens": post(partial(queries.count_tokens, responses)),
+        "/tokenize": post(queries.tokenize),
+        "/detokenize": post(queries.detokenize),
+    }
+    gets = {"/props": get(queries.props), "/v1/responses/{name}": get(store.retrieve)}
     for base in ("/v1", ""):  # llama-server has both
-        routes += [
-            Route(f"{base}/health", health),
-            Route(f"{base}/models", models),
-            Route(f"{base}/models/{{name:path}}", model),
-            Route(f"{base}/chat/completions", _Completion(worker, planner.chat), methods=["POST"]),
-        ]
+        posts[f"{base}/chat/completions"] = _Generation(worker, ChatCompletions)
+        posts[f"{base}/responses"] = _Generation(worker, responses)
+        gets[f"{base}/health"] = get(lambda: {"status": "ok"})
+        gets[f"{base}/models"] = get(queries.models)
+        gets[f"{base}/models/{{name:path}}"] = get(queries.model)
+    routes = [Route(path, app, methods=["POST"]) for path, app in posts.items()]  # type: ignore[arg-type]
+    routes += [Route(path, endpoint) for path, endpoint in gets.items()]
+    routes += [Route("/v1/responses/{name}", get(store.delete), methods=["DELETE"])]
     return Starlette(routes=routes, exception_handlers={Failure: refuse, HTTPException: refuse})
 
 
-class _Completion:
+class _Generation:
     """Plain ASGI, since a client may leave at any moment, whether or not it asked for a stream."""
 
-    def __init__(self, worker: Worker, make_plan: Callable[[bytes], Plan]) -> None:
-        self._worker, self._make_plan = worker, make_plan
+    def __init__(self, worker: Worker, parse: Parse) -> None:
+        self._worker, self._parse = worker, parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await read_body(Request(scope, receive))
         with self._worker.job() as job:
             watcher = asyncio.create_task(_watch(receive, job))
             try:
-                plan = await self._worker.start(job, self._make_plan, body)
-                if plan.fields.stream:
-                    return await _stream(job, Wire(plan), send)
+                protocol, plans = await self._worker.prepare(partial(self._plan, job, body))
+                self._worker.start(job, plans)
+                protocol.begin(plans)
+                if protocol.stream:
+                    return await _stream(job, protocol, send)
                 await job.wait(None)
-                response = JSONResponse(Wire(plan).whole(job.take()))
+                for step in job.take():
+                    protocol.add(step)
+                response = json_response(protocol.whole())
             except Exception as error:
-                response = as_failure(error).response
+                response = refusal(scope, as_failure(error))
             finally:
                 watcher.cancel()
         return await response(scope, receive, send)
+
+    def _plan(self, job: Job, body: bytes) -> tuple[Protocol, list[Plan]]:
+        if job.failure:
+            raise job.failure
+        protocol = self._parse(body)
+        return protocol, self._worker.planner.plan(protocol.request)
 
 
 async def _watch(receive: Receive, job: Job) -> None:
@@ -82,23 +111,28 @@ async def _watch(receive: Receive, job: Job) -> None:
     job.fail(Failure(499, "the client left"))
 
 
-async def _stream(job: Job, wire: Wire, send: Send) -> None:
-    async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
+async def _stream(job: Job, protocol: Protocol, send: Send) -> None:
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     written = time.monotonic()
     while True:
-        await job.wait(written + KEEP_ALIVE - time.monotonic(), for_step=True)
+        ended = job.ended  # read first, so that no step can come after those that are taken
         try:
-            steps = job.take()
-        except Failure as failure:
-            return await write(event(failure.body), more=False)
-        text = "".join(event(chunk) for step in steps for chunk in wire.chunks(step))
-        if steps and steps[-1].ending:
-            return await write(text + "data: [DONE]\n\n", more=False)
-        if text or time.monotonic() >= written + KEEP_ALIVE:
-            await write(text or ": keep-alive\n\n")
+            for step in (steps := job.take()):
+                protocol.add(step)
+        except Exception as error:
+            protocol.fail(as_failure(error))
+            ended = True
+        if not (text := protocol.take()) and time.monotonic() >= written + KEEP_ALIVE:
+            protocol.keep_alive()
+            text = protocol.take()
+        if text or ended:
+            await send(
+                {"type": "http.response.body", "body": text.encode(), "more_body": not ended}
+            )
             written = time.monotonic()
-        await job.wait(GATHER)
+        if ended:
+            return
+        if steps:
+            await job.wait(GATHER)
+        await job.wait(written + KEEP_ALIVE - time.monotonic(), for_step=True)

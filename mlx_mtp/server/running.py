@@ -39,11 +39,12 @@ def serve(
     access: Access,
     parallel: int,
     max_queue: int,
+    thinking_budget: int,
 ) -> None:
     address, port = listener.getsockname()[:2]
     if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
         log.warning("warning: anyone who can reach this machine can use it; set --api-key")
-    worker = Worker(Planner(engine, presets), parallel, max_queue)
+    worker = Worker(Planner(engine, presets, thinking_budget), parallel, max_queue)
     config = uvicorn.Config(
         guarded(make_app(worker), access),
         log_level="error",

@@ -1,8 +1,8 @@
-"""Runs a plan on the model's thread. What it yields holds no array, so any thread can use it."""
+"""Turns a request's tokens into events. A step holds no array, so any thread can use it."""
 
 import logging
 import time
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -15,47 +15,55 @@ log = logging.getLogger(__name__)
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability where JSON would need an infinity
 
+Reason = Literal["stop", "length", "tool_calls"]
+
 
 class Ending(NamedTuple):
-    reason: str
-    usage: dict[str, Any]
+    reason: Reason  # "length" also stands for a call that is not complete
+    stop: str | None  # the stop string that ended a chat reply
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
     timings: dict[str, Any]
 
 
 class Step(NamedTuple):
-    """What one token adds."""
+    """What one token adds to one choice."""
 
+    choice: int
     events: list[Event]
     logprobs: dict[str, Any] | None
     ending: Ending | None
 
 
 class Steps:
-    """Follows one request's responses."""
+    """Follows one choice's responses, on the model's thread."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
-        self._planner, self.plan, self._thought = planner, plan, 0
+        self._planner, self.plan, self._reasoning_tokens = planner, plan, 0
 
     def of(self, response: Response) -> Step:
-        plan, reply, text, reason = (
-            self.plan,
-            self.plan.reply,
-            response.text,
-            response.finish_reason,
-        )
-        self._thought += reply is not None and reply.thinking
-        events: list[Event] = reply.add(text, reason) if reply else [Text(text)] if text else []
-        if reply and reply.ended:
-            reason = "length" if reply.incomplete else "stop" if reply.stop else reason or "stop"
-        logprobs, ends = None, self._planner.engine.tokenizer.eos_token_ids
+        plan, reply, logprobs = self.plan, self.plan.reply, None
+        events: list[Event] = [Text(response.text)] if response.text else []
+        if reply:
+            self._reasoning_tokens += reply.thinking
+            events = reply.add(response.text, response.finish_reason)
+        ends = self._planner.engine.tokenizer.eos_token_ids
         if plan.top_logprobs is not None and response.token not in ends:
             logprobs = _logprobs(self._planner, response, plan.top_logprobs)
-        if not reason:
-            return Step(events, logprobs, None)
-        reason = "tool_calls" if reply and reply.calls and reason == "stop" else reason
-        log.info("%s %s: %s; %s", time.strftime("%X"), plan.model, summary(response), reason)
-        ending = Ending(reason, _usage(response, self._thought), _timings(response))
-        return Step(events, logprobs, ending)
+        ended = reply.ended if reply else response.finish_reason
+        return Step(plan.choice, events, logprobs, self._ending(response) if ended else None)
+
+    def _ending(self, last: Response) -> Ending:
+        reply, stop = self.plan.reply, self.plan.reply.stop if self.plan.reply else None
+        reason: Reason = "tool_calls" if reply and reply.calls else "stop"
+        if (last.finish_reason == "length" and stop is None) or (reply and reply.incomplete):
+            reason = "length"
+        said = "an incomplete call" if reply and reply.incomplete else reason
+        log.info("%s %s: %s; %s", time.strftime("%X"), self.plan.model, summary(last), said)
+        counts = last.prompt_tokens, last.cached_tokens, last.generation_tokens
+        return Ending(reason, stop, *counts, self._reasoning_tokens, _timings(last))
 
 
 def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:
@@ -68,16 +76,6 @@ def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any
         text = data.decode(errors="replace")
         entries.append({"token": text, "logprob": max(IMPOSSIBLE, value), "bytes": list(data)})
     return entries[0] | {"top_logprobs": sorted(entries[1:], key=lambda entry: -entry["logprob"])}
-
-
-def _usage(last: Response, thought: int) -> dict[str, Any]:
-    return {
-        "prompt_tokens": last.prompt_tokens,
-        "completion_tokens": last.generation_tokens,
-        "total_tokens": last.prompt_tokens + last.generation_tokens,
-        "prompt_tokens_details": {"cached_tokens": last.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": thought},
-    }
 
 
 def _timings(last: Response) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
+from typing import TypeVar
 
 import mlx.core as mx
 
@@ -16,14 +17,14 @@ from ..api import device_stream
 from ..engine import Request, Response
 from ..errors import first_line
 from ..loading.tuning import resume_check
-from .failures import Failure, as_failure
+from .failures import STOPPING, Failure, as_failure
 from .planner import Plan, Planner
 from .steps import Step, Steps
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 2  # an agent's next request tends to come sooner
-_STOPPING = 503, "the server is shutting down; try again later"
+Result = TypeVar("Result")
 
 
 class Job:
@@ -34,11 +35,13 @@ class Job:
         self._steps: deque[Step] = deque()
         self._eager = False
         self.failure: Failure | None = None
+        self.choices = 1  # those that have yet to end
         self.ended = False
 
     def put(self, step: Step) -> None:
         self._steps.append(step)
-        self.ended = self.ended or step.ending is not None
+        self.choices -= step.ending is not None
+        self.ended = self.ended or not self.choices
         if self._eager or self.ended:
             self._eager = False
             self._loop.call_soon_threadsafe(self._woken.set)
@@ -67,7 +70,7 @@ class Job:
 
 class Worker:
     def __init__(self, planner: Planner, parallel: int, max_queue: int) -> None:
-        self.planner, self._parallel, self._max_queue = planner, parallel, max_queue
+        self.planner, self.parallel, self._max_queue = planner, parallel, max_queue
         # Planning has a thread too, so that a refusal waits for no generation and blocks no stream.
         self._planning = ThreadPoolExecutor(1, "planning")
         self._model = _ModelThread(planner, parallel)
@@ -79,8 +82,8 @@ class Worker:
     def job(self) -> Iterator[Job]:
         """A place in the queue. Leaving it stops the generation."""
         if self._stopping:
-            raise Failure(*_STOPPING)
-        if sum(not job.ended for job in self._jobs) >= self._parallel + self._max_queue:
+            raise Failure(*STOPPING)
+        if sum(not job.ended for job in self._jobs) >= self.parallel + self._max_queue:
             message = f"{self._max_queue} requests are waiting; try again, or raise --max-queue"
             raise Failure(429, message, "queue_full")
         self._jobs.add(job := Job())
@@ -90,20 +93,19 @@ class Worker:
             self._jobs.remove(job)
             job.fail(Failure(499, "the client left"))
 
-    async def start(self, job: Job, make: Callable[[bytes], Plan], body: bytes) -> Plan:
-        def plan_unless_ended() -> Plan:
-            if job.failure:
-                raise job.failure
-            return make(body)
+    async def prepare(self, work: Callable[[], Result]) -> Result:
+        """Runs parsing, rendering or tokenising on the planning thread."""
+        return await asyncio.wrap_future(self._planning.submit(work))
 
-        plan = await asyncio.wrap_future(self._planning.submit(plan_unless_ended))
-        self._model.arrivals.put((job, plan))
-        return plan
+    def start(self, job: Job, plans: list[Plan]) -> None:
+        job.choices = len(plans)
+        for plan in plans:
+            self._model.arrivals.put((job, plan))
 
     def stop(self) -> None:
         self._stopping = True
         for job in self._jobs:
-            job.fail(Failure(*_STOPPING))
+            job.fail(Failure(*STOPPING))
 
     def join(self) -> None:
         self._planning.shutdown()
@@ -156,7 +158,7 @@ class _ModelThread(Thread):
                 self._hand_over(request, response)
 
     def _take(self, arrival: tuple[Job, Plan] | None) -> bool:
-        if arrival and not arrival[0].ended:
+        if arrival:  # one that has ended already is dropped, and logged, before the next step
             job, plan = arrival
             try:
                 request = self._planner.engine.request(plan.prompt, plan.keywords)
@@ -174,11 +176,10 @@ class _ModelThread(Thread):
             if isinstance(response, Response):
                 if (step := steps.of(response)).ending:
                     request.close()  # first, so that the client's next turn finds its prefix
+                    del self._jobs[request]
                 job.put(step)
         if request.error:
             job.fail(as_failure(request.error))
-        if job.ended and not job.failure:
-            del self._jobs[request]
 
     def _drop(self, request: Request, job: Job, steps: Steps) -> None:
         del self._jobs[request]

@@ -14,8 +14,8 @@ from mlx_mtp.errors import MTPError
 from mlx_mtp.presets import Preset
 from mlx_mtp.server.grammar import Grammar
 from mlx_mtp.server.planner import Planner
+from mlx_mtp.server.protocols import ChatCompletions
 from mlx_mtp.server.steps import Steps
-from mlx_mtp.server.wire import Wire
 
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
 MARK = tool(
@@ -41,19 +41,29 @@ def planner(request, tmp_path_factory, llama):
     return planner
 
 
-def plan(planner, **fields):
+def exchange(planner, **fields):
     fields = {"messages": [user("Hi")], "temperature": 3, "seed": 1, "max_tokens": 400} | fields
-    return planner.chat(json.dumps({"reasoning_effort": "none"} | fields).encode())
+    protocol = ChatCompletions(json.dumps({"reasoning_effort": "none"} | fields).encode())
+    return protocol, *planner.plan(protocol.request)
+
+
+def plan(planner, **fields):
+    return exchange(planner, **fields)[1]
+
+
+def completion(planner, **fields):
+    protocol, made = exchange(planner, **fields)
+    protocol.begin([made])
+    steps = Steps(planner, made)
+    for response in planner.engine.generate(made.prompt, made.keywords):
+        protocol.add(step := steps.of(response))
+        if step.ending:
+            break
+    return protocol.whole()
 
 
 def answer(planner, **fields):
-    made = plan(planner, **fields)
-    steps, follow = [], Steps(planner, made)
-    for response in planner.engine.generate(made.prompt, made.keywords):
-        steps.append(follow.of(response))
-        if steps[-1].ending:
-            break
-    return Wire(made).whole(steps)["choices"][0]
+    return completion(planner, **fields)["choices"][0]
 
 
 def allows(planner, text, **fields):
@@ -172,6 +182,17 @@ def test_drafts_do_not_change_a_constrained_reply_that_opens_its_own_reasoning(p
     drafted, plain = (answer(planner, model=model, **fields) for model in ("drafts", "plain"))
     assert drafted == plain and drafted["message"]["reasoning_content"]
     jsonschema.validate(json.loads(drafted["message"]["content"]), schema)
+
+
+@pytest.mark.parametrize("planner", ["json_tools"], indirect=True)
+def test_what_a_grammar_forces_is_drafted_and_accepted(planner):
+    keys = {f"property_{name}": {"type": "boolean"} for name in ("one", "two", "three")}
+    schema = {"properties": keys, "required": [*keys], "additionalProperties": False}
+    fields = {"json_schema": schema | {"type": "object"}}
+    drafted, plain = (completion(planner, depth=depth, **fields) for depth in (15, 0))
+    assert drafted["choices"] == plain["choices"]
+    assert [*json.loads(plain["choices"][0]["message"]["content"])] == [*keys]
+    assert drafted["timings"]["draft_n_accepted"] > 0.75 * drafted["usage"]["completion_tokens"]
 
 
 @pytest.mark.parametrize("planner", ["none"], indirect=True)

@@ -276,7 +276,7 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
     ("named", "fields"),
     [
         ("image_url", {"messages": IMAGE}),
-        ("n:", {"n": 2}),
+        ("n:", {"n": 200}),
         ("modalities", {"modalities": ["audio"]}),
         ("grammar", {"grammar": 'root ::= "a"'}),
         ("messages", {"messages": []}),
@@ -289,9 +289,8 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
         ("structured_outputs", {"structured_outputs": {"regex": "a"}}),
         ("bad_words", {"bad_words": ["a"]}),
         ("adapters", {"adapters": "some/folder"}),
-        ("budget_tokens", {"thinking": {"type": "enabled", "budget_tokens": 9}}),
         ("two different schemas", {"json_schema": {"const": 1}, "guided_json": {"const": 2}}),
-        ("thinking_budget_tokens", {"thinking_budget_tokens": 100}),
+        ("thinking_budget_tokens", {"thinking_budget_tokens": -2}),
         ("adaptive_target", {"adaptive_target": 0.5}),
         ("add_generation_prompt", {"add_generation_prompt": False}),
         ("enable_thinking", {"chat_template_kwargs": {"enable_thinking": "false"}}),
@@ -360,11 +359,12 @@ def test_a_tool_without_arguments_may_be_written_with_nulls(server):
 
 
 def test_a_value_of_any_type_in_any_field_gets_no_server_error(server):
-    from mlx_mtp.server.chat_fields import ChatFields
+    from mlx_mtp.server.protocols.chat_completions import ChatFields
 
+    brief = {"logit_bias": {"<|end|>": 100}}  # for the values that lift the limit
     for name in ChatFields.model_fields:
         for value in ("x", 10**30, -2.5, [[]], {"a": [None]}):
-            response = server.raw({"messages": [user("a")], "max_tokens": 1, name: value})
+            response = server.raw({"messages": [user("a")], "max_tokens": 1, **brief, name: value})
             assert response.status in (200, 400), (name, value, response.text)
 
 
@@ -389,7 +389,7 @@ def test_a_client_that_leaves_stops_its_generation(server, stream):
         with connection.getresponse() as response:
             assert response.readline().strip()
     else:
-        server.raw({"n": 2})  # planned in turn, so the first request has been queued by now
+        server.raw({"n": 0})  # planned in turn, so the first request has been queued by now
     connection.close()
     assert int(server.wait_for(r"cancelled after (\d+) tokens", logged)[1]) < 1000
     assert server.complete("next", max_tokens=9).choices[0].text == alone.choices[0].text

@@ -1,0 +1,78 @@
+"""OpenAI's text completions: `POST /v1/completions`."""
+
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from ...chat import Text
+from ..failures import bad_field
+from ..fields import MAX_CHOICES, Top, read_fields
+from ..parameters import request_schema
+from ..request import CompletionRequest
+from ..steps import Step
+from .base import Json
+from .choices import Choices, ChoicesFields
+
+
+class _Fields(ChoicesFields):
+    prompt: Any
+    add_special_tokens: bool = True
+    logprobs: Top | None = None
+
+
+class Completions(Choices):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    no_text: ClassVar[Json] = {"text": ""}
+
+    def __init__(self, body: bytes) -> None:
+        self.fields = fields = read_fields(_Fields, body)
+        prompts, schema = _prompts(fields.prompt), request_schema(fields)
+        if len(prompts) * fields.n > MAX_CHOICES:
+            raise bad_field(
+                "prompt", f"it asks for over {MAX_CHOICES} choices; send fewer at a time"
+            )
+        super().__init__(
+            CompletionRequest(
+                fields, prompts, fields.add_special_tokens, schema, fields.logprobs, fields.n
+            )
+        )
+        self._texts: dict[int, str] = defaultdict(str)
+        self._entries: dict[int, list[Json]] = defaultdict(list)
+
+    def add_to_choice(self, step: Step) -> Json | None:
+        text = "".join(event.text for event in step.events if isinstance(event, Text))
+        self._texts[step.choice] += text
+        if not step.logprobs:
+            return {"text": text} if text else None
+        entries = self._entries[step.choice]
+        offset = entries[-1]["offset"] + len(entries[-1]["token"]) if entries else 0
+        entries.append(step.logprobs | {"offset": offset})
+        return {"text": text, "logprobs": _columns(entries[-1:])}
+
+    def whole_choice(self, index: int) -> Json:
+        entries = self._entries[index]
+        return {"text": self._texts[index], "logprobs": _columns(entries) if entries else None}
+
+
+def _prompts(given: Any) -> list[str | list[int]]:
+    def is_prompt(each: Any) -> bool:
+        return isinstance(each, str) or (
+            isinstance(each, list) and all(type(t) is int for t in each)
+        )
+
+    if is_prompt(given):
+        return [given]
+    if isinstance(given, list) and all(map(is_prompt, given)):
+        return given
+    raise bad_field("prompt", "send a text or a list of token ids, or a list of those")
+
+
+def _columns(entries: list[Json]) -> Json:
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [
+            {top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])}
+            for entry in entries
+        ],
+        "text_offset": [entry["offset"] for entry in entries],
+    }

@@ -1,0 +1,129 @@
+"""A request in no protocol's terms. Each protocol parses into these, and the planner reads them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..chat import Message, Tool
+from ..chat.schema import Schema
+from .failures import bad_field
+from .fields import MAX_TOOLS, Parameters, parse_json
+
+
+@dataclass
+class CompletionRequest:
+    parameters: Parameters
+    prompts: list[str | list[int]]
+    add_bos: bool
+    schema: Schema | None
+    top_logprobs: int | None  # None asks for no log-probabilities
+    choices: int  # for each prompt
+
+
+@dataclass
+class ToolChoice:
+    names: list[str] | None = None  # of the tools that may be called, if not all of them
+    required: bool = False
+    parallel: bool | None = None  # None leaves it to the model's template
+
+
+@dataclass
+class ChatRequest:
+    parameters: Parameters
+    messages: list[Message]
+    tools: list[Tool]
+    tool_choice: ToolChoice
+    schema: Schema | None
+    template_kwargs: dict[str, Any]
+    thinking_budget: int | None = None  # tokens; None is the server's default, and -1 no limit
+    top_logprobs: int | None = None
+    choices: int = 1
+    template_defaults: dict[str, Any] = field(default_factory=dict)  # below those of the preset
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise bad_field("messages", "there is none; send at least one")
+        if len(self.tools) > MAX_TOOLS:
+            raise bad_field("tools", f"there are over {MAX_TOOLS}; offer fewer")
+        if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
+            raise bad_field("tools", "two have the same name; rename one")
+
+    @property
+    def begun(self) -> str | None:
+        """The start of the reply, if the last message is one to continue."""
+        last = self.messages[-1]
+        return last["content"] if last["role"] == "assistant" and "tool_calls" not in last else None
+
+
+def function_tool(name: str, description: str, parameters: Schema, strict: bool | None) -> Tool:
+    """A tool as templates take it."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {
+        "type": "function",
+        "function": function | ({} if strict is None else {"strict": strict}),
+    }
+
+
+@dataclass
+class Unreadable:
+    """A part of a message that is not text."""
+
+    kind: str
+
+
+Part = str | Unreadable
+
+
+class Conversation:
+    """Collects messages as templates take them.
+
+    A client sends its history again with every turn, so a flaw in it must not be refused.
+    """
+
+    def __init__(self, field_name: str) -> None:
+        self._field_name = field_name
+        self._messages: list[Message] = []
+        self._unanswered: list[str] = []  # the kinds of unreadable parts since the last reply
+
+    def add(self, role: str, parts: list[Part], **others: str | None) -> None:
+        if role == "assistant":
+            self._unanswered.clear()
+        elif role != "tool":
+            self._unanswered += [part.kind for part in parts if isinstance(part, Unreadable)]
+        message = {"role": role.replace("developer", "system"), "content": _joined(parts)}
+        self._messages.append(message | {k: v for k, v in others.items() if v is not None})
+
+    def add_to_reply(self, key: str, text: str) -> None:
+        """Adds to the `content` or the `reasoning_content` of the assistant's open message."""
+        reply = self._reply()
+        reply[key] = _joined([each for each in (reply.get(key), text) if each])
+
+    def add_call(self, call_id: str | None, name: str, arguments: Any) -> None:
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = parse_json(arguments.strip().encode() or b"null")
+        if not isinstance(arguments, dict):
+            arguments = {} if arguments is None else {"arguments": arguments}
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        # Some templates only ask whether the key is there, so it is never an empty list.
+        self._reply().setdefault("tool_calls", []).append(
+            ({"id": call_id} if call_id else {}) | call
+        )
+
+    def messages(self) -> list[Message]:
+        if self._unanswered:
+            kind = self._unanswered[0][:100]
+            raise bad_field(
+                self._field_name, f"a part of type {kind!r} is not supported; send only text"
+            )
+        return self._messages
+
+    def _reply(self) -> Message:
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self.add("assistant", [])
+        return self._messages[-1]
+
+
+def _joined(parts: list[Part]) -> str:
+    left_out = "[{} left out: this model reads only text]"
+    return "\n".join(p if isinstance(p, str) else left_out.format(p.kind) for p in parts)
