@@ -23,18 +23,18 @@ MAX_IMAGES, MAX_TOTAL_PIXELS = 1000, 1_000_000_000  # of a prompt
 
 _SHRINK = f"shrink it to {MAX_PIXELS:,} pixels or fewer"
 
+# The sizes of the files that have been decoded, by digest. An agent sends them all in every turn.
+_whole: dict[bytes, tuple[int, int]] = {}
+
 
 class ImageFile(NamedTuple):
     """An image that is known to be whole. It stays compressed, as a prompt may have hundreds."""
 
     name: str  # for messages
     data: bytes
+    digest: bytes
     width: int  # when it is upright
     height: int
-
-    @property
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
 
     def pixels(self) -> "Image":
         """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
@@ -59,7 +59,16 @@ def read_images(sources: Sequence[ImageSource]) -> list[ImageFile]:
             f"the images have {total:,} pixels in all, and the limit is {MAX_TOTAL_PIXELS:,}; "
             "shrink them, or leave some out"
         )
-    return [ImageFile(*file, *_upright(*file).size) for file in files]
+    return [_checked(*file) for file in files]
+
+
+def _checked(name: str, data: bytes) -> ImageFile:
+    digest = hashlib.sha256(data).digest()
+    size = _whole.get(digest) or _upright(name, data).size
+    if len(_whole) > 4 * MAX_IMAGES:
+        _whole.clear()
+    _whole[digest] = size
+    return ImageFile(name, data, digest, *size)
 
 
 def _read(source: ImageSource, name: str) -> tuple[str, bytes]:
