@@ -299,10 +299,12 @@ class Kernels:
     # Training's operations, on many rows. Only on a CPU are MLX's own too slow.
 
     def product(
-        self, a: mx.array, b: mx.array, turn_a: bool = False, turn_b: bool = False
+        self, a: mx.array, b: mx.array, transpose_a: bool = False, transpose_b: bool = False
     ) -> mx.array:
-        """`a @ b` for matrices or stacks of them, after transposing those that are to be turned."""
-        return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
+        """`a @ b` for matrices or stacks of them, each transposed first if its flag says so."""
+        return (a.swapaxes(-1, -2) if transpose_a else a) @ (
+            b.swapaxes(-1, -2) if transpose_b else b
+        )
 
     def softmax(self, x: mx.array) -> mx.array:
         return mx.softmax(x, axis=-1)

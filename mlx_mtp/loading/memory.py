@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 
 from .. import machine
 from ..files import readable_size
+from .huge_pages import use_huge_pages
 
 log = logging.getLogger("mlx_mtp")
 
@@ -54,3 +55,4 @@ def evaluate_gradually(model: nn.Module) -> None:
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])
     # The state, unlike the parameters, has arrays such as rope's, which other threads need too.
     mx.eval(model.state)
+    use_huge_pages(model)

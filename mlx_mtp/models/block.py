@@ -11,7 +11,6 @@ from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
@@ -75,22 +74,19 @@ class _Attention(nn.Module):
         seen = block + min(cache.offset, self.mask.window or MAX_CONTEXT)
         k, v, mask = k[:, :, -seen:], v[:, :, -seen:], _mask(self.mask, block, seen)
         q = self.rope(q, offset=position)
-        if kernels.name == "cpu":
+        if kernels.name == "cpu" and isinstance(mask, mx.array):
             return _attend_by_products(q * self.scale, k, v, mask, kernels).astype(q.dtype)
         return kernels.attend(q, k, v, None, self.scale, mask)
 
 
 def _attend_by_products(
-    q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None, kernels: Kernels
+    q: mx.array, k: mx.array, v: mx.array, mask: mx.array, kernels: Kernels
 ) -> mx.array:
-    """The CPU's attention kernel is only causal, and MLX's own is several times slower."""
-    block, seen = q.shape[2], k.shape[2]
+    """The CPU's attention kernel takes no mask array, and MLX's own is several times slower."""
     grouped = q.reshape(1, k.shape[1], -1, q.shape[3])
     grouped, k, v = (x.astype(mx.float32) for x in (grouped, k, v))
     scores = kernels.product(grouped, k, False, True)
-    if mask is not None:
-        mask = create_causal_mask(block, seen - block) if isinstance(mask, str) else mask
-        scores = mx.where(mask, mx.unflatten(scores, 2, (-1, block)), -mx.inf).flatten(2, 3)
+    scores = mx.where(mask, mx.unflatten(scores, 2, (-1, q.shape[2])), -mx.inf).flatten(2, 3)
     return kernels.product(kernels.softmax(scores), v).reshape(q.shape)
 
 

@@ -46,7 +46,7 @@ class Candidates:
         return (states * mx.stop_gradient(self._kernels.product(grad, self._matrix))).sum()
 
     def _logits(self, states: mx.array, positions: slice) -> mx.array:
-        return self._kernels.product(states, self._matrix, turn_b=True)
+        return self._kernels.product(states, self._matrix, transpose_b=True)
 
 
 class CopyingCandidates(Candidates):

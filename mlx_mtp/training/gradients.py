@@ -16,7 +16,7 @@ class WithGradients(Kernels):
         self._backend = backend
 
     def matmul(self, x: mx.array, weight: Weight) -> mx.array:
-        y = self.product(x.reshape(-1, x.shape[-1]), weight.matrix, turn_b=True)
+        y = self.product(x.reshape(-1, x.shape[-1]), weight.matrix, transpose_b=True)
         y = y.reshape(*x.shape[:-1], -1)
         return y if weight.bias is None else y + weight.bias
 
@@ -30,24 +30,30 @@ class WithGradients(Kernels):
         if not isinstance(mask, mx.array):
             return super().attend(queries, keys, values, cache, scale, mask)
         grouped = (queries * scale).reshape(*keys.shape[:2], -1, keys.shape[-1])
-        scores = self.product(grouped, keys, turn_b=True)
+        scores = self.product(grouped, keys, transpose_b=True)
         masked = scores.reshape(-1, *mask.shape) + mx.where(mask, 0, -mx.inf)
         shares = self.softmax(masked).reshape(scores.shape)
         return self.product(shares, values).reshape(*queries.shape[:-1], -1)
 
     def product(
-        self, a: mx.array, b: mx.array, turn_a: bool = False, turn_b: bool = False
+        self, a: mx.array, b: mx.array, transpose_a: bool = False, transpose_b: bool = False
     ) -> mx.array:
         times = self._backend.product
 
         def backward(inputs: Any, g: mx.array, _: mx.array) -> tuple[mx.array, mx.array]:
             a, b = inputs
             return (
-                times(b, g, turn_b, True) if turn_a else times(g, b, False, not turn_b),
-                times(g, a, True, turn_a) if turn_b else times(a, g, not turn_a, False),
+                times(b, g, transpose_b, True)
+                if transpose_a
+                else times(g, b, False, not transpose_b),
+                times(g, a, True, transpose_a)
+                if transpose_b
+                else times(a, g, not transpose_a, False),
             )
 
-        return _joined(partial(times, turn_a=turn_a, turn_b=turn_b), backward)(a, b)
+        return _joined(partial(times, transpose_a=transpose_a, transpose_b=transpose_b), backward)(
+            a, b
+        )
 
     def softmax(self, x: mx.array) -> mx.array:
         def backward(_: Any, g: mx.array, y: mx.array) -> mx.array:

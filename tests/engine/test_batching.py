@@ -120,7 +120,17 @@ def test_in_bfloat16_our_cpu_kernels_give_the_same_bits(write, bits, tmp_path, p
     loaded = mlx_mtp.load(tiny.convert(folder, tmp_path / "4", bits=bits) if bits else folder)
     if loaded[0].mtp.kernels.name != "cpu":
         pytest.skip("only the CPU kernels promise this")
-    assert_same_in_any_batch(loaded, 2, passes, quantisable=False, exact=True)
+    assert_same_in_any_batch(loaded, 2, passes, exact=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_so_they_do_with_experts_and_sliding_windows(name, passes):
+    model, tokenizer = families.load(name)
+    if model.mtp.kernels.name != "cpu":
+        pytest.skip("only the CPU kernels promise this")
+    model.set_dtype(mx.bfloat16)
+    model.mtp.head.set_dtype(mx.bfloat16)
+    assert_same_in_any_batch((model, tokenizer), 2, passes, quantisable=False, exact=True)
 
 
 def test_the_head_drafts_for_a_batch_what_it_drafts_alone(loaded, passes):

@@ -10,7 +10,15 @@ from emulator import calls
 from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache
 
-from mlx_mtp.kernels import DeltaInputs, Kernels, Norm, PackedCache, SamplingParams, TailCache
+from mlx_mtp.kernels import (
+    DeltaInputs,
+    Kernels,
+    Norm,
+    PackedCache,
+    SamplingParams,
+    TailCache,
+    WindowMask,
+)
 from mlx_mtp.kernels.cpu import CpuKernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU backend is Linux's")
@@ -76,6 +84,21 @@ def test_attention(dtype):
         assert mx.array_equal(attend(x[:, token, None], tail), whole[:, token, None])
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_attention_in_a_sliding_window(dtype):
+    kernels, window = CpuKernels(), 45
+    queries, keys, values = (normal(n, (1, h, TOKENS, 32), dtype) for n, h in enumerate((3, 1, 1)))
+
+    def attend(chunk):
+        seen = slice(max(0, chunk.start + 1 - window), chunk.stop)
+        mask = WindowMask("unused", window) if chunk.stop - chunk.start > 1 else None
+        inputs = queries[:, :, chunk], keys[:, :, seen], values[:, :, seen]
+        return kernels.attend(*inputs, None, 0.2, mask)
+
+    parts = [attend(chunk) for chunk in chunks(CHUNKS[::-1])]
+    assert mx.array_equal(mx.concatenate(parts, axis=2), attend(slice(0, TOKENS)))
+
+
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
 def test_a_fused_layer_matches_its_parts(dtype, bits, group):
     kernels, x = CpuKernels(), normal(0, (1, 90, 128), dtype)
@@ -89,13 +112,13 @@ def test_a_fused_layer_matches_its_parts(dtype, bits, group):
     # So many tokens run on the parts, as does the first call with each smaller count.
     cache, expected = KVCache(), layer(x, KVCache())
     found = [layer(x[:, chunk], cache) for chunk in chunks([1, 4, 16, 24] * 2)]
-    assert len(kernels.plan.layers) == 4
+    assert len(kernels.plan.derived) == 4
     assert mx.array_equal(mx.concatenate(found, axis=1), expected)
 
     lengths = [1, 3] * 7  # requests with the same text
     packed = mx.concatenate([x[:, :length] for length in lengths], axis=1)
     found = layer(packed, PackedCache([KVCache() for _ in lengths], lengths), ["causal"] * 14)
-    assert len(kernels.plan.layers) == 5
+    assert len(kernels.plan.derived) == 5
     assert mx.array_equal(found, mx.concatenate([expected[:, :n] for n in lengths], axis=1))
 
 
@@ -131,11 +154,10 @@ def test_sampling(params):
         assert all(mx.array_equal(a, b[chunk]) for a, b in zip(part, whole, strict=True))
 
 
-@pytest.mark.parametrize("wins_alone", [False, True])
-def test_the_first_use_check_cannot_split_the_token_counts(wins_alone):
+@pytest.mark.parametrize("winner", [None, 1, 4, 32])
+def test_the_first_use_check_cannot_split_the_token_counts(winner):
     kernels, x, matrix = CpuKernels(), normal(0, (9, 256), F32), weight(1, 40, 256, F32, 0, 0)
-    kernels.decide = lambda case: (1,) if (case.tokens == 1) == wins_alone else None
+    kernels.decide = lambda case: (1,) if case.tokens == winner else None
     ours, stock = CpuKernels().matmul(x, matrix), Kernels().matmul(x, matrix)
     assert not mx.array_equal(ours, stock)
-    expected = ours if wins_alone else stock
-    assert mx.array_equal(kernels.matmul(x, matrix), expected)
+    assert mx.array_equal(kernels.matmul(x, matrix), ours if winner else stock)

@@ -140,8 +140,9 @@ def test_what_no_kernel_takes_goes_to_stock(backend):
 
 
 def test_weights_of_one_call_may_differ_in_format(backend):
-    mixed = weight(1, 40, 128, F32, 4, 64), weight(2, 40, 128, F32, 0, 0)
-    conform(backend, "linear", normal(0, (3, 128), F32), mixed)
+    formats = (4, 64), (4, 128), (0, 0), (8, 32)
+    mixed = [weight(seed, 40, 128, F32, *packing) for seed, packing in enumerate(formats)]
+    conform(backend, "linear", normal(0, (3, 128), F32), mixed, norm(128, F32))
 
 
 @only("cpu")
@@ -176,6 +177,18 @@ def test_attention(backend, dtype, rows, held, rope):
     for a, b in zip(ours[3].keys_and_values(), theirs[3].keys_and_values(), strict=True):
         assert a.shape == (1, 2, held + rows, 64)
         assert mx.abs(a - b).max() <= 4 * TOLERANCE[dtype]
+
+
+@only("cpu")
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_attend(backend, dtype):
+    heads = 6, 2, 64
+    for call in (
+        *(calls.attend(dtype, 0, 0, 7, heads, 50, mask) for mask in (None, "causal")),
+        calls.windowed(dtype, 7, heads, 50, 20),
+        calls.with_tail(dtype, heads, 50, 2),
+    ):
+        conform(backend, call.op, *call.args)
 
 
 @only("cuda")
@@ -293,6 +306,7 @@ RULES = [
     SamplingParams(1.3),
     SamplingParams(0.7, top_k=5),
     SamplingParams(1.0, top_p=0.6),
+    SamplingParams(3.0, top_p=0.97),  # a nucleus of hundreds
     SamplingParams(2.0, min_p=0.3, min_tokens_to_keep=4),
     SamplingParams(0.9, top_p=0.9, min_p=0.02, top_k=30),
 ]

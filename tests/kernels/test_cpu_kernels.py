@@ -20,6 +20,13 @@ BITS = [3, 4, 5, 6, 8]
 TARGETS = [build.NATIVE, *(["-march=x86-64-v2"] if platform.machine() == "x86_64" else [])]
 
 
+def our_product(x, matrix, target=build.NATIVE):
+    kernels = CpuKernels(target)
+    y = kernels.matmul(x, matrix)
+    assert any(kernels.plan.values()), "no kernel ran"
+    return y
+
+
 def exact_product(x, matrix):
     scales, biases = (part.astype(mx.float32) for part in (matrix.scales, matrix.biases))
     weights = mx.dequantize(matrix.matrix, scales, biases, matrix.group_size, matrix.bits)
@@ -36,7 +43,7 @@ def test_quantised_products_stay_near_the_results_own_rounding(target, bits, dty
     for group in 32, 64, 128:
         x, matrix = normal(0, (5, 9 * group), dtype), weight(1, 50, 9 * group, dtype, bits, group)
         x[2], x[4, 70] = 0, mx.nan
-        ours, exact = CpuKernels(target).matmul(x, matrix), exact_product(x, matrix)
+        ours, exact = our_product(x, matrix, target), exact_product(x, matrix)
         assert mx.linalg.norm((ours - exact)[:4]) <= tolerance * mx.linalg.norm(exact[:4])
         assert not ours[2].any() and mx.isnan(ours[4]).all()
 
@@ -48,7 +55,7 @@ def test_outliers_cost_their_neighbours_no_precision(group):
     x[:, 5::32], dense[:, 5::32] = mx.array([[200], [-200], [90]]), 0
     packed, scales, biases = mx.quantize(dense, group, 4)
     matrix = Weight(packed, None, scales, biases, 4, group)
-    ours, exact = CpuKernels().matmul(x, matrix), exact_product(x, matrix)
+    ours, exact = our_product(x, matrix), exact_product(x, matrix)
     assert mx.linalg.norm(ours - exact) <= 0.012 * mx.linalg.norm(exact)
 
 
@@ -58,7 +65,7 @@ def test_the_largest_products_do_not_overflow(bits, dtype):
     ones = mx.ones((16, 1), dtype)
     matrix = Weight(mx.full((16, 2 * bits), 2**32 - 1, mx.uint32), None, ones, 0 * ones, bits, 64)
     x = mx.array([[1] * 64, [-1] * 64], dtype)
-    assert mx.allclose(CpuKernels().matmul(x, matrix), exact_product(x, matrix), rtol=4e-3)
+    assert mx.allclose(our_product(x, matrix), exact_product(x, matrix), rtol=4e-3)
 
 
 def test_a_compiled_function_may_run_a_kernel_many_times():

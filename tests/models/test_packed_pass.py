@@ -45,11 +45,11 @@ def test_the_other_families(name):
 
 def test_the_weights_are_read_once(llama, monkeypatch):
     target, seen = Target(llama[0]), []
-    mlp = type(target.kernels).add_feed_forward
+    layer = type(target.kernels).decoder_layer
     monkeypatch.setattr(
         type(target.kernels),
-        "add_feed_forward",
-        lambda kernels, x, *rest: seen.append(x.shape[1]) or mlp(kernels, x, *rest),
+        "decoder_layer",
+        lambda kernels, x, *rest: seen.append(x.shape[1]) or layer(kernels, x, *rest),
     )
     target.forward([Segment(mx.zeros(n, mx.uint32), target.fresh_caches()) for n in (1, 4, 9)])
     assert seen == [14] * len(llama[0].layers)

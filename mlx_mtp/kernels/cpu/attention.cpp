@@ -1,5 +1,5 @@
-// Rope, the KV cache's append, and causal grouped-query attention.
-// New rows are (batch, rows, heads * size). A cache buffer is (batch, heads, capacity, size), with
+// Rope, the KV cache's append, and grouped-query attention, which may have a sliding window.
+// New tokens are (batch, tokens, heads * size). A cache buffer is (batch, heads, capacity, size), with
 // size a multiple of 32.
 //
 // A task is one KV head and a tile of the queries that share it, so keys and values are decoded
@@ -9,18 +9,18 @@
 
 namespace {
 
-constexpr int MAX_HEAD_SIZE = 512;
+constexpr int MAX_HEAD_SIZE = 512, TILE_QUERIES = TILE_TOKENS;
 
-// Turns the first `dims` numbers of a head, pairing i with i + dims / 2.
+// Rotates the first `dims` numbers of a head, pairing i with i + dims / 2.
 class Rope {
  public:
-  // Arguments: the first row's position, dims, base, scale. `periods` replaces the base.
-  Rope(const double* args, const Tensor& periods, int64_t rows) : half_(args[1] / 2) {
+  // Arguments: the first token's position, dims, base, scale. `periods` replaces the base.
+  Rope(const double* args, const Tensor& periods, int64_t tokens) : half_(args[1] / 2) {
     thread_local Scratch scratch;
-    table_ = scratch.take(rows * 2 * half_);
+    table_ = scratch.take(tokens * 2 * half_);
     for (int i = 0; i < half_; i++) {
       float rate = periods ? 1 / load<float>(periods.at(0, i)) : std::exp(-i * float(std::log(args[2]) / half_));
-      for (int64_t row = 0; row < rows; row++) {
+      for (int64_t row = 0; row < tokens; row++) {
         float angle = float(args[0] + row) * float(args[3]) * rate;
         table_[2 * half_ * row + i] = std::cos(angle);
         table_[2 * half_ * row + half_ + i] = std::sin(angle);
@@ -28,7 +28,7 @@ class Rope {
     }
   }
 
-  void turn(float* __restrict head, int64_t row) const {
+  void rotate(float* __restrict head, int64_t row) const {
     const float *cos = table_ + 2 * half_ * row, *sin = cos + half_;
     for (int i = 0; i < half_; i++) {
       float a = head[i], b = head[half_ + i];
@@ -42,7 +42,7 @@ class Rope {
   float* table_;
 };
 
-// The first `length` rows of each head of a pair of cache buffers.
+// The first `length` tokens of each head of a pair of cache buffers.
 struct Segment {
   const Tensor &keys, &values;
   int64_t length;
@@ -71,55 +71,66 @@ struct Attention {
   Rope rope;
   int batch, kv_heads;
   float scale;
+  bool causal = true;
+  int64_t window = INT64_MAX;
   int size = segments[1].keys.cols;
   int group = queries.cols / size / kv_heads;
-  int64_t new_rows = queries.rows / batch;
+  int64_t new_tokens = queries.rows / batch;
 
-  // KV heads are numbered through the batch. The queries of one are numbered by row, then by head.
-  int64_t row(int kv_head, int64_t query) const { return kv_head / kv_heads * new_rows + query / group; }
+  // KV heads are numbered through the batch. The queries of one are numbered by token, then by head.
+  int64_t row(int kv_head, int64_t query) const { return kv_head / kv_heads * new_tokens + query / group; }
   int64_t column(int kv_head, int64_t query) const { return (kv_head % kv_heads * group + query % group) * size; }
-  int64_t visible(int64_t query) const {
-    return segments[0].length + segments[1].length - new_rows + query / group + 1;
-  }
 
-  // Calls `run(segment, the head's first row, keys before it, keys in it)` on the first `count` keys.
-  template <class Function> void for_each_segment(int kv_head, int64_t count, Function run) const {
+  // A query sees the keys from `begin` up to `end`.
+  int64_t end(int64_t query) const {
+    return segments[0].length + segments[1].length - (causal ? new_tokens - 1 - query / group : 0);
+  }
+  int64_t begin(int64_t query) const { return std::max<int64_t>(0, end(query) - window); }
+
+  // Calls `run(segment, its first row to read, keys before that, keys to read)` on `count` keys
+  // after the first `skipped`.
+  template <class Function> void for_each_segment(int kv_head, int64_t skipped, int64_t count, Function run) const {
     int64_t before = 0;
     for (const Segment& s : segments) {
-      if (s.length) run(s, s.keys.rows / (batch * kv_heads) * kv_head, before, std::min(s.length, count - before));
-      before += s.length;
+      const int64_t start = std::min(skipped, s.length), length = std::min(s.length - start, count - before);
+      if (length) run(s, s.keys.rows / (batch * kv_heads) * kv_head + start, before, length);
+      before += length, skipped -= start;
     }
   }
 
   template <class Format> void run_tile(int kv_head, int64_t first) const {
-    const int rows = std::min<int64_t>(TILE_ROWS, new_rows * group - first);
-    const int64_t count = visible(first + rows - 1), stride = whole_vectors(count);
+    const int rows = std::min<int64_t>(TILE_QUERIES, new_tokens * group - first);
+    const int64_t skipped = begin(first), count = end(first + rows - 1) - skipped, stride = whole_vectors(count) + LANES;
     thread_local Scratch scratch;
-    float* heads = scratch.take(TILE_ROWS * (size + stride));
-    float* weights = heads + TILE_ROWS * size;
+    float* heads = scratch.take(TILE_QUERIES * (size + stride));
+    float* weights = heads + TILE_QUERIES * size;
 
     for (int m = 0; m < rows; m++) {
       read(queries, row(kv_head, first + m), column(kv_head, first + m), size, heads + m * size);
-      rope.turn(heads + m * size, (first + m) / group);
+      rope.rotate(heads + m * size, (first + m) / group);
     }
     for (int i = 0; i < rows * size; i++) heads[i] *= scale;
     arrange<Format>(heads, rows * size);
-    for_each_segment(kv_head, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
+    for_each_segment(kv_head, skipped, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
       dots<Format>(heads, rows, {s.keys.at(start), size}, length, weights + before, stride);
     });
 
-    float totals[TILE_ROWS];
+    float totals[TILE_QUERIES];
     for (int m = 0; m < rows; m++) {
-      std::fill(weights + m * stride + visible(first + m), weights + (m + 1) * stride, -INFINITY);
-      totals[m] = exponentiate(weights + m * stride, stride).second;
+      // The sum starts at the query's own first key, so that its order is the same in any tile.
+      float *all = weights + m * stride, *own = all + begin(first + m) - skipped;
+      const int64_t seen = end(first + m) - begin(first + m), padded = whole_vectors(seen);
+      std::fill(own + seen, own + padded, -INFINITY);
+      totals[m] = exponentiate(own, padded).second;
+      std::fill(all, own, 0), std::fill(own + padded, all + stride, 0);
     }
 
-    constexpr decltype(&mix<Format, 1>) by_rows[] = {mix<Format, 1>, mix<Format, 2>, mix<Format, 3>, mix<Format, 4>};
+    constexpr decltype(&mix<Format, 1>) by_count[] = {mix<Format, 1>, mix<Format, 2>, mix<Format, 3>, mix<Format, 4>};
     std::fill_n(heads, rows * size, 0);
-    for_each_segment(kv_head, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
+    for_each_segment(kv_head, skipped, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
       // `mix` passes over the values several times, so give it what the first-level cache holds.
       for (int64_t done = 0, step = 4096 / size; done < length; done += step)
-        by_rows[rows - 1](weights + before + done, stride, s.values.at(start + done), std::min(step, length - done), size, heads);
+        by_count[rows - 1](weights + before + done, stride, s.values.at(start + done), std::min(step, length - done), size, heads);
     });
     arrange<Format, true>(heads, rows * size);
     for (int m = 0; m < rows; m++) {
@@ -127,26 +138,33 @@ struct Attention {
       write(out, row(kv_head, first + m), column(kv_head, first + m), size, heads + m * size);
     }
   }
+
+  void run(int threads) const {
+    const int64_t tiles = (new_tokens * group + TILE_QUERIES - 1) / TILE_QUERIES;
+    with_float_format(segments[1].keys.type, [&]<class Format>(Format) {
+      pool().run(threads, batch * kv_heads * tiles, [&](int64_t task) { run_tile<Format>(task / tiles, task % tiles * TILE_QUERIES); });
+    });
+  }
 };
 
 }  // namespace
 
-// In: the buffer to update, new rows, periods?. Arguments: the rope's four, the batch, the rows held.
+// In: the buffer to update, new tokens, periods?. Arguments: the rope's four, the batch, the tokens cached.
 KERNEL append(const Call& call) {
   const Tensor &rows = call.in[1], &buffer = call.out[0];
-  const int64_t size = buffer.cols, heads = rows.cols / size, batch = call.args[4], held = call.args[5];
-  const int64_t new_rows = rows.rows / batch, capacity = buffer.rows / (batch * heads);
-  Rope rope(call.args, call.in[2], new_rows);
+  const int64_t size = buffer.cols, heads = rows.cols / size, batch = call.args[4], cached = call.args[5];
+  const int64_t new_tokens = rows.rows / batch, capacity = buffer.rows / (batch * heads);
+  Rope rope(call.args, call.in[2], new_tokens);
   for (int64_t h = 0; h < batch * heads; h++)
-    for (int64_t row = 0; row < new_rows; row++) {
+    for (int64_t row = 0; row < new_tokens; row++) {
       float head[MAX_HEAD_SIZE];
-      read(rows, h / heads * new_rows + row, h % heads * size, size, head);
-      rope.turn(head, row);
-      write(buffer, h * capacity + held + row, 0, size, head);
+      read(rows, h / heads * new_tokens + row, h % heads * size, size, head);
+      rope.rotate(head, row);
+      write(buffer, h * capacity + cached + row, 0, size, head);
     }
 }
 
-// In: queries, periods?, a prefix's keys? and values?, the keys and values that end with the new rows.
+// In: queries, periods?, a prefix's keys? and values?, the keys and values that end with the new tokens.
 // Arguments: the rope's four, the batch, the two lengths, KV heads, scale.
 KERNEL attention(const Call& call) {
   const Tensor* in = call.in;
@@ -154,9 +172,19 @@ KERNEL attention(const Call& call) {
   const int batch = args[4];
   const Attention job = {in[0], call.out[0], {{in[2], in[3], int64_t(args[5])}, {in[4], in[5], int64_t(args[6])}},
                          Rope(args, in[1], in[0].rows / batch), batch, int(args[7]), float(args[8])};
-  const int64_t tiles = (job.new_rows * job.group + TILE_ROWS - 1) / TILE_ROWS;
-  with_float_format(in[4].type, [&]<class Format>(Format) {
-    pool().run(call.threads, batch * job.kv_heads * tiles,
-               [&](int64_t task) { job.run_tile<Format>(task / tiles, task % tiles * TILE_ROWS); });
-  });
+  job.run(call.threads);
+}
+
+// `attention` for queries that have been rotated, as (batch, tokens, heads, size).
+// In: queries, a prefix's keys? and values?, keys, values.
+// Arguments: the batch, heads, the two lengths, KV heads, scale, whether causal, the window or 0.
+KERNEL attend(const Call& call) {
+  const Tensor* in = call.in;
+  const double *args = call.args, no_rope[] = {0, 0, 1, 1};
+  const int batch = args[0], heads = args[1];
+  auto by_token = [&](const Tensor& t) { return Tensor{t.data, t.rows / heads, t.cols * heads, t.type}; };
+  const Tensor queries = by_token(in[0]), out = by_token(call.out[0]);
+  const Attention job = {queries, out, {{in[1], in[2], int64_t(args[2])}, {in[3], in[4], int64_t(args[3])}}, Rope(no_rope, {}, 0),
+                         batch, int(args[4]), float(args[5]), bool(args[6]), args[7] ? int64_t(args[7]) : INT64_MAX};
+  job.run(call.threads);
 }

@@ -9,14 +9,14 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ..backend import Case, token_bucket
-from ..operands import Layout, Norm, TailCache, Weight, unshifted
+from ..operands import Layout, Mask, Norm, TailCache, Weight, unshifted
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 BLOCK = 32  # what the widest vectors decode at a time
 MAX_HEAD_SIZE = 512
 
 
-def product_case(
+def linear_case(
     op: str, dtype: mx.Dtype, tokens: int, width: int, norm: Norm | None, weights: Sequence[Weight]
 ) -> Case:
     gain = norm is not None and (norm.gain.dtype, norm.gain.shape)
@@ -26,6 +26,22 @@ def product_case(
 def attention_case(dtype: mx.Dtype, tokens: int, head_size: int, *widths: int) -> Case:
     """`widths` are those of the queries, the keys and the values."""
     return Case("attention", (dtype, head_size, *widths), token_bucket(tokens))
+
+
+def attend_case(queries: mx.array, keys: Any, values: Any, prefix: Any, mask: Mask) -> Case | None:
+    """None for a quantised cache, or for a mask that is known only as an array."""
+    if isinstance(mask, mx.array) or not isinstance(keys, mx.array):
+        return None
+    (batch, heads, tokens, size), dtype = queries.shape, queries.dtype
+    _, kv_heads, length, _ = keys.shape
+    taken = (
+        keys.shape == values.shape == (batch, kv_heads, length, size)
+        and keys.dtype == values.dtype == dtype
+        and _holds(prefix, dtype)
+        and length >= (1 if mask is None else tokens)
+    )
+    shape = dtype, size, heads * size, kv_heads * size, kv_heads * size
+    return Case("attend", shape, token_bucket(tokens)) if taken else None
 
 
 def takes_cache(dtype: mx.Dtype, rope: Any, cache: Any, tokens: int, mask: Any) -> bool:
@@ -44,7 +60,7 @@ def _holds(cache: Any, dtype: mx.Dtype) -> bool:
     return cache.keys is None or cache.keys.dtype == dtype
 
 
-def _promotes_to(dtype: mx.Dtype, other: mx.Dtype | None) -> bool:
+def _promotes_to(dtype: mx.Dtype, other: mx.Dtype) -> bool:
     return other in FLOATS and dtype in (other, mx.float32)
 
 
@@ -53,16 +69,17 @@ def _takes_norm(dtype: mx.Dtype, width: int, gain: mx.Dtype, gain_shape: tuple[i
 
 
 def _takes_linear(dtype: mx.Dtype, width: int, norm: Any, *weights: Layout) -> bool:
-    kind, bits, group_size = packing = weights[0][:3]
     return (
-        all(w.dtype is not None for w in weights)
-        and _promotes_to(dtype, kind)
-        and bits in (0, 3, 4, 5, 6, 8)
-        and group_size in (0, 32, 64, 128)
-        and width % BLOCK == 0 < width
+        width % BLOCK == 0 < width
         and (not norm or _takes_norm(dtype, width, *norm))
-        and all(w[:3] == packing and w.shape[1:] == (width,) for w in weights)
+        and all(_takes_weight(dtype, width, weight) for weight in weights)
     )
+
+
+def _takes_weight(dtype: mx.Dtype, width: int, weight: Layout) -> bool:
+    kind, bits, group_size, shape = weight
+    packing = bits == 0 or (bits in (3, 4, 5, 6, 8) and group_size in (32, 64, 128))
+    return kind is not None and _promotes_to(dtype, kind) and packing and shape[1:] == (width,)
 
 
 def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values: int) -> bool:
@@ -88,6 +105,7 @@ TAKES: dict[str, Callable[..., bool]] = {
     "linear": _takes_linear,
     "swiglu": lambda *shape: _takes_linear(*shape) and shape[3] == shape[4],
     "attention": _takes_attention,
+    "attend": _takes_attention,
     "gated_delta_layer": _takes_delta_layer,
     "route": lambda dtype, count, top_k: dtype in FLOATS and 0 < top_k <= count,
     "experts": _takes_experts,

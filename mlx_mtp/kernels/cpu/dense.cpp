@@ -94,7 +94,7 @@ template <class Change> void change_rows(const Call& call, Change change) {
 
 }  // namespace
 
-// In: equally long stacks of matrices a and b. Arguments: that length, then whether to turn a, and b.
+// In: equally long stacks of matrices a and b. Arguments: that length, then whether to transpose a, and b.
 KERNEL product(const Call& call) {
   const Tensor &a = call.in[0], &b = call.in[1], &out = call.out[0];
   const int64_t stack = call.args[0], rows = out.rows / stack, depth = a.rows * a.cols / out.rows;

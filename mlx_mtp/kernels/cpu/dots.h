@@ -1,18 +1,18 @@
-// The core of the linear and attention kernels: a few float rows times the rows of a stored matrix.
+// The core of the linear and attention kernels: a few tokens in float32 times the rows of a stored matrix.
 //
-// A tile of up to 4 rows by up to 4 outputs stays in registers, so each weight is read and decoded
-// once for all its rows. Every sum runs in one order, so a row gets the same bits in any tile.
+// A tile of up to 4 tokens by up to 4 outputs stays in registers, so each weight is read and decoded
+// once for all its tokens. Every sum runs in one order, so a token gets the same bits in any tile.
 #pragma once
 
 #include "rows.h"
 
 constexpr int BLOCK = 2 * LANES;  // weights decoded at a time
-constexpr int TILE_ROWS = 4;
+constexpr int TILE_TOKENS = 4;
 
 struct Pair { Floats a, b; };
 
 // A format decodes one block. A `split` one yields its even weights, then its odd ones, which
-// needs no shuffle; the rows that it meets are put in that order once, by `arrange`.
+// needs no shuffle; the tokens that it meets are put in that order once, by `arrange`.
 struct Float32 {
   static constexpr int bits = 32;
   static constexpr bool split = false;
@@ -38,7 +38,7 @@ template <class Function> void with_float_format(Type type, Function run) {
   else run(BFloat16{});
 }
 
-// Puts a row into the order in which the format decodes, or with `undo` back again.
+// Puts a token into the order in which the format decodes, or with `undo` back again.
 template <class Format, bool undo = false> void arrange(float* x, int64_t count) {
   if constexpr (Format::split)
     for (float* end = x + count; x < end; x += BLOCK) {
@@ -100,11 +100,11 @@ __attribute__((noinline)) void tiles(const float* x, Matrix w, int64_t count, Pr
 template <class Format>
 void dots(const float* x, int64_t tokens, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
   constexpr decltype(&tiles<Format, 1>) by_tokens[] = {tiles<Format, 1>, tiles<Format, 2>, tiles<Format, 3>, tiles<Format, 4>};
-  const int64_t row_bytes = w.width * Format::bits / 8, passes = (tokens + TILE_ROWS - 1) / TILE_ROWS;
+  const int64_t row_bytes = w.width * Format::bits / 8, passes = (tokens + TILE_TOKENS - 1) / TILE_TOKENS;
   // One pass fetches just ahead of itself. Several share the fetching of the next `count` rows, or
   // the first would wait for memory and the others would leave it idle.
   const int64_t lead = passes == 1 ? std::max<int64_t>(4 * row_bytes, 4096) : count * row_bytes;
   Prefetcher prefetcher = {w.weights + lead, (64 + passes - 1) / passes};
-  for (int64_t m = 0; m < tokens; m += TILE_ROWS, prefetcher.next += count * row_bytes * prefetcher.pace / 64)
-    by_tokens[std::min<int64_t>(TILE_ROWS, tokens - m) - 1](x + m * w.width, w, count, prefetcher, out + m * out_stride, out_stride);
+  for (int64_t m = 0; m < tokens; m += TILE_TOKENS, prefetcher.next += count * row_bytes * prefetcher.pace / 64)
+    by_tokens[std::min<int64_t>(TILE_TOKENS, tokens - m) - 1](x + m * w.width, w, count, prefetcher, out + m * out_stride, out_stride);
 }

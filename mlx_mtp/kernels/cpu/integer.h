@@ -21,6 +21,15 @@ typedef __m128i Register;
 #endif
 
 INLINE Words broadcast(const void* word) { return Words{} + load<uint32_t>(word); }
+INLINE Words broadcast_quad(const void* words) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_broadcast_i32x4(load<__m128i>(words)));
+#elif defined(__AVX2__)
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(words)));
+#else
+  return load<Words>(words);
+#endif
+}
 
 // Keeps a running sum in a register. GCC would otherwise regroup the integer additions so that
 // all products are live at once, and spill them.

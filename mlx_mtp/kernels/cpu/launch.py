@@ -11,22 +11,24 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
-from ..backend import Backend, Case, Launch, token_bucket
+from ..backend import TOKEN_BUCKETS, Backend, Case, Launch, token_bucket
 from ..moe import experts_shape
 from ..operands import (
     DeltaInputs,
     DeltaWeights,
+    Mask,
     Norm,
     PackedCache,
     Rope,
     SamplingParams,
     TailCache,
     Weight,
+    WindowMask,
     unshifted,
 )
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
-from .cases import TAKES, attention_case, product_case, takes_cache
+from .cases import TAKES, attend_case, attention_case, linear_case, takes_cache
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_TOKENS = 32
@@ -54,7 +56,7 @@ class CpuKernels(Backend):
         return [(n,) for n in dict.fromkeys((self.threads, max(1, self.threads // 2), 1))]
 
     def choose(self, case: Case) -> Launch | None:
-        """The decision for one token holds at every count, where only the threads may differ.
+        """A kernel that was chosen for any token count runs at all of them.
 
         Stock MLX sums in another order, so if it took some counts, a token's bits would depend on
         its batch.
@@ -62,8 +64,10 @@ class CpuKernels(Backend):
         try:
             return self.plan[case]
         except KeyError:
-            single = self.decide(case._replace(tokens=1))
-            return self.plan.setdefault(case, single and (self.decide(case) or (self.threads,)))
+            launch = self.decide(case)
+            if not launch and any(self.decide(case._replace(tokens=n)) for n in TOKEN_BUCKETS):
+                launch = (self.threads,)
+            return self.plan.setdefault(case, launch)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         shape = (x.dtype, x.shape[-1], norm.gain.dtype, norm.gain.shape)
@@ -107,9 +111,7 @@ class CpuKernels(Backend):
     ) -> list[mx.array] | None:
         gain, eps = norm or (None, 0.0)
         width = x.shape[-1]
-        launch = self.choose(
-            product_case(op, x.dtype, x.size // (width or 1), width, norm, weights)
-        )
+        launch = self.choose(linear_case(op, x.dtype, x.size // (width or 1), width, norm, weights))
         if not launch:
             return None
         inputs = [x, gain, *extra, *_slots(weights)]
@@ -140,14 +142,33 @@ class CpuKernels(Backend):
         if not launch:
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 
-        held, shape = cache.offset, (batch, keys.shape[-1] // head_size, tokens, head_size)
+        cached, shape = cache.offset, (batch, keys.shape[-1] // head_size, tokens, head_size)
         (periods, *prefix), args = _advance(cache, shape, keys.dtype, rope, scale)
-        append, turned, plain = self._kernel["append"], (*args[:5], held), (0, 0, 1, 1, batch, held)
-        [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), turned, 1)
+        append, rotated, plain = (
+            self._kernel["append"],
+            (*args[:5], cached),
+            (0, 0, 1, 1, batch, cached),
+        )
+        [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), rotated, 1)
         [cache.values] = self._call(append, 1, (cache.values, values, None), (), plain, 1)
         inputs = queries, periods, *prefix, cache.keys, cache.values
         outputs = ((queries.shape, queries.dtype),)
         return self._call(self._kernel["attention"], *launch, inputs, outputs, args)[0]
+
+    def attend(
+        self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
+    ) -> mx.array:
+        prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
+        case = attend_case(queries, keys, values, prefix, mask)
+        if not (case and (launch := self.choose(case))):
+            return super().attend(queries, keys, values, cache, scale, mask)
+        (batch, heads, _, _), (_, kv_heads, length, _) = queries.shape, keys.shape
+        window = mask.window if isinstance(mask, WindowMask) else 0
+        args = batch, heads, prefix.offset, length, kv_heads, scale, mask is not None, window
+        queries = queries.swapaxes(1, 2)
+        inputs = queries, prefix.keys, prefix.values, keys, values
+        outputs = ((queries.shape, queries.dtype),)
+        return self._call(self._kernel["attend"], *launch, inputs, outputs, args)[0].swapaxes(1, 2)
 
     # The next two join kernels that were each chosen already, so they need no check of their own.
 
@@ -202,9 +223,9 @@ class CpuKernels(Backend):
         (batch, length, width), dtype = x.shape, x.dtype
         *sizes, last = (len(weight.matrix) for weight in weights[:4])
         parts = (
-            product_case("linear", dtype, batch * length, width, norms[0], weights[:3]),
+            linear_case("linear", dtype, batch * length, width, norms[0], weights[:3]),
             attention_case(dtype, requests[0][1], head_size, *sizes),
-            product_case("linear", dtype, batch * length, sizes[0], None, weights[3:4]),
+            linear_case("linear", dtype, batch * length, sizes[0], None, weights[3:4]),
         )
         chosen = last == width and all(map(self.plan.get, parts))
         return self._feed_forward_launch(x, norms[1], *weights[4:]) if chosen else None
@@ -222,8 +243,8 @@ class CpuKernels(Backend):
     ) -> Launch | None:
         *outer, width = x.shape
         dtype, tokens = x.dtype, math.prod(outer)
-        first = product_case("swiglu", dtype, tokens, width, norm, (gate, up))
-        second = product_case("linear", dtype, tokens, len(gate.matrix), None, (down,))
+        first = linear_case("swiglu", dtype, tokens, width, norm, (gate, up))
+        second = linear_case("linear", dtype, tokens, len(gate.matrix), None, (down,))
         fits = tokens <= MAX_JOINED_TOKENS and len(down.matrix) == width
         return self.plan.get(first) if fits and self.plan.get(second) else None
 
@@ -276,31 +297,34 @@ class CpuKernels(Backend):
     def sample(
         self,
         logits: mx.array,
-        rule: SamplingParams,
+        params: SamplingParams,
         keys: Sequence[int],
         ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
         count, size = logits.shape
         launch = self.choose(Case("sample", (logits.dtype, size), token_bucket(count)))
         if not launch:
-            return super().sample(logits, rule, keys, ids)
+            return super().sample(logits, params, keys, ids)
         words = [word for key in keys for word in split_key(key)]
         outputs = (((count,), mx.uint32), (logits.shape, mx.float32))
         tokens, logprobs = self._call(
-            self._kernel["sample"], *launch, (logits, ids), outputs, (*rule, *words)
+            self._kernel["sample"], *launch, (logits, ids), outputs, (*params, *words)
         )
         return tokens, logprobs
 
     def product(
-        self, a: mx.array, b: mx.array, turn_a: bool = False, turn_b: bool = False
+        self, a: mx.array, b: mx.array, transpose_a: bool = False, transpose_b: bool = False
     ) -> mx.array:
         (rows, depth), (terms, cols) = (
-            x.shape[-2:][:: -1 if turn else 1] for x, turn in ((a, turn_a), (b, turn_b))
+            x.shape[-2:][:: -1 if flip else 1] for x, flip in ((a, transpose_a), (b, transpose_b))
         )
         stack = a.shape[:-2]
         if not (_is_dense(a) and _is_dense(b) and depth == terms and stack == b.shape[:-2]):
-            return super().product(a, b, turn_a, turn_b)
-        outputs, args = (((*stack, rows, cols), mx.float32),), (math.prod(stack), turn_a, turn_b)
+            return super().product(a, b, transpose_a, transpose_b)
+        outputs, args = (
+            (((*stack, rows, cols), mx.float32),),
+            (math.prod(stack), transpose_a, transpose_b),
+        )
         return self._call(self._kernel["product"], self.threads, (a, b), outputs, args)[0]
 
     def softmax(self, x: mx.array) -> mx.array:
@@ -346,10 +370,10 @@ def _advance(
         cache.update_and_fetch(blank, blank)
     else:
         cache.offset += tokens
-    periods, *turning = (
+    periods, *frequencies = (
         (rope._freqs, 1, 1) if type(rope) is Llama3RoPE else (None, rope.base, rope.scale)
     )
-    args = position, rope.dims, *turning, batch, prefix.offset, cache.offset, heads, scale
+    args = position, rope.dims, *frequencies, batch, prefix.offset, cache.offset, heads, scale
     return (periods, prefix.keys, prefix.values), args
 
 

@@ -10,7 +10,7 @@ KERNEL attention(const Call&);
 
 namespace {
 
-// Room for an intermediate result with the rows and the type of x.
+// Room for an intermediate result with the tokens and the type of x.
 Tensor like(const Tensor& x, int64_t cols, Scratch& scratch) { return {scratch.take(x.rows * cols), x.rows, cols, x.type}; }
 
 // out = residual + weight(x)
@@ -45,13 +45,13 @@ KERNEL decoder_layer(const Call& call) {
 
   const Tensor attended = like(x, qkv[0].cols, scratch[3]);
   for (int64_t request = 0, first = 0; request < requests; request++) {
-    const double *args = call.args + 3 + 10 * request, length = args[-1], batch = args[4], held = args[6] - length;
+    const double *args = call.args + 3 + 10 * request, length = args[-1], batch = args[4], cached = args[6] - length;
     const int64_t rows = batch * length;
     const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
     const Tensor *buffers = call.out + 2 * request, *prefix = call.in + 2 * (requests + request);
-    const double turned[] = {args[0], args[1], args[2], args[3], batch, held}, plain[] = {0, 0, 1, 1, batch, held};
+    const double rotated[] = {args[0], args[1], args[2], args[3], batch, cached}, plain[] = {0, 0, 1, 1, batch, cached};
     const Tensor keys[] = {{}, own(qkv[1]), periods}, values[] = {{}, own(qkv[2]), {}};
-    append({keys, buffers, 1, turned, 1});
+    append({keys, buffers, 1, rotated, 1});
     append({values, buffers + 1, 1, plain, 1});
 
     const Tensor in[] = {own(qkv[0]), periods, prefix[0], prefix[1], buffers[0], buffers[1]}, out = own(attended);

@@ -62,12 +62,12 @@ struct Batch {
 };
 
 // Calls `run` with each batch of tokens. The first two inputs are x and the norm's gain.
-template <class Function> void for_each_batch(const Call& call, const Weight& like, Function run) {
+template <class Function> void for_each_batch(const Call& call, Matmul matmul, Function run) {
   const Tensor& x = call.in[0];
   thread_local Scratch encoded;
   for (int64_t first = 0, left = (x.rows + BATCH_TOKENS - 1) / BATCH_TOKENS; left; left--) {
     const int64_t tokens = (x.rows - first) / left;  // even shares, since each reads all the weights
-    const Batch batch = {matmul_for(x, like), {encoded.take(tokens * x.cols * ENCODED_BYTES / 4), tokens, x.cols}, first};
+    const Batch batch = {matmul, {encoded.take(tokens * x.cols * ENCODED_BYTES / 4), tokens, x.cols}, first};
     pool().run(tokens < 4 ? 1 : call.threads, tokens, [&](int64_t m) {
       thread_local Scratch scratch;
       float* values = scratch.take(x.cols);
@@ -94,30 +94,34 @@ KERNEL rms_norm(const Call& call) {
   }
 }
 
-// In: x, gain?, residual?, then a weight per output, all in one format. Arguments: eps.
+// In: x, gain?, residual?, then a weight per output. Arguments: eps.
 KERNEL linear(const Call& call) {
   const Tensor& residual = call.in[2];
   auto* weights = reinterpret_cast<const Weight*>(call.in + 3);
-  int64_t tasks = 0;
-  for (int i = 0; i < call.outputs; i++) tasks += chunks(weights[i]);
-  for_each_batch(call, weights[0], [&](const Batch& batch) {
-    pool().run(call.threads, tasks, [&](int64_t task) {
-      int which = 0;
-      while (task >= chunks(weights[which])) task -= chunks(weights[which++]);
-      alignas(64) float out[BATCH_TOKENS][CHUNK];
-      int count = batch.project(weights[which], task * CHUNK, out);
-      for (int m = 0; m < batch.x.tokens; m++) {
-        if (residual) add(residual, batch.first + m, task * CHUNK, count, out[m]);
-        write(call.out[which], batch.first + m, task * CHUNK, count, out[m]);
-      }
+  // Neighbours in one format share an encoding of x. Mixed conversions have several formats.
+  for (int first = 0, end = 0; first < call.outputs; first = end) {
+    const Matmul matmul = matmul_for(call.in[0], weights[first]);
+    int64_t tasks = 0;
+    while (end < call.outputs && matmul_for(call.in[0], weights[end]) == matmul) tasks += chunks(weights[end++]);
+    for_each_batch(call, matmul, [&](const Batch& batch) {
+      pool().run(call.threads, tasks, [&](int64_t task) {
+        int which = first;
+        while (task >= chunks(weights[which])) task -= chunks(weights[which++]);
+        alignas(64) float out[BATCH_TOKENS][CHUNK];
+        int count = batch.project(weights[which], task * CHUNK, out);
+        for (int m = 0; m < batch.x.tokens; m++) {
+          if (residual) add(residual, batch.first + m, task * CHUNK, count, out[m]);
+          write(call.out[which], batch.first + m, task * CHUNK, count, out[m]);
+        }
+      });
     });
-  });
+  }
 }
 
 // In: x, gain?, then the gate and up weights, in one format. Arguments: eps.
 KERNEL swiglu(const Call& call) {
   auto* weights = reinterpret_cast<const Weight*>(call.in + 2);
-  for_each_batch(call, weights[0], [&](const Batch& batch) {
+  for_each_batch(call, matmul_for(call.in[0], weights[0]), [&](const Batch& batch) {
     pool().run(call.threads, chunks(weights[0]), [&](int64_t task) {
       alignas(64) float gate[BATCH_TOKENS][CHUNK], up[BATCH_TOKENS][CHUNK];
       int count = batch.project(weights[0], task * CHUNK, gate);

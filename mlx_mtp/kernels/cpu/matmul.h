@@ -19,6 +19,8 @@ struct Matmul {
   void (*encode)(const float* values, int64_t token, const Encoded& x);
   // out[token][n] = x[token] . w[first + n], for n below `count`. The rest of `out` may change too.
   void (*multiply)(const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]);
+
+  bool operator==(const Matmul&) const = default;
 };
 constexpr int ENCODED_BYTES = 5;
 

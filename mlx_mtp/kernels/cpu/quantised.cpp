@@ -2,8 +2,8 @@
 //
 // A lane is one output. A panel of LANES matrix rows is transposed in registers, a block of 32 or 64
 // inputs at a time, and then meets every token, whose numbers are broadcast. So a block is unpacked
-// once for all tokens, its scale is applied once for LANES outputs, and no sum crosses lanes. Each
-// token runs the same instructions, and so has the same bits among any others.
+// once for all tokens, its scale is applied once for LANES outputs, and no sum crosses lanes. Integer
+// sums are exact and float ones have one order, so a token has the same bits among any others.
 #include "integer.h"
 #include "matmul.h"
 #include "rows.h"
@@ -77,6 +77,21 @@ template <int SIZE> struct ShortBlock {
     if (bits == 4) sums[1] >>= 4, sums[2] >>= 8;  // `unpack` left those weights where they lay
     return to_floats(sums[0] + sums[1] + sums[2] + sums[3]);
   }
+
+  // The same integers for 8-bit weights that are still packed. For a single token it is cheaper to
+  // multiply along the rows, and to transpose only the sums.
+  INLINE Floats dot_rows(const char* packed, int64_t row_bytes) const {
+    Ints sums[4] = {};
+    UNROLL for (int i = 0; i < SIZE; i += 16) {
+      const Words evens = broadcast_quad(values + i), odds = broadcast_quad(values + i + 8);
+      UNROLL for (int row = 0; row < 4; row++) {
+        const Shorts both = Shorts(load_quads(packed + i + row * row_bytes, row_bytes));
+        sums[row] = pinned(add_short_products(add_short_products(sums[row], Words(both & 255), evens), Words(both >> 8), odds));
+      }
+    }
+    auto fold = [](auto a, auto b) { return interleave<0>(Words(a), Words(b)) + interleave<2>(Words(a), Words(b)); };
+    return to_floats(Ints(fold(fold(sums[0], sums[2]), fold(sums[1], sums[3]))));
+  }
 };
 
 // 8-bit integers, for bfloat16 activations. A few outliers would set the step and leave the other
@@ -129,15 +144,18 @@ template <int SIZE> struct ByteBlock {
 // Where `bits` divides 32, one shift and one mask take every STRIDE-th weight of a word, and x is
 // encoded in that order. Other widths cross words, and are spread out in their own order.
 template <int bits, int PER_LANE> constexpr int STRIDE = 32 % bits ? 1 : 32 / bits / PER_LANE;
+// For `dot_rows`, that order runs through so many words at a time: all evens, then all odds.
+template <int bits, int PER_LANE> constexpr int SPAN = bits == 8 && PER_LANE == 2 ? 4 : 1;
 
 // The `k`th vector of weights, from packed words.
 template <int bits, int PER_LANE> INLINE Words unpack(const Words* words, int k) {
-  constexpr int stride = STRIDE<bits, PER_LANE>;
+  constexpr int stride = STRIDE<bits, PER_LANE>, span = SPAN<bits, PER_LANE>;
   constexpr uint32_t one = low_bits(bits), two = low_bits(2 * bits);
   Words v;
   if constexpr (32 % bits == 0 && PER_LANE == 2) {  // a mask or a shift, never both
-    const Shorts both = Shorts(words[k / stride]);
-    v = Words(k % stride == stride - 1 ? both >> (16 - bits) : both & uint16_t(one << k % stride * bits));
+    const Shorts both = Shorts(words[k / (stride * span) * span + k % span]);
+    const int field = k / span % stride;
+    v = Words(field == stride - 1 ? both >> (16 - bits) : both & uint16_t(one << field * bits));
   } else if constexpr (32 % bits == 0) {
     v = words[k / stride] >> (k % stride * bits) & one * (PER_LANE == 4 ? 0x1010101 : 1);
   } else {
@@ -155,14 +173,14 @@ template <int bits, int PER_LANE> INLINE Words unpack(const Words* words, int k)
 }
 
 // Blocks are stored by their place in the row, then by token, which is the order of their use.
-template <class Block, int stride> void encode(const float* values, int64_t token, const Encoded& x) {
+template <class Block, int stride, int span> void encode(const float* values, int64_t token, const Encoded& x) {
   static_assert(sizeof(Block) <= Block::size * ENCODED_BYTES);
-  constexpr int per_word = stride * Block::PER_LANE;
+  constexpr int share = span * Block::PER_LANE, period = stride * share;
   Block* block = static_cast<Block*>(x.data) + token;
   for (const float* end = values + x.width; values < end; values += Block::size, block += x.tokens) {
     float ordered[std::max(Block::size, 4 * LANES)] = {};
-    for (int word = 0; word < Block::size; word += per_word)
-      UNROLL for (int i = 0; i < per_word; i++) ordered[word + i % stride * Block::PER_LANE + i / stride] = values[word + i];
+    for (int start = 0; start < Block::size; start += period)
+      UNROLL for (int i = 0; i < period; i++) ordered[start + i % stride * share + i / stride] = values[start + i];
     block->encode(ordered);
   }
 }
@@ -207,25 +225,30 @@ template <class Block, int bits> void multiply_panel(const Encoded& x, Panel pan
 
   for (int64_t input = 0; input < width; input += Block::size, packed += 4 * WORDS, ahead += LANES * 4 * WORDS) {
     UNROLL for (int line = 0; line < LANES * 4 * WORDS; line += 64) __builtin_prefetch(ahead + line);
-    Words words[WORDS + 3], weights[VECTORS];
-    UNROLL for (int i = 0; i < WORDS; i += 4) load_columns(packed + 4 * i, row_bytes, words + i);
-
     const Floats scale = panel.scales[input >> panel.group_shift], bias = panel.biases[input >> panel.group_shift];
-    auto add_token = [&](float* sums, auto vectors) LAMBDA_INLINE {
+    auto add_token = [&](float* sums, Floats dot) LAMBDA_INLINE {
       Floats& total = *reinterpret_cast<Floats*>(sums);
-      const Floats biased = total + bias * block->total;
-      total = biased + block->template dot<bits>(vectors, weights) * (scale * block->step);
+      total = (total + bias * block->total) + dot * (scale * block->step);
       block++;
     };
-    // The first token meets each vector as it is unpacked. Keeping them all is dear if none follows.
+    if constexpr (SPAN<bits, Block::PER_LANE> > 1)
+      if (tokens == 1) {
+        add_token(out, block->dot_rows(packed, row_bytes));
+        continue;
+      }
+
+    Words words[WORDS + 3], kept[VECTORS];
+    UNROLL for (int i = 0; i < WORDS; i += 4) load_columns(packed + 4 * i, row_bytes, words + i);
+    // The first token meets each vector as it is unpacked. Keeping 32 of them is dear if none follows.
+    auto unpacked = [&](int k) LAMBDA_INLINE { return unpack<bits, Block::PER_LANE>(words, k); };
     if (tokens == 1 && Block::PER_LANE == 2) {
-      add_token(out, [&](int k) LAMBDA_INLINE { return unpack<bits, Block::PER_LANE>(words, k); });
+      add_token(out, block->template dot<bits>(unpacked, kept));
       continue;
     }
-    add_token(out, [&](int k) LAMBDA_INLINE { return weights[k] = unpack<bits, Block::PER_LANE>(words, k); });
+    add_token(out, block->template dot<bits>([&](int k) LAMBDA_INLINE { return kept[k] = unpacked(k); }, kept));
     for (float *sums = out + CHUNK, *end = out + tokens * CHUNK; sums < end; sums += CHUNK) {
-      if (LANES == 8) asm("" : "+m"(weights));  // or GCC copies those that 16 registers cannot hold
-      add_token(sums, [&](int k) { return weights[k]; });
+      if (LANES == 8) asm("" : "+m"(kept));  // or GCC copies those that 16 registers cannot hold
+      add_token(sums, block->template dot<bits>([&](int k) { return kept[k]; }, kept));
     }
   }
 }
@@ -256,7 +279,7 @@ void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, 
 }
 
 template <class Block, int bits> Matmul matmul() {
-  return {encode<Block, STRIDE<bits, Block::PER_LANE>>,
+  return {encode<Block, STRIDE<bits, Block::PER_LANE>, SPAN<bits, Block::PER_LANE>>,
           [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
             for_each_panel(multiply_panel<Block, bits>, Block::size * bits % 128, x, w, first, count, out[0]);
           }};

@@ -84,20 +84,23 @@ template <int FIRST> INLINE Words interleave(Words a, Words b) {
   }(std::make_integer_sequence<int, LANES>());
 }
 
+// Four words from each of the rows 0, 4, 8 and so on, end to end.
+INLINE Words load_quads(const char* from, int64_t row_bytes) {
+  auto quad = [&](int part) { return load<Quad>(from + 4 * part * row_bytes); };
+#if defined(__AVX512BW__)
+  const __m512 half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return Words(_mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3));
+#elif defined(__AVX2__)
+  return Words(_mm256_set_m128(quad(1), quad(0)));
+#else
+  return Words(quad(0));
+#endif
+}
+
 // Four words from each of LANES rows, as four vectors whose lanes are the rows.
 INLINE void load_columns(const char* from, int64_t row_bytes, Words* columns) {
   Words rows[4];  // each 128 bits of these are a 4 x 4 matrix to transpose
-  UNROLL for (int i = 0; i < 4; i++) {
-    auto quad = [&](int part) { return load<Quad>(from + (4 * part + i) * row_bytes); };
-#if defined(__AVX512BW__)
-    const __m512 half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
-    rows[i] = Words(_mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3));
-#elif defined(__AVX2__)
-    rows[i] = Words(_mm256_set_m128(quad(1), quad(0)));
-#else
-    rows[i] = Words(quad(0));
-#endif
-  }
+  UNROLL for (int i = 0; i < 4; i++) rows[i] = load_quads(from + i * row_bytes, row_bytes);
   const Words a = interleave<0>(rows[0], rows[2]), b = interleave<0>(rows[1], rows[3]);
   const Words c = interleave<2>(rows[0], rows[2]), d = interleave<2>(rows[1], rows[3]);
   columns[0] = interleave<0>(a, b), columns[1] = interleave<2>(a, b);
