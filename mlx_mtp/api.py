@@ -86,8 +86,7 @@ def run_to_end(
 ) -> Generator[tuple[Request, Response], None, None]:
     """Step until every request has ended. An error in any of them ends them all."""
     # A cache that is kept must end at the last token yielded, so no token may be half committed.
-    options = [request.options for request in scheduler.waiting]
-    interrupt = DeferredInterrupt(any(own.prompt_cache or own.prefix_cache for own in options))
+    interrupt = DeferredInterrupt(any(own.options.keeps_caches for own in scheduler.waiting))
 
     def close() -> None:
         with mx.stream(stream):

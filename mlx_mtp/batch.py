@@ -1,9 +1,8 @@
 """`batch_generate`, in the shape of mlx-lm's."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from copy import deepcopy
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +13,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .api import Prompt, device_stream, make_request, run_to_end, stream_generate, wrapped
 from .cache import PrefixCache
-from .engine import Response, Scheduler
+from .engine import Request, Response, Scheduler
+from .engine.context import copy_prompt_cache
 from .errors import MTPError, require_number
 from .models import Target
 from .sharding import group_of
@@ -57,7 +57,9 @@ def batch_generate(
             ("images", images),
         )
     )
-    caches = deepcopy(caches)  # as in mlx-lm, the caller's stay as they are
+    target = Target(model)
+    # As in mlx-lm, the caller's stay as they are, so one cache may serve several prompts.
+    caches = [cache and copy_prompt_cache(target, cache) for cache in caches]
     if return_prompt_caches:
         size = kwargs.pop("max_kv_size", None)
         caches = [cache or make_prompt_cache(model, size) for cache in caches]
@@ -69,9 +71,7 @@ def batch_generate(
     sizes = max(completion_batch_size, prefill_batch_size), prefill_batch_size
     texts, ids, logprobs = ([list[Any]() for _ in prompts] for _ in range(3))
     stats, began, finished = BatchStats(), time.perf_counter(), 0
-    with closing(
-        _batch(Target(model), tokenizer, prompts, keywords, *sizes, stream, stats)
-    ) as outputs:
+    with closing(_batch(target, tokenizer, prompts, keywords, *sizes, stream, stats)) as outputs:
         for index, response in outputs:
             stats.generation_tokens += 1
             texts[index].append(response.text)
@@ -115,17 +115,26 @@ def _batch(
             responses = stream_generate(target.model, tokenizer, prompt, stream=stream, **own)
             yield from ((index, response) for response in responses)
         return
-    scheduler, indices = Scheduler(target, max_requests, max_prefills=max_prefills, stats=stats), {}
     sharing = PrefixCache(0)  # it keeps nothing, but lets running requests share their prefixes
-    for index, (prompt, own) in enumerate(calls):
+    for own in keywords:
         if not any(map(own.get, ("prompt_cache", "prefix_cache", "max_kv_size", "kv_bits"))):
             own["prefix_cache"] = sharing
         own.setdefault("keep_leading_space", True)  # as mlx-lm's batches do
-        with mx.stream(stream):
-            scheduler.add(request := make_request(target, tokenizer, prompt, own))
-        indices[id(request)] = index
+    indices: dict[Request, int] = {}
+
+    def requests() -> Iterator[Request]:
+        for index, call in enumerate(calls):
+            indices[request := make_request(target, tokenizer, *call)] = index
+            yield request
+
+    scheduler = Scheduler(target, max_requests, max_prefills=max_prefills, stats=stats)
+    with mx.stream(stream):
+        scheduler.add_lazily(requests())
+        for call in calls[max_requests:]:  # refuse a bad one now, and not after hours of work
+            make_request(target, tokenizer, *call)
     with closing(run_to_end(scheduler, stream)) as outputs:
-        yield from ((indices[id(request)], response) for request, response in outputs)
+        for request, response in outputs:
+            yield indices.pop(request) if response.finish_reason else indices[request], response
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:

@@ -15,6 +15,7 @@ from .base import DraftCost, Drafter
 
 CHUNK = 512  # tokens read in one pass
 MAX_STEP_TOKENS = 8  # beyond this, the unread tokens get a pass of their own, without logits
+MAX_CATCH_UP = 1024  # tokens; reading more would stall the batch, so those before are skipped
 MAX_PADDING = 1024  # by which the output layers of models with one vocabulary may differ
 MIN_AGREEMENT = 0.98  # of the ids compared; the last ones of a family's vocabulary vary
 
@@ -51,6 +52,7 @@ class ModelDrafter(Drafter):
         if cache and cache.owner is self._draft.model and not self._borrowed:
             self._caches.restore(cache.kv, cache.states)
             self._read = max(0, cache.length - self._start)
+        self._skip_towards(self._prefilled)
 
     def snapshot(self) -> DrafterCache | None:
         if self._borrowed:
@@ -104,9 +106,14 @@ class ModelDrafter(Drafter):
         assert self._last is not None
         self._text.append(self._last.id)
         self._last = None
+        self._skip_towards(len(self._text))
         if len(self._text) - self._read > MAX_STEP_TOKENS:
             self._read_to(len(self._text) - 1)
         return self._take(len(self._text))
+
+    def _skip_towards(self, end: int) -> None:
+        if not self._borrowed:  # a caller's cache must hold every token
+            self._read = max(self._read, end - MAX_CATCH_UP)
 
     def _read_to(self, end: int) -> None:
         while self._read < end:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,6 +26,15 @@ class _PromptCaches:
     )
 
 
+def copy_prompt_cache(target: Target, cache: list[Any]) -> list[Any]:
+    """A copy that is known to come from the same weights, and has the same drafters' caches."""
+    notes, copied = target.attachment.shared(_PromptCaches).notes, deepcopy(cache)
+    for layer, own in zip(cache, copied, strict=True):
+        if layer in notes:
+            notes[own] = notes[layer]
+    return copied
+
+
 class Context:
     """A token of the open pass stays in the caches only if it is committed before the next."""
 
@@ -46,7 +56,7 @@ class Context:
         self._notes = target.attachment.shared(_PromptCaches).notes
         if options.prompt_cache is not None:
             self._weights = target.weights_version
-            filled_by, self._inherited = self._notes.get(self.caches.layers[-1], (None, {}))
+            filled_by, self._inherited = self._notes.get(stock[-1], (None, {}))
             if filled_by not in (None, self._weights) and not self.caches.empty:
                 raise MTPError(
                     "the model's weights have changed since they filled this prompt_cache; "

@@ -80,6 +80,11 @@ class Options:
             )
 
     @property
+    def keeps_caches(self) -> bool:
+        """Whether the request's caches outlive it."""
+        return bool(self.prompt_cache or (self.prefix_cache and self.prefix_cache.keeps_anything))
+
+    @property
     def stops(self) -> tuple[str, ...]:
         if isinstance(self.stop, Collection) and not isinstance(self.stop, str):
             return tuple(self.stop)

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from operator import attrgetter
 
 from mlx_lm.generate import BatchStats
@@ -20,6 +20,7 @@ from .step import step
 ADMISSION_LOOKAHEAD = 512  # tokens of each reply that must fit before another request joins
 FIRST_CHUNK, MIN_CHUNK = 64, 8  # tokens of prefill in a step, before any is timed and at least
 ATTENTION_SCALE = 4096  # a context at which attention is taken to cost what the weights do
+OLDEST_FIRST_EVERY = 4  # steps; otherwise a stream of short prompts could starve a long one
 
 
 class Scheduler:
@@ -48,6 +49,8 @@ class Scheduler:
         self._stats = stats or BatchStats()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self._unmade: Iterator[Request] = iter(())
+        self._steps = 0
         self._awaited: dict[Request, int] = {}  # where a prefill must halt for a waiting request
 
     @property
@@ -60,9 +63,15 @@ class Scheduler:
             self._speculator.controller.restart()
         self.waiting.append(request)
 
+    def add_lazily(self, requests: Iterable[Request]) -> None:
+        """Take each only when its turn is near, so that a long list costs no more than a batch."""
+        self._unmade = chain(self._unmade, requests)
+        self._top_up()
+
     def step(self) -> Iterator[tuple[Request, Response | Exception]]:
         """Run one pass. Yields each token's response, and the error of any request that failed."""
         self._admit()
+        self._top_up()
         batch, work = self._next_batch()
         began = time.perf_counter()
         try:
@@ -87,9 +96,13 @@ class Scheduler:
     def close(self) -> None:
         """End every request at the last token that it handed over."""
         requests = [*self.running, *self.waiting]
-        self.running, self.waiting = [], deque()
+        self.running, self.waiting, self._unmade, self._awaited = [], deque(), iter(()), {}
+        self._speculator.release()
         for request in requests:
             request.close()
+
+    def _top_up(self) -> None:
+        self.waiting += islice(self._unmade, max(0, self._max_requests - len(self.waiting)))
 
     def _admit(self) -> None:
         memory = self._memory
@@ -146,7 +159,9 @@ class Scheduler:
             request.chunk = 0
         batch = [request for request in live if not request.context.prefill_left]
         prefilling = [request for request in live if request.context.prefill_left]
-        prefilling.sort(key=lambda request: request.context.prefill_left)
+        self._steps += 1
+        if self._steps % OLDEST_FIRST_EVERY:
+            prefilling.sort(key=lambda request: request.context.prefill_left)
         tokens, work = 0, 0.0
         for request in prefilling[: self._max_prefills]:
             position = request.context.position

@@ -60,6 +60,10 @@ class Speculator:
         for drafter in request.drafters.values():
             self.controller.add_drafter(drafter.name, drafter.cost)
 
+    def release(self) -> None:
+        """The batch is over, so let go of its last requests and their caches."""
+        self._requests, self._drafts = [], []
+
     def draft(self, requests: Sequence[Request]) -> list[Draft]:
         """Queue the step's drafts. A request that is reading its prompt gets an empty one."""
         decoding = [request for request in requests if request.decoding]

@@ -204,6 +204,10 @@ class Target:
         final, hidden = self._decode(tokens, packed, layers, **inputs)
         starts = list(accumulate(lengths[:-1]))
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
+        if parts and len({segment.needs_logits for segment in segments}) > 1:
+            # A drafter may hold its part for many passes, and a view would keep a prefill's too.
+            parts = {layer: [*map(mx.contiguous, views)] for layer, views in parts.items()}
+            mx.async_eval(parts)
         return [
             Forward(logits, {layer: states[index] for layer, states in parts.items()})
             for index, logits in enumerate(self._logits_where_needed(final.squeeze(0), segments))

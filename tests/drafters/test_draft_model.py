@@ -126,3 +126,15 @@ def test_a_drafter_that_never_wins_is_no_longer_fed(llama_folder, monkeypatch):
     for _ in range(8):
         run(loaded, 2, **auto)
     assert len(fed) == 2
+
+
+def test_it_does_not_stall_to_read_a_long_prefix_that_the_model_had_cached(qwen, monkeypatch):
+    monkeypatch.setattr("mlx_mtp.drafters.model.MAX_CATCH_UP", 32)
+    prompt, cache, read, take = text(0, 200), mlx_mtp.PrefixCache(), [], ModelDrafter._take
+    plain = run(qwen, 8, prompt, depth=0, prefix_cache=cache)
+    monkeypatch.setattr(ModelDrafter, "_take", lambda *a: read.append(take(*a)) or read[-1])
+    for follows in ([], text(1, 9)):
+        read.clear()
+        warm = run(qwen, 8, prompt + follows, draft_model=qwen[0], prefix_cache=cache, **MODEL)
+        assert warm.stats.drafted and sum(map(len, read)) < 64
+        assert follows or warm.tokens == plain.tokens

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections import defaultdict
+import signal
+import weakref
 from types import SimpleNamespace
 
 import families
@@ -11,44 +12,17 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny
+from batches import Batch
 from mlx_lm.models.cache import make_prompt_cache
 from scripted import Run, assert_cache_holds, held_bytes, run, text
 
 import mlx_mtp
 from mlx_mtp.api import make_request
-from mlx_mtp.engine import MemoryBudget, Scheduler, scheduler
+from mlx_mtp.cache import Caches
+from mlx_mtp.engine import MemoryBudget, Request, scheduler
 from mlx_mtp.models import Target
 
 SYSTEM = text(0, 48)
-
-
-class Batch:
-    """A scheduler, and each request's responses and error."""
-
-    def __init__(self, loaded, size=4, **options):
-        self.target, self.tokenizer = Target(loaded[0]), loaded[1]
-        self.scheduler = Scheduler(self.target, size, **options)
-        self.responses, self.errors = defaultdict(list), {}
-
-    def add(self, prompt, max_tokens=12, **keywords):
-        keywords = {"max_tokens": max_tokens, "depth": 3, "drafter": "mtp"} | keywords
-        request = make_request(self.target, self.tokenizer, prompt, keywords)
-        self.scheduler.add(request)
-        return request
-
-    def step(self):
-        for request, response in self.scheduler.step():
-            if isinstance(response, Exception):
-                self.errors[request] = response
-            else:
-                self.responses[request].append(response)
-
-    def finish(self):
-        while self.scheduler.busy:
-            self.step()
-
-    def tokens(self, request):
-        return [response.token for response in self.responses[request]]
 
 
 @pytest.fixture
@@ -181,6 +155,44 @@ def test_a_long_prefill_is_chunked_by_time_and_a_short_request_passes_it(
     assert batch.tokens(long) == run(llama, 12, text(2, 900)).tokens
 
 
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(llama, passes, monkeypatch):
+    clock = SimpleNamespace(perf_counter=lambda: 0.05 * sum(map(sum, passes)))
+    monkeypatch.setattr(scheduler, "time", clock)
+    batch = Batch(llama, step_seconds=1.0)
+    long = batch.add(text(0, 200), 1)
+    for seed in range(50):
+        batch.add(text(seed, 70), 1)
+        batch.step()
+    assert long.finished and batch.scheduler.waiting
+
+
+def test_an_idle_scheduler_holds_no_request(llama):
+    batch = Batch(llama)
+    ended, left = (weakref.ref(batch.add(text(1, 5), count)) for count in (4, 99))
+    while not batch.responses[ended()] or not ended().finished:
+        batch.step()
+    batch.scheduler.close()
+    batch.responses.clear()
+    assert ended() is None and left() is None
+
+
+def test_an_idle_head_does_not_hoard_a_neighbours_prompt(llama):
+    def growth(prompt):
+        batch = Batch(llama)
+        idle = batch.add(text(1, 5), 99)
+        idle.options.depth = 0  # as when the controller finds that drafts do not pay
+        batch.step()
+        before, neighbour = held_bytes(), batch.add(prompt, 1, depth=0, prefill_step_size=256)
+        while not neighbour.finished:
+            batch.step()
+        del neighbour
+        batch.responses.clear()
+        batch.step()
+        return held_bytes() - before
+
+    assert growth(text(2, 1000)) < growth(text(2, 2)) + 1000 * tiny.WIDTH
+
+
 @pytest.mark.parametrize("cache_bytes", [0, 2**30])
 def test_requests_that_share_a_prefix_compute_it_once(loaded, passes, cache_bytes):
     batch, cache, shared = Batch(loaded), mlx_mtp.PrefixCache(cache_bytes), text(0, 200)
@@ -250,3 +262,43 @@ def test_batch_generate_takes_texts_and_a_seed_for_each(llama):
     assert ours.texts == alone and alone[0] != alone[1]
     with pytest.raises(mlx_mtp.MTPError, match="1 entries for 2 prompts"):
         mlx_mtp.batch_generate(*llama, ["a", "b"], [make_prompt_cache(llama[0])])
+
+
+def test_one_prompt_cache_may_serve_every_prompt_of_a_batch(loaded, stock):
+    run(loaded, 1, SYSTEM, prompt_cache=(cache := make_prompt_cache(loaded[0])))
+    prompts = [text(seed, 4 + seed) for seed in range(3)]
+    ours = mlx_mtp.batch_generate(*loaded, prompts, [cache] * 3, 9, depth=2)
+    assert ours.texts == mlx_lm.batch_generate(*stock, prompts, [cache] * 3, 9).texts
+
+
+def test_a_long_list_of_prompts_is_checked_first_and_then_held_a_few_at_a_time(
+    llama, passes, monkeypatch
+):
+    alive, counts, init = weakref.WeakSet(), [], Request.__init__
+
+    def counted(request, *arguments):
+        init(request, *arguments)
+        alive.add(request)
+        counts.append(len(alive))
+
+    monkeypatch.setattr(Request, "__init__", counted)
+    prompts = [text(seed, 3) for seed in range(30)]
+    options = {"max_tokens": 2, "completion_batch_size": 2, "prefill_batch_size": 2}
+    with pytest.raises(mlx_mtp.MTPError, match="leaves no room"):
+        mlx_mtp.batch_generate(*llama, [*prompts, text(0, llama[0].mtp.context_size)], **options)
+    assert not passes
+    alive.clear()
+    counts.clear()
+    texts = mlx_mtp.batch_generate(*llama, prompts, **options).texts
+    assert max(counts) <= 8
+    assert texts[::7] == [run(llama, 2, prompt).text for prompt in prompts[::7]]
+
+
+def test_ctrl_c_does_not_wait_for_a_batchs_prefill(llama, monkeypatch):
+    went_on = []
+    monkeypatch.setattr(
+        Caches, "evaluate", lambda *_, **__: went_on.append(signal.raise_signal(signal.SIGINT))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        mlx_mtp.batch_generate(*llama, [SYSTEM])
+    assert not went_on

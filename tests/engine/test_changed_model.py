@@ -66,6 +66,18 @@ def test_no_cache_outlives_the_weights_that_filled_it(folder):
         assert ours.last.cached_tokens == 0 and ours.tokens == run_mlx_lm(loaded, 8).tokens
         with pytest.raises(mlx_mtp.MTPError, match=r"weights have changed.*make a new one"):
             run(loaded, 2, prompt_cache=own)
+        with pytest.raises(mlx_mtp.MTPError, match="weights have changed"):
+            mlx_mtp.batch_generate(*loaded, [PROMPT], [own], 2)
+
+
+def test_nor_does_one_that_ends_with_a_recurrent_state(tmp_path):
+    loaded = mlx_mtp.load(tiny.write_qwen(tmp_path))
+    layers = loaded[0].language_model.model.layers
+    layers.append(layers[0])
+    run(loaded, 2, prompt_cache=(own := make_prompt_cache(loaded[0])))
+    loaded[0].set_dtype(mx.bfloat16)
+    with pytest.raises(mlx_mtp.MTPError, match="weights have changed"):
+        run(loaded, 2, prompt_cache=own)
 
 
 @pytest.mark.parametrize("kind", [BPEStreamingDetokenizer, SPMStreamingDetokenizer])

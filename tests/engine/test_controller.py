@@ -190,3 +190,12 @@ def test_a_useless_head_is_probed_ever_less_but_not_given_up():
     assert speeds[0] >= 0.98
     assert mean(speeds[6:]) >= 0.995
     assert simulate([(curve, 0.8)], seed=0, tokens=1000, history=history)[0] > 1.4
+
+
+def test_a_batch_that_keeps_its_timings_to_itself_still_tells_which_drafter_wins():
+    controller = Controller(history := History())
+    controller.add_drafter("model", DraftCost(per_token=0.1))
+    controller.detach()
+    for _ in range(400):
+        controller.observe([Candidates({"model": Acceptance()}, {"model": 4})], [PLAIN], [0], 1.0)
+    assert history.shares["model"] < 0.04 and not history.costs

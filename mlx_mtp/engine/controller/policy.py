@@ -6,7 +6,7 @@ It also keeps drafting from ever costing much, where plain decoding is faster.
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,7 +168,11 @@ class Controller:
 
     def detach(self) -> None:
         """From now on, the costs that this batch measures are not passed on."""
-        self._history, self._by_size = copy.deepcopy((self._history, self._by_size))
+        history = self._history
+        costs, budgets, self._by_size = copy.deepcopy(
+            (history.costs, history.budgets, self._by_size)
+        )
+        self._history = replace(history, costs=costs, budgets=budgets)
 
     @property
     def _resting(self) -> bool:
