@@ -203,6 +203,7 @@ class Target:
         tokens = mx.concatenate([segment.tokens for segment in segments])
         final, hidden = self._decode(tokens, packed, layers, **inputs)
         starts = list(accumulate(lengths[:-1]))
+        parts: dict[int, Any]
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
         if parts and len({segment.needs_logits for segment in segments}) > 1:
             # A drafter may hold its part for many passes, and a view would keep a prefill's too.
