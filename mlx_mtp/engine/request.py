@@ -89,7 +89,10 @@ class Request:
         fixed = None if self.options.depth == "auto" else int(self.options.depth)
         most, acceptance, max_depths = self.max_depth, {}, {}
         for name, drafter in self.drafters.items():
-            own = drafter.acceptance()
+            try:
+                own = drafter.acceptance()
+            except Exception as error:  # of its grammar, say; `sample` ends it, and no other
+                self.error, own = error, ()
             if own is None or len(own):
                 acceptance[name] = self._estimate(name, fixed) if own is None else own
                 max_depths[name] = min(most, drafter.max_depth or most)
@@ -107,6 +110,8 @@ class Request:
     def sample(self, output: Forward, drafts: mx.array | None) -> Iterator[Token]:
         self.context.hidden = {layer: output.hidden[layer] for layer in self.layers}
         with self.isolated():
+            if self.error:
+                raise self.error
             if output.logits is not None:
                 return self.sampler.sample(output.logits, drafts)
         return iter(())

@@ -24,6 +24,7 @@ from .steps import Step, Steps
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 2  # an agent's next request tends to come sooner
+ARRIVALS_PER_STEP = 8  # each costs time by its prompt, during which the streams stall
 Result = TypeVar("Result")
 
 
@@ -145,7 +146,7 @@ class _ModelThread(Thread):
     def _run_until_idle(self) -> bool:
         """Returns False if it is told to end."""
         while True:
-            while not self.arrivals.empty():
+            for _ in range(min(self.arrivals.qsize(), ARRIVALS_PER_STEP)):
                 if not self._take(self.arrivals.get()):
                     return False
             for request, (job, steps) in list(self._jobs.items()):

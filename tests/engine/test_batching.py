@@ -3,6 +3,7 @@
 import math
 import random
 import signal
+import tracemalloc
 import weakref
 from types import SimpleNamespace
 
@@ -126,12 +127,23 @@ def test_one_requests_error_touches_no_other(loaded):
     def leaving(done, total):
         raise InterruptedError
 
-    batch, prompt = Batch(loaded), text(1, 9)
+    class BrokenGrammar:
+        def __call__(self, history, logits):
+            return logits
+
+        def follow(self, position, token):
+            raise LookupError
+
+        def forced_tokens(self):
+            return []
+
+    batch, prompt = Batch(loaded, 5), text(1, 9)
     bad = [batch.add(prompt, logits_processors=[fault]) for fault in (failing, overflowing)]
     bad.append(batch.add(prompt, prompt_progress_callback=leaving))
+    bad.append(batch.add(prompt, drafter="auto", logits_processors=[BrokenGrammar()]))
     good = batch.add(prompt)
     batch.finish()
-    kinds = ZeroDivisionError, mlx_mtp.MTPError, InterruptedError
+    kinds = ZeroDivisionError, mlx_mtp.MTPError, InterruptedError, LookupError
     assert all(isinstance(batch.errors[r], kind) for r, kind in zip(bad, kinds, strict=True))
     assert good not in batch.errors and batch.tokens(good) == run(loaded, 12, prompt).tokens
 
@@ -164,6 +176,16 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(llama, passes, mon
         batch.add(text(seed, 70), 1)
         batch.step()
     assert long.finished and batch.scheduler.waiting
+
+
+def test_a_request_that_waits_holds_little_more_than_its_prompt(llama):
+    batch, prompt = Batch(llama), text(0, 2000)
+    batch.add(prompt, drafter="auto")
+    tracemalloc.start()
+    batch.add(prompt, drafter="auto")
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 50 * len(prompt)
 
 
 def test_an_idle_scheduler_holds_no_request(llama):

@@ -368,6 +368,34 @@ def test_a_value_of_any_type_in_any_field_gets_no_server_error(server):
             assert response.status in (200, 400), (name, value, response.text)
 
 
+def test_four_clients_run_together_and_each_gets_its_own_text(server):
+    def fields(seed, count):
+        return {
+            "max_tokens": count,
+            "temperature": seed % 2,
+            "seed": seed,
+            "extra_body": {"ignore_eos": True},
+        }
+
+    prompts = [f"{seed}abc" * (1 + 3 * seed) for seed in range(4)]
+    alone = [
+        server.complete(p, **fields(seed, 20)).choices[0].text for seed, p in enumerate(prompts)
+    ]
+    logged = len(server.log.read_text())
+    streams = [
+        server.complete(p, stream=True, **fields(seed, 5000)) for seed, p in enumerate(prompts)
+    ]
+    for stream, expected in zip(streams, alone, strict=True):
+        text = ""
+        while len(text) < len(expected):
+            text += next(stream).choices[0].text
+        assert text.startswith(expected)
+    assert "tokens" not in server.log.read_text()[logged:]  # none has ended, so none had to wait
+    for stream in streams:
+        stream.close()
+    server.wait_for(r"(?s)(cancelled after.*){4}", logged)
+
+
 def test_sixteen_clients_of_which_a_third_hang_up(server):
     def ask(index, leaves=False):
         prompt = f"{index:02}abc" * (1, 4, 12)[index % 3]
