@@ -145,11 +145,11 @@ def _read_call(
     options, sampling = Options.split(keywords)
     ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
     if images is not None and not (isinstance(images, list | tuple) and not images):
-        marks = options.prefix_marks
+        breakpoints = options.prefix_marks
         if not isinstance(images, PromptImages):  # the commands have placed theirs already
             ids, images = place_images(target, ids, images)
-            marks = [*map(images.moved, marks)]
-        options = replace(options, images=images, prefix_marks=marks)
+            breakpoints = [*map(images.moved, breakpoints)]
+        options = replace(options, images=images, prefix_marks=breakpoints)
         images.load()
     return ids, options, make_settings(target.vocab_size, **sampling)
 

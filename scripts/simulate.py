@@ -12,7 +12,7 @@ from mlx_mtp.drafters import MtpDrafter
 from mlx_mtp.engine.controller import Candidates, Controller, History
 from mlx_mtp.engine.options import MAX_DEPTH
 
-# Milliseconds of a whole pass, by rows. Third-party measurements: docs/depth.md has the sources.
+# Milliseconds of a whole pass, by tokens. Third-party measurements: docs/depth.md has the sources.
 CURVES = {
     "M1 Ultra, 27B": Curve({1: 43.6, 2: 75.0, 3: 104.4, 4: 133.2, 8: 238.7}),
     "M1 Ultra, 27B, with rollback": Curve({1: 43.6, 2: 75.7, 3: 106.2, 4: 135.5, 8: 244.0}),
@@ -35,7 +35,9 @@ NOISE = 0.1
 # cycles spent 19.9 ms on three drafts, 13 on extending the head's cache and 2.7 on rolling back.
 _VERIFY = CURVES["M1 Ultra, 27B, with rollback"].ms
 PUBLISHED_LOSS = (
-    Curve({rows: ms + (13 + 2.7) * (rows > 1) for rows, ms in _VERIFY.items()}, 19.9 / 3 / 43.6),
+    Curve(
+        {tokens: ms + (13 + 2.7) * (tokens > 1) for tokens, ms in _VERIFY.items()}, 19.9 / 3 / 43.6
+    ),
     0.696,
 )
 

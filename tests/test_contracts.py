@@ -29,7 +29,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(np.array(ours), np.array(theirs), atol=2e-4, rtol=1e-4)
 
 
-def rows(*shape):
+def normal(*shape):
     return mx.array(np.random.default_rng(sum(shape)).standard_normal(shape), mx.float32)
 
 
@@ -45,11 +45,11 @@ def test_each_swapped_module_equals_its_parent(folder, tmp_path, bits):
             continue
         checked.add(type(module).__name__.removeprefix("Quantized"))
         if "weight" not in module:
-            x = rows(2, 5, WIDTH)
+            x = normal(2, 5, WIDTH)
             mask = None if getattr(module, "is_linear", False) else "causal"
             assert_close(module(x, mask), parent(x, mask))
             continue
-        x = rows(2, 3, module.weight.shape[-1] * 32 // getattr(module, "bits", 32))
+        x = normal(2, 3, module.weight.shape[-1] * 32 // getattr(module, "bits", 32))
         assert_close(*(getattr(layer, "as_linear", layer)(x) for layer in (module, parent)))
     assert len(checked) == 4 and checked > {"Linear", "Embedding", "RMSNorm"}
 
@@ -58,7 +58,7 @@ def test_layers_on_our_caches_equal_their_parents_on_stock_ones(loaded, stock):
     ours = Target(loaded[0]).caches(caches.make_prompt_cache(loaded[0]))
     theirs = caches.make_prompt_cache(stock[0])
     for count in (20, 1, 4):
-        x = rows(1, count, WIDTH)
+        x = normal(1, count, WIDTH)
         ours.begin(count, provisional=count == 4)
         for index, (layer, parent) in enumerate(
             zip(loaded[0].layers, stock[0].layers, strict=True)
@@ -68,7 +68,7 @@ def test_layers_on_our_caches_equal_their_parents_on_stock_ones(loaded, stock):
         ours.commit(count)
 
 
-def test_the_trunk_returns_the_state_after_the_last_norm(stock):
+def test_the_model_returns_the_state_after_the_last_norm(stock):
     text, tokens = getattr(stock[0], "language_model", stock[0]), mx.array([PROMPT])
     assert_close(text.lm_head(text.model(tokens)), stock[0](tokens))
 
@@ -83,7 +83,7 @@ def test_mlx_lm_drops_the_head_and_shifts_raw_norms_once(qwen_folder, tmp_path):
 
 
 def test_a_matrixs_quantisation_is_told_from_its_shapes():
-    weight, scales, _ = mx.quantize(rows(8, 128), 32, 6)
+    weight, scales, _ = mx.quantize(normal(8, 128), 32, 6)
     found = infer_quant_config("m", nn.Linear(128, 8), {"m.weight": weight, "m.scales": scales})
     assert found == {"group_size": 32, "bits": 6, "mode": "affine"}
 
@@ -91,7 +91,7 @@ def test_a_matrixs_quantisation_is_told_from_its_shapes():
 @pytest.mark.parametrize("kind", [caches.KVCache, caches.QuantizedKVCache])
 def test_appending_caches_trim_exactly(kind):
     trimmed, direct = kind(), kind()
-    start, rejected, later = (rows(1, 1, count, 64) for count in (254, 4, 3))
+    start, rejected, later = (normal(1, 1, count, 64) for count in (254, 4, 3))
     for part in (start, rejected):
         trimmed.update_and_fetch(part, part)
     trimmed.trim(4)
@@ -100,7 +100,7 @@ def test_appending_caches_trim_exactly(kind):
     assert all(mx.array_equal(a, b) for (_, a), (_, b) in zip(*results, strict=True))
 
 
-def test_a_window_is_in_time_order_after_several_rows():
+def test_a_window_is_in_time_order_after_several_tokens():
     cache, times = caches.RotatingKVCache(4), mx.arange(9).reshape(1, 1, 9, 1)
     for part in mx.split(times, [1, 2, 3, 4, 5, 6], axis=2):
         cache.update_and_fetch(part, part)

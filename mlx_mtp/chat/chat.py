@@ -29,14 +29,14 @@ class Chat:
 
     def say(self, text: str) -> Generator[Reasoning | Text, None, None]:
         """A reply that is cut short stays in the conversation. A refused message does not."""
-        engine, asked = self._engine, {"role": "user", "content": text}
-        messages = [*self._opening, *self._turns, asked]
+        engine, message = self._engine, {"role": "user", "content": text}
+        messages = [*self._opening, *self._turns, message]
         prompt = engine.template.chat(messages, [], self._preset.template_kwargs)
         keywords = engine.admit(prompt, self._preset, {})
         keywords["keep_leading_space"] = keeps_leading_space(engine.tokenizer)
         reply = Reply(engine.tokenizer, prompt.thinking, stops=take_stops(keywords))
         answer = {"role": "assistant", "content": ""}
-        self._turns += [asked, answer]
+        self._turns += [message, answer]
         with closing(engine.generate(prompt, keywords)) as responses:
             for response in responses:
                 self._last = response

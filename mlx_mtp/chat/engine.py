@@ -43,9 +43,9 @@ class Engine:
     def context_size(self, preset: Preset) -> int | None:
         return min(filter(None, (self.model.mtp.context_size, preset.context_size)), default=None)
 
-    def admit(self, prompt: Prompt, preset: Preset, asked: dict[str, Any]) -> dict[str, Any]:
+    def admit(self, prompt: Prompt, preset: Preset, parameters: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `request`, or a refusal. It never waits for a running generation."""
-        keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | asked
+        keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | parameters
         keywords["penalty_start"] = len(prompt.ids)
         if keywords.get("xtc_probability"):
             keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
@@ -57,11 +57,11 @@ class Engine:
         if size and length >= size:
             raise TooLong.for_context(f"{length:,} tokens", size)
         # Clients say "no limit" with a number beyond the context, too.
-        must_reach = 0 < options.max_tokens < (size or ENDLESS) - length
-        if not must_reach:
+        has_limit = 0 < options.max_tokens < (size or ENDLESS) - length
+        if not has_limit:
             options.max_tokens = (size or ENDLESS) - length
-        self.memory.fit(length, options, must_reach)
-        return sampling | vars(options) | {"prefix_marks": prompt.marks}
+        self.memory.fit(length, options, has_limit)
+        return sampling | vars(options) | {"prefix_marks": prompt.breakpoints}
 
     def scheduler(self, parallel: int) -> Scheduler:
         return Scheduler(self._target, parallel, step_seconds=STEP_SECONDS, memory=self.memory)

@@ -24,7 +24,7 @@ MAX_CHARACTERS_PER_TOKEN = 32  # a longer text is refused without the wait for i
 
 class Prompt(NamedTuple):
     ids: list[int]
-    marks: Sequence[int] = ()
+    breakpoints: Sequence[int] = ()
     thinking: bool = False  # whether it ends by opening the reasoning
 
 
@@ -62,13 +62,13 @@ class Template:
         messages = self._with_one_system(messages)
         kwargs = self._with_known_effort(kwargs)
         text = self._render(messages, tools, kwargs)
-        ids, marks = self.encode(text), []
+        ids, breakpoints = self.encode(text), []
         for other in _likely_changes(messages):
             with suppress(MTPError):
                 shared = _common(text, self._render(other, tools, kwargs))
-                marks.append(self._tokens_before(text, len(shared), ids))
+                breakpoints.append(self._tokens_before(text, len(shared), ids))
         opener = self._tokenizer.think_start
-        return Prompt(ids, marks, bool(opener) and text.rstrip().endswith(opener))
+        return Prompt(ids, breakpoints, bool(opener) and text.rstrip().endswith(opener))
 
     def raw(self, text: str) -> list[int]:
         return encode_raw(self._tokenizer, self._not_too_long(text))

@@ -88,8 +88,8 @@ def _prompt_ids(
 
     def render(content: str) -> str:
         parts = [*({"type": "image"} for _ in flags["images"]), {"type": "text", "text": content}]
-        asked = parts if flags["images"] else content
-        turns = [("system", system), ("user", asked), ("assistant", reply)]
+        user = parts if flags["images"] else content
+        turns = [("system", system), ("user", user), ("assistant", reply)]
         messages = [{"role": role, "content": said} for role, said in turns if said is not None]
         try:
             return encoder.render(messages, continue_final_message=reply is not None, **kwargs)

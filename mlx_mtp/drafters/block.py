@@ -24,7 +24,9 @@ class BlockDrafter(Drafter):
         self._target, self._sampler, self._model = target, sampler, target.attachment.block
         self.layers = self._model.config.taps
         self._context = self._model.new_context()
-        self._backlog: list[tuple[Hidden, int]] = []  # each pass's states, and how many are kept
+        self._backlog: list[
+            tuple[Hidden, int]
+        ] = []  # each pass's states, and how many are committed
 
     @classmethod
     def dummy_run(cls, target: Target, tokens: int) -> None:
@@ -114,8 +116,8 @@ class BlockDrafter(Drafter):
     def _take_backlog(self) -> mx.array:
         backlog, self._backlog = self._backlog, []
         passes = [
-            mx.concatenate([hidden[layer] for layer in self.layers], axis=-1)[:, :kept]
-            for hidden, kept in backlog
+            mx.concatenate([hidden[layer] for layer in self.layers], axis=-1)[:, :committed]
+            for hidden, committed in backlog
         ]
         return mx.concatenate(passes, axis=1)
 

@@ -83,8 +83,8 @@ class MemoryBudget:
             chunk and chunk * self._activations + (chunk + self._expansion) * prompt * self._score
         )
 
-    def fit(self, prompt: int, options: Options, must_reach: bool) -> None:
-        """Lower the prefill's step to what fits, and `max_tokens` too unless it `must_reach` it.
+    def fit(self, prompt: int, options: Options, has_limit: bool) -> None:
+        """Fit the prefill's step to the memory, and `max_tokens` too unless it `has_limit`.
 
         A request that would not fit even alone is refused.
         """
@@ -92,7 +92,7 @@ class MemoryBudget:
         def activations() -> int:
             return self.activation_bytes(prompt, prompt, options)
 
-        for_prompt, reply = self.kv_bytes(prompt, options), options.max_tokens if must_reach else 1
+        for_prompt, reply = self.kv_bytes(prompt, options), options.max_tokens if has_limit else 1
         spare = (self.free - for_prompt) // 2  # the rest is left to the prefix cache
         while options.prefill_step_size > MIN_STEP and activations() > spare:
             options.prefill_step_size //= 2

@@ -51,8 +51,8 @@ class Options:
             raise MTPError(f"kv_group_size is {self.kv_group_size!r}; use 32, 64 or 128")
         if self.max_kv_size is not None:
             require_number("max_kv_size", self.max_kv_size, 8, whole=True)
-        for mark in self.prefix_marks:
-            require_number("a prefix mark", mark, 0, whole=True)
+        for position in self.prefix_marks:
+            require_number("a position in prefix_marks", position, 0, whole=True)
         if self.images and self.prompt_cache is not None:
             raise MTPError(
                 "a prompt_cache cannot note where its images lie, which later tokens depend on; "

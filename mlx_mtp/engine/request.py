@@ -123,8 +123,8 @@ class Request:
             self.context.commit(self.last.id)  # the prompt's own last token, which is no output
 
     def commit(self, token: Token) -> Output:
-        """Keep `token`, which the open pass has read, and hand it over."""
-        self._check(token)  # this waits, so an interrupt finds it neither kept nor handed over
+        """Commit `token`, which the open pass has read, and hand it over."""
+        self._check(token)  # this waits, so an interrupt finds it neither committed nor handed over
         self.context.commit(token.id)
         if token.from_draft:
             self._accepted.append(token)

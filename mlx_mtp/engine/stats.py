@@ -12,7 +12,7 @@ from mlx_lm.generate import GenerationResponse
 
 @dataclass(slots=True)
 class Cycle:
-    """One pass of the model. `drafts[i]` was the guess at generated token `position + i`."""
+    """One pass of the model. `drafts[i]` was the draft for generated token `position + i`."""
 
     position: int
     drafter: str | None
@@ -49,7 +49,7 @@ class Stats:
     @property
     def acceptance(self) -> list[float]:
         """By draft position: of the cycles that drafted so far, the share that accepted it."""
-        return [kept / made for kept, made in self.kept_by_position]
+        return [accepted / made for accepted, made in self.kept_by_position]
 
     def summary(self) -> str:
         """The lines that follow a generation."""

@@ -111,7 +111,7 @@ def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingPa
     require_number("min_p", rule.min_p, 0, 1)
     require_number("min_tokens_to_keep", rule.min_tokens_to_keep, 1, vocab_size, whole=True)
     require_number("top_k", rule.top_k, -1, whole=True)
-    # Dividing by a smaller temperature overflows float32, and the pick is the greedy one anyway.
+    # Dividing by a smaller temperature overflows float32, and the token is the greedy one anyway.
     temp = rule.temp if rule.temp >= 1e-20 else 0.0
     rule = rule._replace(temp=temp, top_k=rule.top_k if 0 < rule.top_k < vocab_size else 0)
     xtc = Xtc(

@@ -25,13 +25,15 @@ class Sample(NamedTuple):
 
 class SampleRef(NamedTuple):
     file: Path
-    row: int  # in the file's batch
+    batch_index: int  # within the file
     length: int
 
     def read(self) -> Sample:
         tensors = _lazily(self.file)
-        states = tensors[f"states.{self.row}"]
-        return Sample(tensors["tokens"][self.row], tensors["likeliest"][self.row], states)
+        states = tensors[f"states.{self.batch_index}"]
+        return Sample(
+            tensors["tokens"][self.batch_index], tensors["likeliest"][self.batch_index], states
+        )
 
 
 class Dataset:
@@ -48,8 +50,8 @@ class Dataset:
 
     def refs(self) -> Iterator[SampleRef]:
         for file in self.files:
-            rows, length = _lazily(file)["tokens"].shape
-            yield from (SampleRef(file, index, length) for index in range(rows))
+            batch_size, length = _lazily(file)["tokens"].shape
+            yield from (SampleRef(file, index, length) for index in range(batch_size))
 
     def split(self) -> tuple[list[SampleRef], list[SampleRef]]:
         """The samples to train on, and those held out."""
@@ -65,7 +67,7 @@ class Dataset:
 
 def write_batch(file: Path, steps: Sequence[Step]) -> None:
     states = mx.stack([step.states for step in steps], axis=1)
-    tensors = {f"states.{index}": row for index, row in enumerate(states)}
+    tensors = {f"states.{index}": own for index, own in enumerate(states)}
     tensors["tokens"] = mx.array([step.tokens for step in steps], mx.uint32).T
     tensors["likeliest"] = mx.array([step.labels for step in steps]).T
     save_arrays(file, tensors)

@@ -39,7 +39,7 @@ def built_in(tokenizer: Any, rng: random.Random) -> Iterator[list[int]]:
 
     encoder = ChatEncoder(tokenizer)
     while True:
-        yield _encode(tokenizer, encoder, _asked(filled("{prompt}")))
+        yield _encode(tokenizer, encoder, _as_chat(filled("{prompt}")))
 
 
 def from_files(tokenizer: Any, files: Sequence[Path], skip: int) -> Iterator[list[int]]:
@@ -63,7 +63,7 @@ def read_prompts(files: Sequence[Path]) -> Iterator[tuple[str, Prompt]]:
         for where, line in _lines(file):
             if is_json is None:
                 is_json = file.suffix.lower() in (".jsonl", ".json") or line.startswith('{"')
-            yield where, _parse(line, where) if is_json else _asked(line)
+            yield where, _parse(line, where) if is_json else _as_chat(line)
         if is_json is None:
             raise MTPError(f"{file} holds no prompts; write one on each line")
 
@@ -95,7 +95,7 @@ def _parse(line: str, where: str) -> Prompt:
             if messages:
                 return messages, rest.get("tools")
         case {"prompt": str(prompt)} if prompt.strip():
-            return _asked(prompt)
+            return _as_chat(prompt)
         case {"text": str(text)} if text.strip():
             return text
     raise MTPError(f"{where} holds no prompt; {FORMS}")
@@ -105,7 +105,7 @@ def _is_message(turn: Any) -> bool:
     return isinstance(turn, dict) and isinstance(turn.get("role"), str)
 
 
-def _asked(text: str) -> Prompt:
+def _as_chat(text: str) -> Prompt:
     return [{"role": "user", "content": text}], None
 
 

@@ -31,7 +31,7 @@ def unroll(
 
     A draft that starts at `t` sees, as in decoding, the first step's keys up to `t` and its own
     later steps' keys. `starts` has the starts that each step goes on with: the first range begins
-    at 0, and each lies within the one before. The `earlier` rows are context only.
+    at 0, and each lies within the one before. The `earlier` tokens are context only.
     """
 
     def run(tokens: mx.array, states: mx.array, mask: mx.array | str) -> mx.array:

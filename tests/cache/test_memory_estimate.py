@@ -14,9 +14,9 @@ from mlx_mtp.engine import Options
 from mlx_mtp.presets import Preset
 
 
-def answer(engine, ids, **asked):
+def answer(engine, ids, **given):
     prompt = Prompt(ids)
-    keywords = engine.admit(prompt, Preset(), {"depth": 3, "max_tokens": 2} | asked)
+    keywords = engine.admit(prompt, Preset(), {"depth": 3, "max_tokens": 2} | given)
     return list(engine.generate(prompt, keywords))[-1], Options.split(keywords)[0]
 
 
@@ -43,10 +43,10 @@ def test_the_prefix_cache_makes_way_for_a_request_but_not_its_own_prefix(qwen):
     assert answer(engine, text(9, 710))[0].cached_tokens >= 699
 
 
-@pytest.mark.parametrize("asked", [{}, {"max_tokens": 2**31 - 1}])
-def test_a_reply_without_a_limit_gets_the_memory_that_is_left(qwen, asked):
+@pytest.mark.parametrize("given", [{}, {"max_tokens": 2**31 - 1}])
+def test_a_reply_without_a_limit_gets_the_memory_that_is_left(qwen, given):
     engine = Engine(*qwen, 0, held_bytes() + 2_000_000)
-    assert 100 < engine.admit(Prompt([1]), Preset(), asked)["max_tokens"] < 2_000_000 / 1024
+    assert 100 < engine.admit(Prompt([1]), Preset(), given)["max_tokens"] < 2_000_000 / 1024
 
 
 def test_a_conversation_whose_reasoning_is_dropped_is_held_once_without_snapshots_too(tmp_path):

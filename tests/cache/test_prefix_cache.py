@@ -19,8 +19,8 @@ from mlx_mtp.models import Target
 SYSTEM, QUESTION = text(0, 40), text(1, 20)
 
 
-def warm_as_cold(loaded, cache, prompt, count=6, marks=(), **options):
-    warm = run(loaded, count, prompt, prefix_cache=cache, prefix_marks=marks, **options)
+def warm_as_cold(loaded, cache, prompt, count=6, breakpoints=(), **options):
+    warm = run(loaded, count, prompt, prefix_cache=cache, prefix_marks=breakpoints, **options)
     cold = run(loaded, count, prompt, prefix_cache=PrefixCache(0), **options)
     assert warm.tokens == cold.tokens and cold.last.cached_tokens == 0
     assert warm.logprobs == pytest.approx(cold.logprobs, abs=0.1 if "kv_bits" in options else 2e-3)
@@ -31,7 +31,7 @@ def warm_as_cold(loaded, cache, prompt, count=6, marks=(), **options):
 def converse(loaded, **options):
     """What agents do to a conversation. Each step must reuse what it shares with an earlier one."""
     cache, first = PrefixCache(), SYSTEM + QUESTION
-    reply = warm_as_cold(loaded, cache, first, marks=[40, 57], **options)[0].tokens
+    reply = warm_as_cold(loaded, cache, first, breakpoints=[40, 57], **options)[0].tokens
     steps = [
         (first + reply + text(2, 9), 64),  # the next turn
         (SYSTEM + text(3, 20), 39),  # another conversation
@@ -153,15 +153,15 @@ def test_an_interrupt_while_quantising_leaves_no_mixture(llama, monkeypatch):
     options, cache = {"kv_bits": 2, "quantized_kv_start": 20}, PrefixCache()
     real, layers = KVCache.to_quantized, iter(range(99))
 
-    def interrupted(rows, **packing):
-        if rows.offset and next(layers) == 1:
+    def interrupted(layer, **packing):
+        if layer.offset and next(layers) == 1:
             raise KeyboardInterrupt
-        return real(rows, **packing)
+        return real(layer, **packing)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(KVCache, "to_quantized", interrupted)
         run(llama, 2, SYSTEM, prefix_cache=cache, **options)
-    assert [{type(rows) for rows in prefix.kv} for prefix in cache._prefixes] == [{KVCache}] * 2
+    assert [{type(layer) for layer in prefix.kv} for prefix in cache._prefixes] == [{KVCache}] * 2
     assert warm_as_cold(llama, cache, SYSTEM, **options)[0].last.cached_tokens == 19
 
 
@@ -200,11 +200,11 @@ def test_a_text_beyond_the_budget_keeps_its_start(loaded):
     assert 200 <= warm_as_cold(loaded, part, prompt)[0].last.cached_tokens < 599
 
 
-def test_a_long_conversation_is_held_once_with_few_snapshots_and_its_marks(qwen):
+def test_a_long_conversation_is_held_once_with_few_snapshots_and_its_breakpoints(qwen):
     cache, prompt = PrefixCache(), SYSTEM + QUESTION
     for turn in range(12):
-        marks = [40, len(prompt) - 3]
-        prompt += run(qwen, 4, prompt, prefix_cache=cache, prefix_marks=marks).tokens + text(
+        breakpoints = [40, len(prompt) - 3]
+        prompt += run(qwen, 4, prompt, prefix_cache=cache, prefix_marks=breakpoints).tokens + text(
             turn, 20
         )
     (prefix,) = cache._prefixes
@@ -212,13 +212,13 @@ def test_a_long_conversation_is_held_once_with_few_snapshots_and_its_marks(qwen)
     assert warm_as_cold(qwen, cache, SYSTEM + text(20, 9))[0].last.cached_tokens == 40
 
 
-def test_a_long_hybrid_generation_grows_only_by_its_rows(qwen):
+def test_a_long_hybrid_generation_grows_only_by_its_kv_cache(qwen):
     responses, held = stream(qwen, 560, prefix_cache=PrefixCache(), temp=1.0, seed=0), {}
     for response in responses:
         if response.generation_tokens in (40, 40 + 512):
             held[response.generation_tokens] = held_bytes()
-    rows = 512 * 2 * 2 * tiny.HEAD_SIZE * 4  # keys and values, of the model and of the head
-    assert held[40 + 512] - held[40] < 1.5 * rows
+    kv_bytes = 512 * 2 * 2 * tiny.HEAD_SIZE * 4  # keys and values, of the model and of the head
+    assert held[40 + 512] - held[40] < 1.5 * kv_bytes
 
 
 def test_what_cannot_go_with_it_is_refused(llama):

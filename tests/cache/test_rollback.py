@@ -136,7 +136,7 @@ def test_an_error_in_a_callers_processor(pair, failing):
 
 
 def test_a_window_that_keeps_its_first_tokens_is_not_drafted_on(llama):
-    """Over several rows mlx-lm's mask hides those tokens, so drafting would change the text."""
+    """Over several tokens mlx-lm's mask hides those tokens, so drafting would change the text."""
 
     def window():
         return [RotatingKVCache(16, keep=4) for _ in llama[0].layers]

@@ -45,7 +45,7 @@ def test_drafting_carries_on_past_the_window(name, length, depth):
     assert_cache_holds(caches, stock[0], prompt + ours.tokens)
 
 
-def test_each_draft_reads_the_kept_rows_and_no_others(monkeypatch):
+def test_each_draft_reads_the_committed_tokens_and_no_others(monkeypatch):
     """After mlx-lm's ring, rejected drafts and plain cycles alike."""
     loaded, seen, choose = families.loaded("gemma4"), [], Controller.choose
     caches = make_prompt_cache(loaded[0])

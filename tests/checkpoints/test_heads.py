@@ -39,7 +39,7 @@ def assert_same_parameters(ours, theirs):
         np.testing.assert_allclose(np.array(tensor), np.array(theirs[name]), atol=1e-6)
 
 
-def test_a_head_in_a_converted_checkpoint_leaves_the_trunk_alone(qwen, qwen_folder, copy):
+def test_a_head_in_a_converted_checkpoint_leaves_the_model_alone(qwen, qwen_folder, copy):
     without = mlx_mtp.load(copy)
     head = shifted(tiny.head_tensors(qwen_folder)).items()
     tensors = tiny.read_tensors(copy) | {f"language_model.{name}": t for name, t in head}

@@ -39,8 +39,8 @@ def test_a_hub_model_whose_head_is_in_its_source(hub, stripped, tmp_path):
     (folder / "README.md").write_text("---\nbase_model: some/qwen\n---\n")
     report = inspect("some/converted")
     assert (report["head"]["place"], report["head"]["source"]) == ("hub", "some/qwen")
-    trunk = (folder / "model.safetensors").stat().st_size
-    assert report["memory_needed"] == trunk + report["head"]["bytes"]
+    weights = (folder / "model.safetensors").stat().st_size
+    assert report["memory_needed"] == weights + report["head"]["bytes"]
     assert hub.sent < report["head"]["bytes"] / 10
     mlx_mtp("generate", "--model", "some/converted", "-m", 1)
     hub.stop()

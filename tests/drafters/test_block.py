@@ -63,10 +63,10 @@ def fitted(stock, tmp_path_factory):
 def assert_drafts_are(drafter, stock, result, prompt=PROMPT):
     depth, text = BLOCK - drafter.kind.first, mx.array(prompt + result.tokens)
     cycles = [cycle for cycle in result.stats.trace if len(cycle.drafts) == depth]
-    anchors = mx.array([len(prompt) + cycle.position - 1 for cycle in cycles])
+    lasts = mx.array([len(prompt) + cycle.position - 1 for cycle in cycles])
     drafted = mx.array([cycle.drafts for cycle in cycles])
     assert len(cycles) > 2
-    assert drafter.drafts(text, states(stock, text), anchors, drafted).tolist() == drafted.tolist()
+    assert drafter.drafts(text, states(stock, text), lasts, drafted).tolist() == drafted.tolist()
 
 
 @pytest.mark.parametrize("kind", KINDS)

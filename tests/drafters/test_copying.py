@@ -45,9 +45,9 @@ def sample_of(target):
     return Sample(tokens, tokens, target(tokens, target.fresh_caches())[1][0])
 
 
-def offer(anchor, step):
+def offer(last, step):
     """By brute force: the token that a match offers at this step of a draft, and its copy row."""
-    end = anchor + 1
+    end = last + 1
 
     def length(source):
         return next(
@@ -61,13 +61,13 @@ def offer(anchor, step):
     return run[step], sum(length(source) + step >= n for n in (1, 2, 3, 4, 6, 9, 14, 24))
 
 
-def expected_logits(target, rows, state, anchor, step):
+def expected_logits(target, rows, state, last, step):
     """For the whole vocabulary, with -inf for a token that is not on offer."""
-    rare = [t for t in set(TEXT[: anchor + step + 1]) if t not in COMMON]
+    rare = [t for t in set(TEXT[: last + step + 1]) if t not in COMMON]
     vectors = mx.array(target.output_layer.weight)
     if rare:
         vectors = vectors.at[mx.array(rare)].add(rows[0])
-    if match := offer(anchor, step):
+    if match := offer(last, step):
         vectors = vectors.at[match[0]].add(rows[match[1]])
     offered = mx.array(np.isin(np.arange(tiny.VOCAB), [*COMMON, *rare]))
     return mx.where(offered, vectors @ state, -mx.inf)
@@ -85,24 +85,24 @@ def test_a_match_is_real_and_as_long_as_any_up_to_three_tokens():
 
 def test_decoding_and_training_score_the_same_offers(copies, folder):
     target = Target(copies[0])
-    row, head = sample_of(target), student(target, read_head(folder))
-    candidates = Trainer(target, head, mx.array(COMMON, mx.uint32)).candidates(row)
-    steps = list(unroll(head, target.embed, row, [range(len(TEXT) - STEPS)] * STEPS))
+    sample, head = sample_of(target), student(target, read_head(folder))
+    candidates = Trainer(target, head, mx.array(COMMON, mx.uint32)).candidates(sample)
+    steps = list(unroll(head, target.embed, sample, [range(len(TEXT) - STEPS)] * STEPS))
     matches = 0
-    for anchor in range(1, len(TEXT) - STEPS):
-        drafted = np.nan_to_num(draft_logits(copies[0], TEXT, anchor - 1), nan=-np.inf)
+    for last in range(1, len(TEXT) - STEPS):
+        drafted = np.nan_to_num(draft_logits(copies[0], TEXT, last - 1), nan=-np.inf)
         for step, (at, states) in enumerate(steps):
-            state = states[anchor - 1]
-            expected = np.array(expected_logits(target, head.copy_rows, state, anchor, step))
+            state = states[last - 1]
+            expected = np.array(expected_logits(target, head.copy_rows, state, last, step))
             taught = np.full(tiny.VOCAB, -np.inf)
-            logits = np.array(candidates.head_logits(states, step, at)[anchor - 1])
+            logits = np.array(candidates.head_logits(states, step, at)[last - 1])
             np.maximum.at(
                 taught, np.array(candidates.ids), np.where(logits < -1e3, -np.inf, logits)
             )
             np.testing.assert_allclose(taught, expected, atol=1e-3)
-            if not set(TEXT[anchor + 1 : anchor + step + 1]) <= {*COMMON, *TEXT[: anchor + 1]}:
+            if not set(TEXT[last + 1 : last + step + 1]) <= {*COMMON, *TEXT[: last + 1]}:
                 continue  # no draft could have come this way
-            if match := offer(anchor, step):  # which is also scored as any other token is
+            if match := offer(last, step):  # which is also scored as any other token is
                 without = expected[match[0]] - (head.copy_rows[match[1]] @ state).item()
                 expected[match[0]] = max(expected[match[0]], without)
                 matches += 1
@@ -113,22 +113,22 @@ def test_decoding_and_training_score_the_same_offers(copies, folder):
 
 def test_the_gradient_is_that_of_the_loss_over_the_offers(copies, folder):
     target, starts = Target(copies[0]), [range(25), range(8, 20), range(9, 13)]
-    row, ours, theirs = sample_of(target), *(student(target, read_head(folder)) for _ in "ab")
+    sample, ours, theirs = sample_of(target), *(student(target, read_head(folder)) for _ in "ab")
     for module in theirs.modules():
         module.kernels = Kernels()
 
     def loss():
         total = 0
-        for step, (_, states) in enumerate(unroll(theirs, target.embed, row, starts)):
+        for step, (_, states) in enumerate(unroll(theirs, target.embed, sample, starts)):
             for start, state in zip(starts[step], states, strict=True):
                 logits = expected_logits(target, theirs.copy_rows, state, start + 1, step)
-                model = target.output_layer.weight @ row.states[start + step + 1]
+                model = target.output_layer.weight @ sample.states[start + step + 1]
                 shares = mx.stop_gradient(mx.softmax(mx.where(mx.isinf(logits), -mx.inf, model)))
                 total += nn.losses.cross_entropy(mx.maximum(logits, -1e3), shares)
         return total / len(TEXT)
 
     objective = Trainer(target, ours, mx.array(COMMON, mx.uint32)).objective
-    found = dict(tree_flatten(nn.value_and_grad(ours, objective)(row, starts, ())[1]))
+    found = dict(tree_flatten(nn.value_and_grad(ours, objective)(sample, starts, ())[1]))
     assert found["copy_rows"][:5].any(axis=1).all()
     for name, expected in tree_flatten(nn.value_and_grad(theirs, loss)()[1]):
         assert mx.abs(found[name] - expected).max() <= 1e-3 * mx.abs(expected).max(), name
@@ -138,8 +138,8 @@ def test_the_gradient_is_that_of_the_loss_over_the_offers(copies, folder):
 def test_the_text_is_the_same_and_rare_tokens_get_drafted(copies, options):
     ours = run(copies, 60, **options)
     assert ours.mixed and ours.tokens == run(copies, 60, depth=0, **options).tokens
-    kept = {token for cycle in ours.stats.trace for token in cycle.drafts[: cycle.accepted]}
-    assert kept - set(COMMON) and kept & set(COMMON)
+    accepted = {token for cycle in ours.stats.trace for token in cycle.drafts[: cycle.accepted]}
+    assert accepted - set(COMMON) and accepted & set(COMMON)
 
 
 def test_a_processor_that_changes_nothing_changes_no_draft(copies):

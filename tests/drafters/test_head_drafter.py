@@ -14,7 +14,7 @@ from mlx_mtp.engine.controller import PLAIN, Controller
 
 
 @pytest.fixture
-def head_rows(monkeypatch):
+def head_caches(monkeypatch):
     """The keys in the head's cache at each draft."""
     seen, propose = [], HeadDrafter.propose
 
@@ -27,20 +27,20 @@ def head_rows(monkeypatch):
     return seen
 
 
-def assert_same_rows(ours, theirs):
+def assert_same_entries(ours, theirs):
     assert ours.shape == theirs.shape and mx.allclose(ours, theirs, atol=1e-4)
 
 
-def test_the_heads_cache_holds_only_kept_tokens(loaded, head_rows):
+def test_the_heads_cache_holds_only_committed_tokens(loaded, head_caches):
     ours = run(loaded)
     assert ours.mixed
-    rows = head_rows[-1]
-    head_rows.clear()
-    run(loaded, 3, (PROMPT + ours.tokens)[: rows.shape[2]])
-    assert_same_rows(rows, head_rows[0])
+    entries = head_caches[-1]
+    head_caches.clear()
+    run(loaded, 3, (PROMPT + ours.tokens)[: entries.shape[2]])
+    assert_same_entries(entries, head_caches[0])
 
 
-def test_the_head_catches_up_after_plain_cycles(loaded, head_rows, monkeypatch):
+def test_the_head_catches_up_after_plain_cycles(loaded, head_caches, monkeypatch):
     monkeypatch.setattr(mtp, "MAX_BACKLOG", 8)
     choose = Controller.choose
     with monkeypatch.context() as late:
@@ -50,34 +50,34 @@ def test_the_head_catches_up_after_plain_cycles(loaded, head_rows, monkeypatch):
             lambda c, b: choose(c, b) if b[0].max_depths["mtp"] < 9 else [PLAIN],
         )
         ours = run(loaded)
-    rows = head_rows[0]
-    assert rows.shape[2] == len(PROMPT) + 30
-    head_rows.clear()
+    entries = head_caches[0]
+    assert entries.shape[2] == len(PROMPT) + 30
+    head_caches.clear()
     run(loaded, 3, PROMPT + ours.tokens[:30])
-    assert_same_rows(rows, head_rows[0])
+    assert_same_entries(entries, head_caches[0])
 
 
-def test_the_heads_history_follows_a_prompt_cache(loaded, head_rows):
+def test_the_heads_history_follows_a_prompt_cache(loaded, head_caches):
     caches = make_prompt_cache(loaded[0])
     said = run(loaded, 10, prompt_cache=caches).tokens
-    head_rows.clear()
+    head_caches.clear()
     warm = run(loaded, 10, [65, 66], prompt_cache=caches)
-    rows = head_rows[0]
-    head_rows.clear()
+    entries = head_caches[0]
+    head_caches.clear()
     assert warm.tokens == run(loaded, 10, [*PROMPT, *said, 65, 66]).tokens
-    # Only the row that joins the two turns is missing.
-    assert rows.shape[2] == head_rows[0].shape[2] - 1
-    assert_same_rows(rows[:, :, :-2], head_rows[0][:, :, :-3])
+    # Only the entry that joins the two turns is missing.
+    assert entries.shape[2] == head_caches[0].shape[2] - 1
+    assert_same_entries(entries[:, :, :-2], head_caches[0][:, :, :-3])
 
 
-def test_the_heads_history_is_trimmed_with_the_prompt_cache(llama, head_rows):
+def test_the_heads_history_is_trimmed_with_the_prompt_cache(llama, head_caches):
     caches = make_prompt_cache(llama[0])
     cold = run(llama, 20, prompt_cache=caches)
-    rows = head_rows[0]
-    head_rows.clear()
+    entries = head_caches[0]
+    head_caches.clear()
     trim_prompt_cache(caches, 20 + 5)
     assert run(llama, 20, PROMPT[-5:], prompt_cache=caches).drafts == cold.drafts
-    assert_same_rows(rows, head_rows[0])
+    assert_same_entries(entries, head_caches[0])
 
 
 def test_only_common_tokens_are_drafted_until_the_text_strays(llama, monkeypatch):

@@ -73,8 +73,8 @@ def test_a_head_that_is_never_right_gives_one_warning(llama_folder, clock, caplo
 def test_the_statistics_add_up(llama, clock):
     tokens, stats = run(llama, clock, depth=3, max_tokens=50)
     for cycle, after in zip(stats.trace, [*stats.trace[1:], None], strict=True):
-        kept = tokens[cycle.position : cycle.position + cycle.accepted]
-        assert cycle.drafts[: cycle.accepted] == kept
+        accepted = tokens[cycle.position : cycle.position + cycle.accepted]
+        assert cycle.drafts[: cycle.accepted] == accepted
         assert cycle.position + cycle.accepted + 1 == (after.position if after else 50)
         assert cycle.ms == pytest.approx(10 + 0.5 * len(cycle.drafts))
     assert stats.acceptance[0] == pytest.approx(

@@ -261,10 +261,10 @@ def test_a_request_that_is_preempted_goes_on_with_the_same_text(
 
 def test_batch_generate_gives_what_mlx_lms_gives(loaded, stock, passes):
     prompts = [text(seed, size) for seed, size in enumerate([3, 30, 11, 1, 7])]
-    asked = {"max_tokens": [9, 4, 12, 1, 6], "return_token_ids": True, "return_logprobs": True}
-    asked |= {"return_prompt_caches": True, "completion_batch_size": 3, "prefill_batch_size": 2}
-    theirs = mlx_lm.batch_generate(*stock, prompts, **asked)
-    ours = mlx_mtp.batch_generate(*loaded, prompts, depth=2, **asked)
+    given = {"max_tokens": [9, 4, 12, 1, 6], "return_token_ids": True, "return_logprobs": True}
+    given |= {"return_prompt_caches": True, "completion_batch_size": 3, "prefill_batch_size": 2}
+    theirs = mlx_lm.batch_generate(*stock, prompts, **given)
+    ours = mlx_mtp.batch_generate(*loaded, prompts, depth=2, **given)
     assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
     assert max(map(len, passes)) == 3 and [3, 3, 3] in passes
     assert ours.stats.generation_tokens == theirs.stats.generation_tokens

@@ -30,19 +30,19 @@ def test_draft_sample(dtype, bits, outputs, inputs, temp, trimmed):
 def test_the_noise_is_the_references(trimmed):
     calls = [draft_sample(F32, 4, 333, 64, 0.8, trimmed, key) for key in range(40)]
     with metal_backend() as kernels:
-        picks = [call.on(kernels)[0].item() for call in calls]
+        sampled = [call.on(kernels)[0].item() for call in calls]
         assert (len(kernels.log), kernels.log.compilations) == (80, 2)
-    assert picks == [call.expected()[0].item() for call in calls]
+    assert sampled == [call.expected()[0].item() for call in calls]
 
 
 def test_ties_go_to_the_lowest_column():
     matrix = mx.zeros((4999, 16), BF16)
     matrix[mx.array([4900, 4133, 38, 37, 700])] = 1
     with metal_backend() as kernels:
-        pick = kernels.draft_sample(
+        token = kernels.draft_sample(
             mx.ones((1, 16), BF16), Weight(matrix), SamplingParams(), 0, None
         )
-        assert (pick.item(), len(kernels.log)) == (37, 2)
+        assert (token.item(), len(kernels.log)) == (37, 2)
 
 
 @pytest.mark.parametrize("value", [mx.nan, mx.inf])

@@ -99,7 +99,7 @@ class Noting(Backend):
 
 
 @each_family
-def test_quantised_linears_reach_the_kernels_in_cases_that_were_rehearsed(name):
+def test_quantised_linears_reach_the_kernels_in_cases_that_the_dummy_run_made(name):
     kernels = Noting()
     with patch.object(loading, "select_kernels", lambda _: kernels):
         loaded = families.load(name, 4)
@@ -135,12 +135,12 @@ def test_a_draft_step_can_be_timed(name):
     assert 0 < sum(measure_drafters(families.loaded(name)[0], rounds=2)["mtp"]) < np.inf
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_16_bit_experts_equal_float32_ones(rows):
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_16_bit_experts_equal_float32_ones(tokens):
     mx.random.seed(0)
     layer = SwitchLinear(64, 32, 4)
     layer.bias = mx.random.normal((4, 32))
-    x, indices = mx.random.normal((1, rows, 1, 1, 64)), mx.random.randint(0, 4, (1, rows, 2))
+    x, indices = mx.random.normal((1, tokens, 1, 1, 64)), mx.random.randint(0, 4, (1, tokens, 2))
     expected = layer(x, indices)
     layer.set_dtype(mx.float16)
     layer.__class__ = experts.SwitchLinear

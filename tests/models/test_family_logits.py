@@ -11,7 +11,7 @@ from tiny_families import FULL, NEXT_TOKEN_LAYER, SLIDING, WINDOW
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-TEXT, ANCHORS, TOLERANCE = tiny.PROMPT, (0, WINDOW - 1, WINDOW, 30), 1e-3
+TEXT, LAST_POSITIONS, TOLERANCE = tiny.PROMPT, (0, WINDOW - 1, WINDOW, 30), 1e-3
 
 
 def reference(kind, folder):
@@ -23,8 +23,8 @@ def reference(kind, folder):
 def compare(name, logits, drafts):
     for model, _ in (families.loaded(name), families.load(name, kernels="stock")):
         np.testing.assert_allclose(target_logits(model, TEXT), logits, atol=TOLERANCE)
-        for anchor, expected in zip(ANCHORS, drafts, strict=True):
-            np.testing.assert_allclose(draft_logits(model, TEXT, anchor), expected, atol=TOLERANCE)
+        for last, expected in zip(LAST_POSITIONS, drafts, strict=True):
+            np.testing.assert_allclose(draft_logits(model, TEXT, last), expected, atol=TOLERANCE)
 
 
 def head_as_a_model(folder, scratch):
@@ -62,8 +62,8 @@ def test_a_head_matches_transformers(name, tmp_path):
     head, joined = head_as_a_model(folder, tmp_path)
     hidden = model.model(ids, use_cache=False).last_hidden_state
     drafts = []
-    for anchor in ANCHORS:
-        states = hidden[:, : anchor + 1]
+    for last in LAST_POSITIONS:
+        states = hidden[:, : last + 1]
         for _ in range(STEPS):
             inputs = joined(model.get_input_embeddings()(ids[:, 1 : states.shape[1] + 1]), states)
             state = head(inputs_embeds=inputs, use_cache=False).last_hidden_state
@@ -79,16 +79,16 @@ def test_an_assistant_matches_transformers(name):
     model = reference(transformers.Gemma4ForConditionalGeneration, folder)
     assistant = reference(transformers.Gemma4AssistantForCausalLM, assistant_folder)
     embed, drafts = model.get_input_embeddings(), []
-    for anchor in ANCHORS:
-        read = torch.tensor([TEXT[: anchor + 1]])
+    for last in LAST_POSITIONS:
+        read = torch.tensor([TEXT[: last + 1]])
         out = model(read, use_cache=False, output_hidden_states=True, return_shared_kv_states=True)
         shared = dict(out.shared_kv_states)
         shared[SLIDING] = [part[:, :, -WINDOW:] for part in shared[SLIDING]]
         state, rows = out.hidden_states[-1][:, -1:], []
-        for token in TEXT[anchor + 1 : anchor + 1 + STEPS]:
+        for token in TEXT[last + 1 : last + 1 + STEPS]:
             step = assistant(
                 inputs_embeds=torch.cat([embed(torch.tensor([[token]])), state], dim=-1),
-                position_ids=torch.tensor([[anchor]]),
+                position_ids=torch.tensor([[last]]),
                 shared_kv_states=shared,
             )
             state, row = step.last_hidden_state, step.logits[0, 0].numpy()

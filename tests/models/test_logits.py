@@ -17,7 +17,7 @@ from mlx_mtp.sampling import Token
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-TEXT, STEPS, ANCHORS, TOLERANCE = tiny.PROMPT, 3, (0, 1, 7, 30), 1e-3
+TEXT, STEPS, LAST_POSITIONS, TOLERANCE = tiny.PROMPT, 3, (0, 1, 7, 30), 1e-3
 
 
 class Teacher:
@@ -32,18 +32,18 @@ class Teacher:
 
 
 def our_logits(folder, kernels):
-    """The model's logits for the text, and the draft steps' from each anchor."""
+    """The model's logits for the text, and the draft steps' from each last token."""
     model, _ = mlx_mtp.load(folder, kernels=kernels)
     target = Target(model)
     logits, hidden = target(mx.array(TEXT), target.caches(make_prompt_cache(model)))
     drafts = []
-    for anchor in ANCHORS:
-        teacher = Teacher(target.kernels, TEXT[anchor + 2 :])
+    for last in LAST_POSITIONS:
+        teacher = Teacher(target.kernels, TEXT[last + 2 :])
         drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)), [])
-        split = max(0, anchor - 5)
+        split = max(0, last - 5)
         if split:
             drafter.prefill({FINAL: hidden[:, :split]}, TEXT[1 : split + 1])
-        sampled = [*map(Token.given, TEXT[split + 1 : anchor + 2])]
+        sampled = [*map(Token.given, TEXT[split + 1 : last + 2])]
         drafter.update({FINAL: hidden[:, split:]}, sampled)
         drafter.propose([drafter], [STEPS])
         drafts.append(teacher.logits)
@@ -55,8 +55,8 @@ def chained_drafts(model, step):
     ids = torch.tensor([TEXT])
     hidden = model.model(ids).last_hidden_state
     drafts = []
-    for anchor in ANCHORS:
-        states = hidden[:, : anchor + 1]
+    for last in LAST_POSITIONS:
+        states = hidden[:, : last + 1]
         for _ in range(STEPS):
             state = step(model.get_input_embeddings()(ids[:, 1 : states.shape[1] + 1]), states)
             states = torch.cat([states, state[:, -1:]], dim=1)
@@ -91,12 +91,12 @@ def test_qwen_matches_transformers(tmp_path, tied):
     folder = tiny.write_qwen(tmp_path, tied=tied)
     config = json.loads((folder / "config.json").read_text())["text_config"]
     model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**config)).eval()
-    trunk = {
+    weights = {
         name.replace("language_model.", ""): torch.tensor(np.array(tensor))
         for name, tensor in tiny.read_tensors(folder).items()
         if not name.startswith("mtp.")
     }
-    model.load_state_dict({"lm_head.weight": trunk["model.embed_tokens.weight"], **trunk})
+    model.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"], **weights})
 
     # After its input projection, the head is a model of one attention layer.
     weights = head_weights(folder)

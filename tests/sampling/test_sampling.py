@@ -109,7 +109,7 @@ def test_penalties_and_bias_equal_mlx_lms(loaded, stock, options):
     made = run(loaded, depth=4, logits_processors=make_logits_processors(**options))
     assert keywords.mixed and keywords.tokens == expected.tokens
     assert (made.tokens, made.drafts) == (keywords.tokens, keywords.drafts)
-    # Every row's penalty shows here, whether or not it changed the pick.
+    # Every position's penalty shows here, whether or not it changed the token.
     np.testing.assert_allclose(keywords.logprobs, expected.logprobs, atol=1e-3)
 
 

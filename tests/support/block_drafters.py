@@ -149,9 +149,9 @@ class Reference:
         mx.save_safetensors(str(folder / "model.safetensors"), stored)
         return folder
 
-    def scores(self, w, text, hidden, anchors, previous):
-        """`[anchors, drafts, outputs]`: the scores, given each draft's `previous` token."""
-        traits, count = self.traits, len(anchors)
+    def scores(self, w, text, hidden, lasts, previous):
+        """`[blocks, drafts, outputs]`: the scores, given each draft's `previous` token."""
+        traits, count = self.traits, len(lasts)
 
         def linear(x, name):
             return x @ w[f"{name}.weight"].T
@@ -183,7 +183,7 @@ class Reference:
         c = norm(
             linear(mx.concatenate([hidden[t] for t in self.kind.taps], -1), "fc"), "hidden_norm"
         )
-        within, start = mx.tile(mx.arange(BLOCK), count), mx.repeat(anchors, BLOCK)
+        within, start = mx.tile(mx.arange(BLOCK), count), mx.repeat(lasts, BLOCK)
         at, every = start + within, mx.concatenate([mx.arange(len(c)), start + within])
         h = self.embedding[mx.where(within == 0, text[start], MASK)] * (
             1 + 2 * ("scaled" in traits)
@@ -246,19 +246,19 @@ class Reference:
             return logits + mx.where(logits >= floor, term, -20)
         return logits
 
-    def drafts(self, text, hidden, anchors, drafted):
-        """The best tokens after `text[anchor]`, each given the ones `drafted` before it."""
-        previous = mx.concatenate([text[anchors, None], drafted[:, :-1]], 1)
-        return self.ids[self.scores(self.weights, text, hidden, anchors, previous).argmax(-1)]
+    def drafts(self, text, hidden, lasts, drafted):
+        """The best tokens after `text[last]`, each given the ones `drafted` before it."""
+        previous = mx.concatenate([text[lasts, None], drafted[:, :-1]], 1)
+        return self.ids[self.scores(self.weights, text, hidden, lasts, previous).argmax(-1)]
 
     def fit(self, text, hidden, begin, steps):
         """Train it to draft `text` from position `begin` on."""
         depth = BLOCK - self.kind.first
-        anchors = mx.arange(begin, len(text) - depth)
-        places = anchors[:, None] + mx.arange(depth)
+        lasts = mx.arange(begin, len(text) - depth)
+        places = lasts[:, None] + mx.arange(depth)
 
         def loss(w):
-            scores = self.scores(w, text, hidden, anchors, text[places])
+            scores = self.scores(w, text, hidden, lasts, text[places])
             return nn.losses.cross_entropy(scores, text[places + 1]).mean()
 
         optimiser, gradient = Adam(0.005, bias_correction=True), mx.grad(loss)

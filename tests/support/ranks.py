@@ -1,6 +1,6 @@
 """What each of two ranks runs for `test_distributed`, in one launch since imports take seconds.
 
-Rank 1 is as unlike rank 0 as a machine could be: other kernels, seeds and clock, and wrong picks.
+Rank 1 is as unlike rank 0 as a machine could be: other kernels, seeds and clock, and wrong tokens.
 """
 
 import contextlib
@@ -109,7 +109,7 @@ def uses(loaded):
         "continued": run(loaded, 8, PROMPT[:3], prompt_cache=cache).tokens,
         "ended at a limit": run(loaded, 8, PROMPT[:3], prompt_cache=cache, depth=0).tokens,
         "stopped": run(loaded, stop=chr(begun[4]), depth=0).tokens,
-        "own sampler": run(loaded, 16, sampler=lambda row: greedy(row) + RANK).tokens,
+        "own sampler": run(loaded, 16, sampler=lambda scores: greedy(scores) + RANK).tokens,
         "quantised cache": run(loaded, 8, kv_bits=8, kv_group_size=32, quantized_kv_start=9).tokens,
     }
 

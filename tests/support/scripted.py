@@ -112,7 +112,7 @@ def assert_cache_holds(caches, model, tokens):
 def _contents(cache):
     if isinstance(cache, ArraysCache):
         return tree_flatten(cache.cache)
-    if isinstance(cache, RotatingKVCache):  # the rows that the next token will see
+    if isinstance(cache, RotatingKVCache):  # the entries that the next token will see
         parts = cache._temporal_order(cache.keys), cache._temporal_order(cache.values)
         return tree_flatten([part[:, :, 1 - cache.max_size :] for part in parts])
     return tree_flatten(cache.keys_and_values())

@@ -36,20 +36,20 @@ def target_logits(model, text):
     return np.array(target(mx.array(text), target.caches(make_prompt_cache(model)))[0])
 
 
-def draft_logits(model, text, anchor):
-    """As in the loop: a prompt, then a pass to `anchor` whose rejected rows are still cached."""
+def draft_logits(model, text, last):
+    """As in the engine: a prompt, then a pass to `last` whose rejected drafts are still cached."""
     target = Target(model)
     caches = target.caches(make_prompt_cache(model))
-    teacher = Teacher(target, [*text[anchor + 2 :], 0])
-    split = max(0, anchor - 2)
+    teacher = Teacher(target, [*text[last + 2 :], 0])
+    split = max(0, last - 2)
     drafter = mtp_drafter(target)(target, teacher, caches, text[: split + 1])
     if split:
         caches.begin(split, provisional=False)
         drafter.prefill({FINAL: target(mx.array(text[:split]), caches)[1]}, text[1 : split + 1])
         caches.commit(split)
-    rows = [*text[split : anchor + 1], 7, 8]
-    caches.begin(len(rows), provisional=True)
-    sampled = [*map(Token.given, text[split + 1 : anchor + 2])]
-    drafter.update({FINAL: target(mx.array(rows), caches)[1]}, sampled)
+    tokens = [*text[split : last + 1], 7, 8]
+    caches.begin(len(tokens), provisional=True)
+    sampled = [*map(Token.given, text[split + 1 : last + 2])]
+    drafter.update({FINAL: target(mx.array(tokens), caches)[1]}, sampled)
     drafter.propose([drafter], [STEPS])
     return np.array(teacher.logits)

@@ -39,15 +39,15 @@ def write_llama(folder, *, tied=False, head=True, dtype=mx.float32, seed=0, **co
     config = {"model_type": "llama", **SHAPES, "tie_word_embeddings": tied, **config}
     draw = _Draw(seed, dtype, norm_offset=0)
     layers = [draw.attention(gated=False) for _ in range(config["num_hidden_layers"])]
-    trunk, mtp = draw.model("model.", layers, config["vocab_size"], tied)
+    target, mtp = draw.model("model.", layers, config["vocab_size"], tied)
     _write(
-        folder, config, {"model.safetensors": trunk} | ({"mtp.safetensors": mtp} if head else {})
+        folder, config, {"model.safetensors": target} | ({"mtp.safetensors": mtp} if head else {})
     )
     return folder
 
 
 def write_qwen(folder, *, tied=False, head=True, dtype=mx.float32, seed=0, **config):
-    """A Qwen3.5 as published: norms less 1, and `mtp.*` among the trunk's tensors in two shards."""
+    """A Qwen3.5 as published: norms less 1, and `mtp.*` among the rest, in two shards."""
     text = {
         "model_type": "qwen3_5_text",
         **SHAPES,
@@ -72,8 +72,8 @@ def write_qwen(folder, *, tied=False, head=True, dtype=mx.float32, seed=0, **con
     }
     draw = _Draw(seed, dtype, norm_offset=1)
     layers = [draw.gated_delta(), draw.gated_delta(), draw.attention(gated=True)]
-    trunk, mtp = draw.model("model.language_model.", layers, text["vocab_size"], tied)
-    tensors = list((trunk | mtp if head else trunk).items())
+    target, mtp = draw.model("model.language_model.", layers, text["vocab_size"], tied)
+    tensors = list((target | mtp if head else target).items())
     files = {f"model-0000{i + 1}-of-00002.safetensors": dict(tensors[i::2]) for i in range(2)}
     _write(folder, {"model_type": "qwen3_5", "text_config": text}, files)
     index = {"weight_map": {name: file for file, held in files.items() for name in held}}
@@ -171,7 +171,7 @@ class _Draw:
         return {f"linear_attn.{name}": tensor for name, tensor in tensors.items()}
 
     def model(self, prefix, layers, vocab, tied):
-        """The trunk's tensors and the head's. The head's norms have the published ones' means."""
+        """The model's tensors and the head's, whose norms have the published ones' means."""
         for layer in layers:
             layer["input_layernorm.weight"] = self.norm(1.0)
             layer["post_attention_layernorm.weight"] = self.norm(1.5)
@@ -182,14 +182,14 @@ class _Draw:
         # Short output rows for all but printable ASCII: the text is readable and never ends.
         lengths = np.where((np.arange(vocab) > 32) & (np.arange(vocab) < 127), 1, 0.1)[:, None]
         norm = self.norm(2.5)
-        trunk = {
+        target = {
             f"{prefix}embed_tokens.weight": self.normal((vocab, WIDTH)) * lengths * STREAM,
             f"{prefix}norm.weight": norm,
         }
         if not tied:
-            trunk["lm_head.weight"] = self.normal((vocab, WIDTH)) * lengths * STREAM
+            target["lm_head.weight"] = self.normal((vocab, WIDTH)) * lengths * STREAM
         for index, layer in enumerate(layers):
-            trunk |= {f"{prefix}layers.{index}.{name}": t for name, t in layer.items()}
+            target |= {f"{prefix}layers.{index}.{name}": t for name, t in layer.items()}
         gain = self.norm(0.4)
         undo_gain = np.diag(STREAM / (gain + self.norm_offset))
         head = {
@@ -199,7 +199,7 @@ class _Draw:
             "norm.weight": norm,
             **{f"layers.0.{name}": tensor for name, tensor in layers[-1].items()},
         }
-        return self._arrays(trunk, ""), self._arrays(head, "mtp.")
+        return self._arrays(target, ""), self._arrays(head, "mtp.")
 
     def _arrays(self, tensors, prefix):
         return {prefix + name: mx.array(t).astype(self.dtype) for name, t in tensors.items()}

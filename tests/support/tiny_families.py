@@ -192,7 +192,7 @@ def _lengths():
 
 def _write_moe(folder, name):
     config = {"model_type": name, **MOE_CONFIGS[name]}
-    trunk = "model.language_model." if "text_config" in config else "model."
+    decoder = "model.language_model." if "text_config" in config else "model."
     shapes = _model_shapes(config)
     for path in [path for path in shapes if "embed_q" in path]:
         (heads, rank, keys), values = (
@@ -200,12 +200,12 @@ def _write_moe(folder, name):
             shapes.pop(path.replace("embed_q", "unembed_out"))[1],
         )
         shapes[path.replace("embed_q", "kv_b_proj")] = (heads * (keys + values), rank)
-    shapes |= _renamed(shapes, {f"{trunk}layers.1.": "mtp.layers.0."})
+    shapes |= _renamed(shapes, {f"{decoder}layers.1.": "mtp.layers.0."})
     norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     shapes |= {f"mtp.{norm}.weight": (WIDTH,) for norm in norms}
     tensors = _draw(shapes | {"mtp.fc.weight": (WIDTH, 2 * WIDTH)}, _GAINS)
     # A leaning towards the next letter keeps greedy text out of short loops.
-    embeddings = tensors[f"{trunk}embed_tokens.weight"]
+    embeddings = tensors[f"{decoder}embed_tokens.weight"]
     tensors["lm_head.weight"][np.roll(SPOKEN, -1)] += 0.4 * embeddings[SPOKEN]
     embeddings *= WIDTH**0.5
     tensors["lm_head.weight"] *= 3 * _lengths()
@@ -227,16 +227,16 @@ def _write_moe(folder, name):
 
 
 def _write_gemma(folder, assistant, name):
-    text, trunk = GEMMA_CONFIGS[name], "model.language_model."
+    text, decoder = GEMMA_CONFIGS[name], "model.language_model."
     config = {"model_type": "gemma4", "vocab_size": VOCAB, "text_config": text}
     shapes = {
         n.replace("experts.switch_glu", "switch_mlp"): s for n, s in _model_shapes(config).items()
     }
     tensors = _fused(_draw(shapes, _GEMMA_GAINS, seed=4))  # its greedy text has no short loops
     # Tied embeddings would favour the token just read, but for a final gain of either sign.
-    tensors[f"{trunk}norm.weight"] *= np.resize(np.float32([4, -4]), 2 * WIDTH)
-    tensors[f"{trunk}layers.0.post_feedforward_layernorm.weight"] *= 10
-    embeddings = tensors[f"{trunk}embed_tokens.weight"]
+    tensors[f"{decoder}norm.weight"] *= np.resize(np.float32([4, -4]), 2 * WIDTH)
+    tensors[f"{decoder}layers.0.post_feedforward_layernorm.weight"] *= 10
+    embeddings = tensors[f"{decoder}embed_tokens.weight"]
     embeddings *= _lengths()
     model, _ = mlx_lm.load(str(save(folder, config, tensors)))
 

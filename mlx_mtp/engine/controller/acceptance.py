@@ -6,8 +6,8 @@ import numpy as np
 
 from ..options import MAX_DEPTH
 
-FIRST_GUESS = 0.6
-GUESS_WEIGHT = 3  # in drafts
+PRIOR_RATE = 0.6
+PRIOR_WEIGHT = 3  # in drafts
 TEXT_MEMORY = 64  # tokens; prose turns into code from one line to the next
 POSITION_MEMORY = 600  # drafts; how a head fades with depth hardly changes
 POSITION_WEIGHT = 12
@@ -23,12 +23,12 @@ class Acceptance:
 
     @property
     def rate(self) -> float:
-        return min(1.0, (self._hits + GUESS_WEIGHT * FIRST_GUESS) / (self._trials + GUESS_WEIGHT))
+        return min(1.0, (self._hits + PRIOR_WEIGHT * PRIOR_RATE) / (self._trials + PRIOR_WEIGHT))
 
     @property
     def deviation(self) -> float:
         """The rate's standard deviation."""
-        return math.sqrt(max(0.1, self.rate * (1 - self.rate)) / (self._trials + GUESS_WEIGHT))
+        return math.sqrt(max(0.1, self.rate * (1 - self.rate)) / (self._trials + PRIOR_WEIGHT))
 
     def probabilities(self, bonus: float = 0.0) -> np.ndarray:
         """The chance of each draft, given that those before it are accepted."""

@@ -183,7 +183,7 @@ class Controller:
     ) -> tuple[list[tuple[int, str]], np.ndarray, np.ndarray]:
         """The `room` drafts that are likeliest to add a token, if the step runs drafter `name`.
 
-        Returns each one's request and drafter, then their chances: hopeful, and cautious.
+        Returns each one's request and drafter, then their chances: upper and lower estimates.
         """
         drafts, likely, cautious = [], [], []
         for index, own in requests.items():
