@@ -96,7 +96,8 @@ def report_fidelity(build: Build, path: Path, reference: Path, length: int) -> N
 
 def report_loading(path: Path, rounds: int) -> None:
     """The first load is not counted: it checks the kernels, and fills the page cache."""
-    command = [sys.executable, "-c", LOAD, path.absolute()]
+    # Through a shell that stays, since a direct child would inherit this process's peak.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", LOAD, path.absolute()]
     runs = [
         json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)
         for _ in range(rounds + 1)
