@@ -13,21 +13,21 @@ from .experts import GroupedMoe
 from .family import Family
 from .head import NEXT_TOKEN_PREFIXES
 
-MAX_LATENT_ROWS = 16
+MAX_LATENT_TOKENS = 16
 
 
 class LatentAttention(nn.Module):
-    """For more than one row, mlx-lm expands the whole cache into each head's keys and values.
+    """For more than one token, mlx-lm expands the whole cache into each head's keys and values.
 
     That suits a prompt. A verify pass projects its few queries into the latent space instead.
     """
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        batch, rows, _ = x.shape
+        batch, length, _ = x.shape
         position = next_position(cache)
         if isinstance(mask, str):
-            mask = create_causal_mask(rows, position)
-        if self.training or rows > MAX_LATENT_ROWS or type(cache) not in (KVCache, TailCache):
+            mask = create_causal_mask(length, position)
+        if self.training or length > MAX_LATENT_TOKENS or type(cache) not in (KVCache, TailCache):
             return super().__call__(x, mask, cache)
 
         latent, keys = mx.split(self.kv_a_proj_with_mqa(x)[:, None], [self.kv_lora_rank], axis=-1)
@@ -36,18 +36,18 @@ class LatentAttention(nn.Module):
 
         plain, turned = self._queries(x, position)
         scores = mx.concatenate([plain @ _t(c) + turned @ _t(k) for c, k in held], axis=-1)
-        scores = scores.reshape(batch, self.num_heads, rows, -1)
+        scores = scores.reshape(batch, self.num_heads, length, -1)
         if mask is not None:
             scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
         shares = mx.softmax(scores, axis=-1, precise=True).flatten(1, 2)[:, None]
         out = shares[..., -cache.offset :] @ held[-1][0]
         if len(held) > 1:
             out += shares[..., : -cache.offset] @ held[0][0]
-        out = self.unembed_out(out.reshape(batch, self.num_heads, rows, -1))
+        out = self.unembed_out(out.reshape(batch, self.num_heads, length, -1))
         return self.o_proj(out.swapaxes(1, 2).flatten(2))
 
     def _queries(self, x: mx.array, position: int) -> list[mx.array]:
-        """The latent part and the rope part. Heads become rows, as they all read one cache."""
+        """The latent part and the rope part. Heads join the token axis, as they share a cache."""
         if self.q_lora_rank is None:
             queries = self.q_proj(x)
         else:

@@ -31,7 +31,7 @@ def names_gguf(name: str | Path) -> bool:
     """Whether `name` is a GGUF, a folder of them, REPO:QUANT, or a repo whose name ends in GGUF."""
     path = _local(name)
     if path.is_dir():
-        return not any(path.glob("model*.safetensors")) and any(map(is_gguf, path.glob("*.*")))
+        return not any(path.glob("*.safetensors")) and any(map(is_gguf, path.glob("*.*")))
     repo, colon, _ = str(name).partition(":")
     return is_gguf(path) or (is_repo_name(repo) and (bool(colon) or repo.lower().endswith("-gguf")))
 
@@ -90,7 +90,7 @@ def _local(name: str | Path) -> Path:
 def _find(name: str | Path, revision: str | None) -> Path | tuple[Repo, str]:
     path = _local(name).absolute()
     if path.is_file():
-        return path.with_name(part_names(path.name)[0]) if _has_first_part(path) else path
+        return read_gguf(path).path
     if path.is_dir():
         return path / _choose(name, [file.name for file in path.iterdir()], "")
     owner, _, wanted = str(name).partition(":")
@@ -105,10 +105,6 @@ def _find(name: str | Path, revision: str | None) -> Path | tuple[Repo, str]:
             raise
         return cached[_choose(f"the downloaded part of {owner}", cached, wanted)]
     return repo, _choose(owner, repo.files, wanted)
-
-
-def _has_first_part(path: Path) -> bool:
-    return path.with_name(part_names(path.name)[0]).is_file()
 
 
 def _is_downloaded(repo: Repo, file: str) -> bool:
@@ -163,6 +159,8 @@ def _models(files: Collection[str]) -> list[str]:
 
 
 def _choose(place: str | Path, files: Collection[str], wanted: str) -> str:
+    if wanted in files:  # which may be a head's file
+        return part_names(wanted)[0]
     models = _models(files)
     quant = re.compile(rf"(^|[-./]){re.escape(wanted or DEFAULT_QUANT)}($|[-.])", re.IGNORECASE)
     fitting = models if len(models) == 1 and not wanted else list(filter(quant.search, models))

@@ -137,15 +137,18 @@ def read_arrays(tensor: Tensor, dtype: mx.Dtype) -> list[mx.array]:
 
 
 def _quantise(values: np.ndarray, form: Format, dtype: mx.Dtype) -> Parts:
-    """Unlike `mx.quantize`, it picks the codes for the scales as they will be after rounding."""
-    groups, top = values.reshape(-1, form.group_size), (1 << form.bits) - 1
-    by_place = np.ascontiguousarray(groups.T)  # NumPy is slow along a short last axis
-    low, high = _rounded(by_place.min(axis=0), dtype), by_place.max(axis=0)
-    scales = _rounded((high - low) / top, dtype)
-    by_place -= low
-    by_place /= np.where(scales == 0, 1, scales)
-    codes = np.rint(by_place, out=by_place).clip(0, top, out=by_place).astype(np.uint8)
-    return codes.T, scales, low
+    """Unlike `mx.quantize`, it picks the codes for the scales as they will be after rounding.
+
+    It overwrites `values`.
+    """
+    values, top = values.reshape(-1), (1 << form.bits) - 1
+    starts = np.arange(0, len(values), form.group_size)  # far faster than `min` along a short axis
+    low = _rounded(np.minimum.reduceat(values, starts), dtype)
+    scales = _rounded((np.maximum.reduceat(values, starts) - low) / top, dtype)
+    groups = values.reshape(-1, form.group_size)
+    groups -= low[:, None]
+    groups /= np.where(scales == 0, 1, scales)[:, None]
+    return np.rint(groups, out=groups).clip(0, top, out=groups).astype(np.uint8), scales, low
 
 
 def _rounded(values: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
