@@ -63,6 +63,7 @@ def opencode(
     config = {"provider": {"mlx": provider | {"models": models}}, "model": "mlx/local"}
     config |= {"share": "disabled", "autoupdate": False}
     environment = {f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFF}
+    environment |= {"npm_config_offline": "true", "npm_config_registry": url}  # for its plugins
     environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
     call = written("qwen3_coder", "write", {"filePath": str(target), "content": text})
     return [program, "run", "--pure", "--title", "check"], environment, call

@@ -90,8 +90,8 @@ class _Generation:
                 if protocol.stream:
                     return await _stream(job, protocol, send)
                 await job.wait(None)
-                for step in job.take():
-                    protocol.add(step)
+                for output in job.take():
+                    protocol.add(output)
                 response = json_response(protocol.whole())
             except Exception as error:
                 response = refusal(scope, as_failure(error))
@@ -116,10 +116,10 @@ async def _stream(job: Job, protocol: Protocol, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     written = time.monotonic()
     while True:
-        ended = job.ended  # read first, so that no step can come after those that are taken
+        ended = job.ended  # read first, so that no output can come after those that are taken
         try:
-            for step in (steps := job.take()):
-                protocol.add(step)
+            for output in (outputs := job.take()):
+                protocol.add(output)
         except Exception as error:
             protocol.fail(as_failure(error))
             ended = True
@@ -133,6 +133,6 @@ async def _stream(job: Job, protocol: Protocol, send: Send) -> None:
             written = time.monotonic()
         if ended:
             return
-        if steps:
+        if outputs:
             await job.wait(GATHER)
-        await job.wait(written + KEEP_ALIVE - time.monotonic(), for_step=True)
+        await job.wait(written + KEEP_ALIVE - time.monotonic(), for_output=True)

@@ -18,8 +18,8 @@ from ..engine import Request, Response
 from ..errors import first_line
 from ..loading.tuning import resume_check
 from .failures import STOPPING, Failure, as_failure
+from .output import Output, OutputProcessor
 from .planner import Plan, Planner
-from .steps import Step, Steps
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +29,19 @@ Result = TypeVar("Result")
 
 
 class Job:
-    """Carries a request's steps to the event loop, which is woken only when it asks to be."""
+    """Carries a request's outputs to the event loop, which is woken only when it asks to be."""
 
     def __init__(self) -> None:
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
-        self._steps: deque[Step] = deque()
+        self._outputs: deque[Output] = deque()
         self._eager = False
         self.failure: Failure | None = None
         self.choices = 1  # those that have yet to end
         self.ended = False
 
-    def put(self, step: Step) -> None:
-        self._steps.append(step)
-        self.choices -= step.ending is not None
+    def put(self, output: Output) -> None:
+        self._outputs.append(output)
+        self.choices -= output.ending is not None
         self.ended = self.ended or not self.choices
         if self._eager or self.ended:
             self._eager = False
@@ -53,20 +53,20 @@ class Job:
             self.failure, self.ended = failure, True
             self._loop.call_soon_threadsafe(self._woken.set)
 
-    async def wait(self, seconds: float | None, for_step: bool = False) -> None:
-        """Until the end, or for so long, or until there is a step."""
+    async def wait(self, seconds: float | None, for_output: bool = False) -> None:
+        """Until the end, or for so long, or until there is an output."""
         self._woken.clear()
-        self._eager = for_step
-        if not (self.ended or (for_step and self._steps)):
+        self._eager = for_output
+        if not (self.ended or (for_output and self._outputs)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._woken.wait()
         self._eager = False
 
-    def take(self) -> list[Step]:
+    def take(self) -> list[Output]:
         if self.failure:
             raise self.failure
-        return [self._steps.popleft() for _ in range(len(self._steps))]
+        return [self._outputs.popleft() for _ in range(len(self._outputs))]
 
 
 class Worker:
@@ -115,13 +115,13 @@ class Worker:
 
 
 class _ModelThread(Thread):
-    """Steps the scheduler. Between steps it takes arrivals in, and drops the jobs that ended."""
+    """OutputProcessor the scheduler. Between steps it takes arrivals in, and drops the jobs that ended."""
 
     def __init__(self, planner: Planner, parallel: int) -> None:
         super().__init__(name="model")
         self.arrivals: SimpleQueue[tuple[Job, Plan] | None] = SimpleQueue()  # None ends it
         self._planner, self._scheduler = planner, planner.engine.scheduler(parallel)
-        self._jobs: dict[Request, tuple[Job, Steps]] = {}
+        self._jobs: dict[Request, tuple[Job, OutputProcessor]] = {}
 
     def run(self) -> None:
         try:
@@ -149,9 +149,9 @@ class _ModelThread(Thread):
             for _ in range(min(self.arrivals.qsize(), ARRIVALS_PER_STEP)):
                 if not self._take(self.arrivals.get()):
                     return False
-            for request, (job, steps) in list(self._jobs.items()):
+            for request, (job, processor) in list(self._jobs.items()):
                 if job.ended:
-                    self._drop(request, job, steps)
+                    self._drop(request, job, processor)
             if not self._jobs:
                 self._scheduler.close()
                 return True
@@ -163,7 +163,7 @@ class _ModelThread(Thread):
             job, plan = arrival
             try:
                 request = self._planner.engine.request(plan.prompt, plan.keywords)
-                self._jobs[request] = job, Steps(self._planner, plan)
+                self._jobs[request] = job, OutputProcessor(self._planner, plan)
                 self._scheduler.add(request)
             except Exception as error:
                 job.fail(as_failure(error))
@@ -172,20 +172,20 @@ class _ModelThread(Thread):
     def _hand_over(self, request: Request, response: Response | Exception) -> None:
         if request not in self._jobs:
             return
-        job, steps = self._jobs[request]
+        job, processor = self._jobs[request]
         with request.isolated():
             if isinstance(response, Response):
-                if (step := steps.of(response)).ending:
+                if (output := processor.process(response)).ending:
                     request.close()  # first, so that the client's next turn finds its prefix
                     del self._jobs[request]
-                job.put(step)
+                job.put(output)
         if request.error:
             job.fail(as_failure(request.error))
 
-    def _drop(self, request: Request, job: Job, steps: Steps) -> None:
+    def _drop(self, request: Request, job: Job, processor: OutputProcessor) -> None:
         del self._jobs[request]
         if not request.error:
-            said = f"{steps.plan.model}: cancelled after {request.generated} tokens"
+            said = f"{processor.plan.model}: cancelled after {request.generated} tokens"
             log.info("%s %s", time.strftime("%X"), said)
         with request.isolated():
             request.close()

@@ -13,9 +13,9 @@ from mlx_mtp.chat import Engine
 from mlx_mtp.errors import MTPError
 from mlx_mtp.presets import Preset
 from mlx_mtp.server.grammar import Grammar
+from mlx_mtp.server.output import OutputProcessor
 from mlx_mtp.server.planner import Planner
 from mlx_mtp.server.protocols import ChatCompletions
-from mlx_mtp.server.steps import Steps
 
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
 MARK = tool(
@@ -54,10 +54,10 @@ def plan(planner, **fields):
 def completion(planner, **fields):
     protocol, made = exchange(planner, **fields)
     protocol.begin([made])
-    steps = Steps(planner, made)
+    processor = OutputProcessor(planner, made)
     for response in planner.engine.generate(made.prompt, made.keywords):
-        protocol.add(step := steps.of(response))
-        if step.ending:
+        protocol.add(output := processor.process(response))
+        if output.ending:
             break
     return protocol.whole()
 

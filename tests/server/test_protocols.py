@@ -151,7 +151,7 @@ def test_anthropics_errors_have_its_shape_and_are_logged(server, claude):
 @pytest.mark.parametrize("history", ["items", "encrypted", "references", "previous"])
 def test_a_responses_agents_loop_reuses_each_turn(server, stream, history):
     fields = {"tools": [FUNCTION], "instructions": f"{stream}{history}"}
-    first = response(server, stream, CALLING, include=["reasoning.encrypted_content"], **fields)
+    first = response(server, stream, CALLING, **fields)
     reasoning, _, call = first.output
     assert (reasoning.content[0].text, first.output_text) == ("Hm.", "Looking.")
     assert (call.name, json.loads(call.arguments)) == ("read", ARGUMENTS)

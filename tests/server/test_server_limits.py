@@ -144,8 +144,11 @@ def test_a_full_queue_refuses_at_once_and_a_place_that_is_left_is_free(server):
 def test_sigterm_tells_the_clients_and_ends_cleanly(server):
     """The last test of this server."""
     running, waiting = (server.send(BUSY).getresponse() for _ in range(2))
+    halfway = server.send(b"{", headers={"Content-Length": 9})
+    server.raw(path="/health")  # by its answer, the other request has arrived too
     server.process.send_signal(signal.SIGTERM)
-    assert all(b"shutting down" in response.read() for response in (running, waiting))
+    responses = running, waiting, halfway.getresponse()
+    assert all(b"shutting down" in response.read() for response in responses)
     assert server.process.wait() == 0 and "Traceback" not in server.log.read_text()
 
 

@@ -1,4 +1,4 @@
-"""Each protocol parses a body into a neutral request, and writes the steps of its reply."""
+"""Each protocol parses a body into a neutral request, and writes the outputs of its reply."""
 
 from .base import Protocol
 from .chat_completions import ChatCompletions

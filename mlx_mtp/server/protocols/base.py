@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..failures import Failure
+from ..output import Output
 from ..planner import Plan
 from ..request import ChatRequest, CompletionRequest
-from ..steps import Step
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _PACKED = "mlx_mtp.1."
 
 
 class Protocol(ABC):
-    """One exchange. A whole reply is built from the same steps as a stream, so the two agree."""
+    """One exchange. A whole reply is built from the same outputs as a stream, so the two agree."""
 
     def __init__(self, request: ChatRequest | CompletionRequest) -> None:
         self.request, self.stream = request, request.parameters.stream
@@ -31,11 +31,11 @@ class Protocol(ABC):
     def begin(self, plans: list[Plan]) -> None: ...
 
     @abstractmethod
-    def add(self, step: Step) -> None: ...
+    def add(self, output: Output) -> None: ...
 
     @abstractmethod
     def whole(self) -> Json:
-        """The reply, once its last step has been added."""
+        """The reply, once its last output has been added."""
 
     @staticmethod
     def error_body(failure: Failure) -> Json:

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 from ...chat import Arguments, CallEnd, CallStart, Reasoning, Text, Tool
 from ..failures import bad_field
 from ..fields import MAX_MESSAGES, ChatParameters, Fields, Top, read_fields
+from ..output import Output
 from ..parameters import request_schema
 from ..planner import Plan
 from ..request import ChatRequest, Conversation, ToolChoice
-from ..steps import Step
 from .base import Json, new_id
 from .choices import Choices, ChoicesFields
 from .openai_types import CustomInput, CustomTool, FunctionTool, Parts, call_text, read_parts
@@ -140,12 +140,12 @@ class ChatCompletions(Choices):
         super().begin(plans)
         self._choices: dict[int, _Choice] = {}
 
-    def add_to_choice(self, step: Step) -> Json | None:
-        if step.choice not in self._choices:
-            self.send(self.chunk(step.choice, {"delta": {"role": "assistant", "content": ""}}))
-            self._choices[step.choice] = _Choice()
-        choice, delta = self._choices[step.choice], Json()
-        for event in step.events:
+    def add_to_choice(self, output: Output) -> Json | None:
+        if output.choice not in self._choices:
+            self.send(self.chunk(output.choice, {"delta": {"role": "assistant", "content": ""}}))
+            self._choices[output.choice] = _Choice()
+        choice, delta = self._choices[output.choice], Json()
+        for event in output.events:
             if isinstance(event, Reasoning | Text):
                 key = "content" if isinstance(event, Text) else "reasoning_content"
                 delta[key] = delta.get(key, "") + event.text
@@ -154,10 +154,10 @@ class ChatCompletions(Choices):
                 self._add_to_call(choice, event, delta.setdefault("tool_calls", []))
         if not delta.get("tool_calls"):
             delta.pop("tool_calls", None)
-        if not step.logprobs:
+        if not output.logprobs:
             return {"delta": delta} if delta else None
-        choice.logprobs.append(step.logprobs)
-        return {"delta": delta, "logprobs": {"content": [step.logprobs]}}
+        choice.logprobs.append(output.logprobs)
+        return {"delta": delta, "logprobs": {"content": [output.logprobs]}}
 
     def whole_choice(self, index: int) -> Json:
         choice = self._choices[index]

@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 from pydantic import AliasChoices, Field
 
 from ..fields import MAX_CHOICES, Fields, Parameters
+from ..output import Ending, Output
 from ..planner import Plan
-from ..steps import Ending, Step
 from .base import Json, Protocol, new_id
 
 
@@ -31,8 +31,8 @@ class Choices(Protocol):
     fields: ChoicesFields
 
     @abstractmethod
-    def add_to_choice(self, step: Step) -> Json | None:
-        """Records a step, and returns what it adds to its choice, if anything."""
+    def add_to_choice(self, output: Output) -> Json | None:
+        """Records an output, and returns what it adds to its choice, if anything."""
 
     @abstractmethod
     def whole_choice(self, index: int) -> Json: ...
@@ -46,18 +46,18 @@ class Choices(Protocol):
         self._count = len(plans)
         self._endings: dict[int, Ending] = {}
 
-    def add(self, step: Step) -> None:
-        if added := self.add_to_choice(step):
-            self.send(self.chunk(step.choice, added))
-        if not step.ending:
+    def add(self, output: Output) -> None:
+        if added := self.add_to_choice(output):
+            self.send(self.chunk(output.choice, added))
+        if not output.ending:
             return
-        self._endings[step.choice] = step.ending
-        last = self.chunk(step.choice, self.no_text | {"finish_reason": step.ending.reason})
+        self._endings[output.choice] = output.ending
+        last = self.chunk(output.choice, self.no_text | {"finish_reason": output.ending.reason})
         finished = len(self._endings) == self._count
         if finished and self.fields.stream_options.include_usage:
             self.send(last)
             last = last | {"choices": [], "usage": self._usage()}
-        self.send(last | {"timings": step.ending.timings})
+        self.send(last | {"timings": output.ending.timings})
         if finished:
             self.send("[DONE]")
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from ...chat import Text
 from ..failures import bad_field
 from ..fields import MAX_CHOICES, Top, read_fields
+from ..output import Output
 from ..parameters import request_schema
 from ..request import CompletionRequest
-from ..steps import Step
 from .base import Json
 from .choices import Choices, ChoicesFields
 
@@ -38,14 +38,14 @@ class Completions(Choices):
         self._texts: dict[int, str] = defaultdict(str)
         self._entries: dict[int, list[Json]] = defaultdict(list)
 
-    def add_to_choice(self, step: Step) -> Json | None:
-        text = "".join(event.text for event in step.events if isinstance(event, Text))
-        self._texts[step.choice] += text
-        if not step.logprobs:
+    def add_to_choice(self, output: Output) -> Json | None:
+        text = "".join(event.text for event in output.events if isinstance(event, Text))
+        self._texts[output.choice] += text
+        if not output.logprobs:
             return {"text": text} if text else None
-        entries = self._entries[step.choice]
+        entries = self._entries[output.choice]
         offset = entries[-1]["offset"] + len(entries[-1]["token"]) if entries else 0
-        entries.append(step.logprobs | {"offset": offset})
+        entries.append(output.logprobs | {"offset": offset})
         return {"text": text, "logprobs": _columns(entries[-1:])}
 
     def whole_choice(self, index: int) -> Json:

@@ -21,10 +21,10 @@ from ..fields import (
     Unsupported,
     read_fields,
 )
+from ..output import Ending, Output
 from ..parameters import request_schema
 from ..planner import Plan
 from ..request import ChatRequest, Conversation, Part, ToolChoice, Unreadable, function_tool
-from ..steps import Ending, Step
 from .base import Json, Protocol, log_left_out, new_id, pack_reasoning, unpack_reasoning
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -216,12 +216,12 @@ class Messages(Protocol):
         }
         self.send({"type": "message_start", "message": self._message})
 
-    def add(self, step: Step) -> None:
-        for event in step.events:
+    def add(self, output: Output) -> None:
+        for event in output.events:
             self._add_event(event)
-        if step.ending:
+        if output.ending:
             self._close()
-            self._end(step.ending)
+            self._end(output.ending)
 
     def whole(self) -> Json:
         return self._message

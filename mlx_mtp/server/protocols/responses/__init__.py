@@ -1,6 +1,6 @@
 """OpenAI's Responses: `POST /v1/responses`."""
 
-from .output import Responses
+from .events import Responses
 from .store import Store
 
 __all__ = ["Responses", "Store"]

@@ -1,4 +1,4 @@
-"""Turns a request's tokens into events. A step holds no array, so any thread can use it."""
+"""Turns a request's tokens into events. An output holds no array, so any thread can use it."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ class Ending(NamedTuple):
     timings: dict[str, Any]
 
 
-class Step(NamedTuple):
+class Output(NamedTuple):
     """What one token adds to one choice."""
 
     choice: int
@@ -37,13 +37,13 @@ class Step(NamedTuple):
     ending: Ending | None
 
 
-class Steps:
+class OutputProcessor:
     """Follows one choice's responses, on the model's thread."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self.plan, self._reasoning_tokens = planner, plan, 0
 
-    def of(self, response: Response) -> Step:
+    def process(self, response: Response) -> Output:
         plan, reply, logprobs = self.plan, self.plan.reply, None
         events: list[Event] = [Text(response.text)] if response.text else []
         if reply:
@@ -53,7 +53,7 @@ class Steps:
         if plan.top_logprobs is not None and response.token not in ends:
             logprobs = _logprobs(self._planner, response, plan.top_logprobs)
         ended = reply.ended if reply else response.finish_reason
-        return Step(plan.choice, events, logprobs, self._ending(response) if ended else None)
+        return Output(plan.choice, events, logprobs, self._ending(response) if ended else None)
 
     def _ending(self, last: Response) -> Ending:
         reply, stop = self.plan.reply, self.plan.reply.stop if self.plan.reply else None

@@ -7,8 +7,8 @@ from typing import Any
 from ....chat import CallEnd, CallStart, Event, Reasoning, Text
 from ...failures import Failure
 from ...fields import read_fields
+from ...output import Ending, Output
 from ...planner import Plan
-from ...steps import Ending, Step
 from ..base import Json, Protocol, new_id, pack_reasoning
 from ..openai_types import CustomInput, call_text
 from .input import ResponsesFields, read_request
@@ -66,12 +66,12 @@ class Responses(Protocol):
         """An event, since a comment does not reset the idle timer of a client such as Codex."""
         self._emit("response.in_progress", response=self._response)
 
-    def add(self, step: Step) -> None:
-        self._logprobs += [step.logprobs] if step.logprobs else []
-        for event in step.events:
+    def add(self, output: Output) -> None:
+        self._logprobs += [output.logprobs] if output.logprobs else []
+        for event in output.events:
             self._add_event(event)
-        if step.ending:
-            self._end(step.ending)
+        if output.ending:
+            self._end(output.ending)
 
     def whole(self) -> Json:
         return self._response
@@ -131,7 +131,7 @@ class Responses(Protocol):
             return
         name, key = _TEXTS[item["type"]]
         item["status"] = status
-        if item["type"] == "reasoning" and "reasoning.encrypted_content" in self._fields.include:
+        if item["type"] == "reasoning":  # even unasked, since some clients send back nothing else
             item["encrypted_content"] = pack_reasoning(self._holder[key])
         # Agents run a call as soon as it is done, and a custom tool's cut input would look whole.
         if status == "completed" or "call_id" not in item:
