@@ -40,8 +40,11 @@ Member = Callable[[str, Any], str]  # from a key's grammar and a value's schema
 class Grammar:
     """`special` gives the id of a marker that is one special token, which no text can match."""
 
-    def __init__(self, special: Callable[[str], int | None], style: ToolStyle) -> None:
+    def __init__(
+        self, special: Callable[[str], int | None], style: ToolStyle, thinks: bool = False
+    ) -> None:
         self._special, self._style = special, style
+        self._before_json = r"/\n{1,2}/?" if thinks else ""  # templates end the reasoning so
         self._rules: dict[tuple[str, str], str] = {}  # names, by kind and body
         self._root: Schema = {}  # the schema that references point into
         self._lenient = False
@@ -54,7 +57,7 @@ class Grammar:
         answers = []
         if schema is not None and not forced:
             self._enter(schema, lenient=False)
-            answers.append(rf"/\n{{1,2}}/? {self._json(schema)}")
+            answers.append(f"{self._before_json} {self._json(schema)}")
         if tools:
             start, end = self._style.start, self._style.end
             calls = [self._call(tool["function"], forced) for tool in tools]

@@ -138,7 +138,8 @@ class Planner:
         """`wanted` are the arguments of `Grammar.lark`."""
         if parameters.ignore_eos:
             raise bad_field("ignore_eos", "JSON and enforced calls must end; leave it out")
-        return Grammar(self.vocabulary.special, self.engine.template.tool_style).lark(*wanted)
+        style, thinks = self.engine.template.tool_style, self.engine.tokenizer.has_thinking
+        return Grammar(self.vocabulary.special, style, thinks).lark(*wanted)
 
 
 def _for_each_choice(

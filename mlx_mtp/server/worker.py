@@ -115,7 +115,7 @@ class Worker:
 
 
 class _ModelThread(Thread):
-    """OutputProcessor the scheduler. Between steps it takes arrivals in, and drops the jobs that ended."""
+    """Steps the scheduler. Between steps it takes arrivals in, and drops the jobs that ended."""
 
     def __init__(self, planner: Planner, parallel: int) -> None:
         super().__init__(name="model")

@@ -159,6 +159,7 @@ def test_sigterm_tells_the_clients_and_ends_cleanly(server):
         (["--kv-bits", 8, "--kv-group-size", 128], "cannot be quantised", "kv_group_size"),
         (["--memory-limit", 1], "of memory", "--kv-bits"),
         (["--api-key", ""], "--api-key is empty", "secret"),
+        (["--prompt-cache-bytes", "much"], "not a size", "4GB"),
         (["--host", ""], "--host is empty", "127.0.0.1"),
         (["--allow-origin", "page.example"], "not an origin", "http://"),
         (["--temp", -1], "temp", "0 or more"),

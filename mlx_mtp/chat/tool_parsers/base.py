@@ -8,7 +8,9 @@ call, the rest of the reply decides: a later closing tag that nothing opened is 
 
 import json
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -25,6 +27,7 @@ class IncompleteCall(Exception):
 
 class ToolParser(ABC):
     # Each pattern finds the opening tags, as its group `open`, and the closing tags of one level.
+    # The last level is that of whole calls.
     levels: ClassVar[tuple[Pattern, ...]] = ()
 
     def __init__(
@@ -89,44 +92,54 @@ class ToolParser(ABC):
 
         `follower` matches what may come next. Its group `last` is set if that ends the call.
         """
-        scanner, start = self.scanner, self.scanner.position
+        scanner, counted = self.scanner, self.scanner.position
+        unclosed = [0] * len(self.levels)  # tags that the string has opened so far
         while closer := (yield from scanner.until(closers, write)):
             following = yield from scanner.peek(follower, scanner.position + len(closer))
-            if (
-                following
-                and plausible(closer, following)
-                and (yield from self._closes(start, following))
-            ):
-                scanner.take(len(closer))
-                return
+            if following and plausible(closer, following):
+                for index, level in enumerate(self.levels):
+                    # A pattern may look one character past its tag.
+                    for tag in level.finditer(scanner.text, counted, scanner.position + 1):
+                        unclosed[index] = max(0, unclosed[index] + (1 if tag["open"] else -1))
+                counted = scanner.position
+                if (yield from self._closes(following, nested=any(unclosed))):
+                    scanner.take(len(closer))
+                    return
             write(scanner.take(len(closer)))
         raise IncompleteCall
 
-    def _closes(self, start: int, following: Match) -> Waiting[bool]:
+    def _closes(self, following: Match, nested: bool) -> Waiting[bool]:
         scanner, last = self.scanner, following["last"] is not None
-        nested = any(
-            _unclosed(level, scanner.text[start : scanner.position]) for level in self.levels
-        )
         after = following.start("rest") if last else following.start()
         if not nested:
             no_prose = pattern(rf"\s*(?:{END}|{CUT}|{self.header})")
             if not last or (yield from scanner.peek(no_prose, after)):
                 return True
         yield from scanner.finish()
+        *inner, calls = (balance.unopened_after(after) for balance in self._balances)
         # Unless the call has ended, its own closing tag is still to come.
-        spare = [0] * (len(self.levels) - 1) + [not last]
-        for level, allowed in zip(self.levels, spare, strict=True):
-            tags = level.finditer(scanner.text, after)
-            if any(depth < -allowed for depth in accumulate(1 if t["open"] else -1 for t in tags)):
-                return False
+        if any(inner) or calls > (0 if last else 1):
+            return False
         return not (nested and scanner.text.endswith(CUT))
 
+    @cached_property
+    def _balances(self) -> list["_Balance"]:
+        return [_Balance(level, self.scanner.text) for level in self.levels]
 
-def _unclosed(level: Pattern, text: str) -> bool:
-    depth = 0
-    for tag in level.finditer(text):
-        depth = depth + 1 if tag["open"] else max(0, depth - 1)
-    return depth > 0
+
+class _Balance:
+    """The tags of one level in a finished reply, which is read once however many there are."""
+
+    def __init__(self, level: Pattern, text: str) -> None:
+        tags = [*level.finditer(text)]
+        self._starts = [tag.start() for tag in tags]
+        self._depths = [0, *accumulate(1 if tag["open"] else -1 for tag in tags)]
+        self._lowest = [*accumulate(reversed(self._depths), min)][::-1]
+
+    def unopened_after(self, position: int) -> int:
+        """How many closing tags follow that nothing after `position` has opened."""
+        index = bisect_left(self._starts, position)
+        return self._depths[index] - self._lowest[index]
 
 
 def declared_spelling(key: str, declared: Collection[str]) -> str:

@@ -14,7 +14,6 @@ from ..fields import (
     ChatParameters,
     Fields,
     JsonSchema,
-    Name,
     Stops,
     Thinking,
     ToolSchema,
@@ -117,7 +116,7 @@ class _Message(Fields):
 
 class _Tool(Fields):
     type: str = "custom"  # any other has a schema that only Anthropic's models know
-    name: Name = "unnamed"
+    name: str = ""  # a hosted toolset has none
     description: str = ""
     input_schema: ToolSchema
     input_examples: list[Any] = Field([])
@@ -125,6 +124,8 @@ class _Tool(Fields):
 
     @property
     def tool(self) -> Tool:
+        if not self.name:
+            raise bad_field("tools", "one has no name; give it one")
         examples = (f"\nExample: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
         description = self.description + "".join(examples)
         return function_tool(self.name, description, self.input_schema, self.strict)
