@@ -105,7 +105,9 @@ class Context:
             ends.append(quantising)  # type: ignore[arg-type]
         breakpoint_ = self.tracker.next_breakpoint(self.position) if self.tracker else math.inf
         end, images = int(min(*ends, breakpoint_)), self._options.images
-        return (images.chunk_end(end) if images else end) - self.position
+        if images:
+            images.encode(self.position, end := images.chunk_end(end))
+        return end - self.position
 
     def max_drafts(self) -> float:
         """Plain decoding quantises the cache between two given tokens, so no pass may span them."""

@@ -173,9 +173,10 @@ class Scheduler:
                 self._awaited.get(request, math.inf) - position,
             )
             if limit >= 1:
-                request.chunk = request.context.next_chunk(int(limit))
-                tokens, work = tokens + request.chunk, work + request.chunk * weight
-                batch.append(request)
+                with request.isolated():
+                    request.chunk = request.context.next_chunk(int(limit))
+                    tokens, work = tokens + request.chunk, work + request.chunk * weight
+                    batch.append(request)
         return batch, work
 
     def _fit_prefill_budget(self, work: float, seconds: float) -> None:

@@ -47,26 +47,35 @@ class PromptImages:
         spans = self.spans if self._tower.bidirectional else ()
         return next((span.end for span in spans if span.start < end < span.end), end)
 
+    def encode(self, start: int, end: int) -> None:
+        """The images among these tokens. Done before their pass, an error fails no neighbour."""
+        for span in self._inside(start, end):
+            if span.start not in self._encoded:
+                features = self._tower.encode(span.image, self._target).astype(self._target.dtype)
+                mx.eval(features)  # or the activations of several images would pile up
+                self._encoded[span.start] = features
+
     def overlay(self, segment: Segment, start: int) -> Segment:
         """A part of a pass that begins at this token, with what the images change in it."""
         end = start + len(segment.tokens)
         placement = self._tower.placement(self.spans, start, end)
-        inside = [span for span in self.spans if span.start < end and start < span.end]
-        if not inside:
+        if not (inside := self._inside(start, end)):
             return segment._replace(placement=placement)
+        self.encode(start, end)
         tokens = self._tower.looked_up(segment.tokens)
         embeddings = self._target.embed(tokens)
         for span in inside:
-            if (features := self._encoded.pop(span.start, None)) is None:
-                features = self._tower.encode(span.image, self._target).astype(embeddings.dtype)
-                mx.eval(features)  # or the activations of several images would pile up
-            if end < span.end:
-                self._encoded[span.start] = features
+            features = self._encoded[span.start]
+            if end >= span.end:
+                del self._encoded[span.start]
             low, high = max(start, span.start), min(end, span.end)
             part = features[low - span.start : high - span.start]
             embeddings[0, low - start : high - start] = part
         placement = placement or Placement()
         return segment._replace(tokens=tokens, embeddings=embeddings, placement=placement)
+
+    def _inside(self, start: int, end: int) -> list[Span]:
+        return [span for span in self.spans if span.start < end and start < span.end]
 
 
 def place_images(

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import mlx.core as mx
 import mlx_lm
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_vision
+from batches import Batch
 from command import mlx_mtp as command
 from tiny_vision import IMAGE, picture
 
@@ -91,6 +93,16 @@ def test_a_batch_of_images_and_text_gives_each_its_own_text(seeing, name):
         alone = run(model, tokenizer, prompt, own)
         assert together.texts[index] == "".join(response.text for response in alone)
         np.testing.assert_allclose(together.logprobs[index], logprobs(alone).max(-1), atol=1e-3)
+
+
+def test_an_image_that_cannot_be_encoded_fails_no_other_request(seeing, monkeypatch):
+    _, model, tokenizer = seeing("qwen3_5")
+    monkeypatch.setattr(tower_of(Target(model)), "encode", Mock(side_effect=MemoryError))
+    batch = Batch((model, tokenizer))
+    good, bad = batch.add(tiny.PROMPT), batch.add(asking(tokenizer, None, "?"), images=IMAGES[:1])
+    batch.finish()
+    assert [*batch.errors] == [bad]
+    assert_same(batch.responses[good], run(model, tokenizer, tiny.PROMPT, None))
 
 
 @BOTH
