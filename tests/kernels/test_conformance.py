@@ -278,7 +278,7 @@ def test_gated_delta(backend, dtype, kept, commit):
     conform(backend, "gated_delta", *calls.gated_delta(dtype, 3, (2, 4, 64, 40), kept, commit).args)
 
 
-@pytest.mark.parametrize("sizes", [(32, 32), (64, 40)], ids=str)
+@pytest.mark.parametrize("sizes", [(32, 32), (64, 38)], ids=str)
 @pytest.mark.parametrize(("kept", "commit"), [(None, True), (0, False), (2, False), (4, True)])
 def test_gated_delta_layer(backend, sizes, kept, commit):
     """A GPU backend without a kernel for all of it still has one for the delta rule."""

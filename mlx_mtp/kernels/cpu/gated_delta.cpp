@@ -80,19 +80,24 @@ class Convolution {
   }
 };
 
-// Applies one token to a head's state, and leaves its output in `value`.
-void step(float* state, const float* query, const float* key, float* value, int key_size, int value_size, float decay, float beta) {
-  for (int v = 0; v < value_size; v++, state += key_size) {
-    Floats recalled = {}, output = {};
-    for (int k = 0; k < key_size; k += LANES) recalled += load(state + k) * load(key + k);
-    float correction = (value[v] - decay * sum(recalled)) * beta;
-    for (int k = 0; k < key_size; k += LANES) {
-      Floats updated = load(state + k) * decay + load(key + k) * correction;
-      store(state + k, updated);
-      output += updated * load(query + k);
+// Applies one token to COUNT rows of a head's state, and leaves their outputs in `value`. Each sum
+// is a chain of dependent additions, so several rows at once keep the processor busy.
+template <int COUNT>
+void step(float* state, const float* query, const float* key, float* value, int key_size, float decay, float beta) {
+  Floats recalled[COUNT] = {}, output[COUNT] = {};
+  float correction[COUNT];
+  for (int k = 0; k < key_size; k += LANES)
+    for (int v = 0; v < COUNT; v++) recalled[v] += load(state + v * key_size + k) * load(key + k);
+  for (int v = 0; v < COUNT; v++) correction[v] = (value[v] - decay * sum(recalled[v])) * beta;
+  for (int k = 0; k < key_size; k += LANES) {
+    const Floats keys = load(key + k), queries = load(query + k);
+    for (int v = 0; v < COUNT; v++) {
+      const Floats updated = load(state + v * key_size + k) * decay + keys * correction[v];
+      store(state + v * key_size + k, updated);
+      output[v] += updated * queries;
     }
-    value[v] = sum(output);
   }
+  for (int v = 0; v < COUNT; v++) value[v] = sum(output[v]);
 }
 
 }  // namespace
@@ -127,7 +132,10 @@ KERNEL gated_delta_layer(const Call& call) {
       normalise(query, key_size, key_size, 1e-6f * key_size);
       normalise(key, key_size, 1, 1e-6f);
       const float decay = std::exp(-rate * softplus(element(from.a, row, head) + bias));
-      step(state, query, key, value, key_size, value_size, decay, sigmoid(element(from.b, row, head)));
+      const float beta = sigmoid(element(from.b, row, head));
+      int v = 0;
+      for (; v + 4 <= value_size; v += 4) step<4>(state + v * key_size, query, key, value + v, key_size, decay, beta);
+      for (; v < value_size; v++) step<1>(state + v * key_size, query, key, value + v, key_size, decay, beta);
       if (token < kept) continue;
 
       normalise(value, value_size, 1.0f / value_size, call.args[2]);
