@@ -19,10 +19,20 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_mtp.kernels import Kernels
 from mlx_mtp.kernels.metal import MetalKernels
 from mlx_mtp.kernels.metal.linear import STOCK
+from mlx_mtp.kernels.tuning.trial import Trial
+from mlx_mtp.loading.tuning import uses_of
 from mlx_mtp.models import Target, attach, weight_of
 from scripts.benchmark.launches import launches
 
-FUSED = {"gated_delta_layer", "add_norm", "norm_rope", "route", "experts_swiglu", "experts_down"}
+FUSIONS = {"gated_delta_layer", "linear", "add_norm", "norm_rope", "route", "experts"}
+EXPERTS = {"experts_swiglu", "experts_down"}
+QWEN = {"gated_delta_layer", "add_norm", "norm_rope", "route", *EXPERTS}
+LAUNCHED = {
+    "qwen3_5_moe": QWEN,
+    "qwen3_next": QWEN,
+    "glm4_moe": {"norm_rope", *EXPERTS},
+    "gemma4": {"add_norm", "norm_rope"},
+}
 TOKENS = mx.array(tiny.PROMPT[:8])
 
 
@@ -35,6 +45,10 @@ class Traced(MetalKernels):
 
 class MergesOnly(Traced):
     compiled = Kernels.compiled  # on a CPU, a trace costs seconds of compilation
+
+
+def only_fusions(kernels):
+    return lambda case: next(iter(kernels.launches(case)), None) if case.op in FUSIONS else None
 
 
 def mixed(path, layer):
@@ -71,15 +85,32 @@ def merged_widths(model):
     return sorted(len(weight.merged.whole.matrix) for weight in weights if weight.merged)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next"])
-def test_an_moe_model_on_every_fusion(name):
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_a_family_on_its_fusions(name):
     with metal_backend(checked=False) as kernels:
-        kernels.decide = lambda case: (
-            kernels.launches(case)[0] if case.op not in ("matmul", "swiglu", "attend") else None
-        )
-        assert_same_logits(*twins(families.folders(name)[0], kernels))
-        assert set(kernels.log.kernels) == FUSED
-        assert not kernels.log.copies
+        kernels.decide = only_fusions(kernels)
+        stock, ours = twins(families.folders(name)[0], kernels)
+        if name == "gemma4":
+            stock.layers[0].enable_moe = ours.layers[0].enable_moe = False  # as in the 31B
+        assert_same_logits(stock, ours)
+        assert set(kernels.log.kernels) == LAUNCHED[name]
+        # GLM's own router gives its indices as a slice.
+        assert {name for _, name in kernels.log.copies} <= {"indices"}
+
+
+def test_the_first_use_check_can_try_each_fusion():
+    with metal_backend(checked=False) as kernels:
+        _, model = twins(families.folders("qwen3_5_moe")[0], kernels)
+        uses = {c: use for c, use in uses_of(Target(model)).items() if c.tokens == 4}
+        assert {case.op for case in uses} >= FUSIONS
+        kernels.decide = lambda case: None
+        for case in (case for case in uses if case.op in FUSIONS):
+            trial = Trial(kernels, case, uses[case].method, uses[case].calls)
+            outputs = trial.result(kernels.launches(case)[0])
+            assert trial.is_right(outputs), case
+            for spoilt in range(len(outputs)):
+                wrong = [y[..., ::-1] if n == spoilt else y for n, y in enumerate(outputs)]
+                assert outputs[spoilt].shape[-1] == 1 or not trial.is_right(wrong), case
 
 
 @pytest.mark.parametrize(
