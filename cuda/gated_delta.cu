@@ -1,5 +1,5 @@
-// The gated delta rule with a deferred commit: applies the first `kept` tokens of the past pass to
-// the state, then runs this pass's tokens. The state saved is the one before those, unless
+// The gated delta rule with a deferred commit: applies the first `accepted` tokens of the past pass
+// to the state, then runs this pass's tokens. The state saved is the one before those, unless
 // `commit`.
 //   state, saved    (1, heads, size, KEY_SIZE), float32
 //   queries, keys   (1, tokens, key heads, KEY_SIZE)
@@ -17,7 +17,7 @@ const bool stores = wanted < size;
 const int column = min(wanted, size - 1), state_at = (head * size + column) * KEY_SIZE;
 const long long key_at = head / (heads / keys_shape[2]) * KEY_SIZE;
 const long long key_pitch = keys_shape[2] * KEY_SIZE;
-const int replayed = *kept;
+const int replayed = *accepted;
 const bool commits = *commit;
 
 Part<float, KEY_SIZE, LANES> held;

@@ -1,4 +1,5 @@
-// total = x + y and normed = rms_norm(total) * gain, all (..., width). The width is a multiple of 8.
+// total = x + y and normed = rms_norm(total) * gain, all (..., width). The width is a multiple of
+// 8.
 //
 // A threadgroup of SIMDS SIMD-groups takes a token, and its threads take turns at the octets. They
 // add twice, since reading the terms again from the cache costs less than holding the sum.

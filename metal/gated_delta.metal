@@ -1,5 +1,5 @@
-// The gated delta rule with a deferred commit: applies the first `kept` tokens of the past pass to
-// the state, then runs this pass's tokens. The state saved is the one before those, unless
+// The gated delta rule with a deferred commit: applies the first `accepted` tokens of the past pass
+// to the state, then runs this pass's tokens. The state saved is the one before those, unless
 // `commit`.
 //   state, saved    (1, heads, size, KEY_SIZE), float32
 //   queries, keys   (1, tokens, key heads, KEY_SIZE)
@@ -26,7 +26,7 @@ const uint key_pitch = key_heads * (KEY_SIZE / 8);
 Octet held[OCTETS];
 UNROLL for (int i = 0; i < OCTETS; i++) held[i] = load_octet(state, state_at + i * LANES);
 
-for (uint token = 0; token < uint(kept); token++) {
+for (uint token = 0; token < uint(accepted); token++) {
   delta_step<LANES, OCTETS>(
       held, past_keys, token * key_pitch + key_at,
       strided_at(past_values + column * past_values_strides[3], past_values_strides, token, head),

@@ -1,7 +1,7 @@
 // All of a gated-delta layer between its projections: the causal convolution and its SiLU, the
-// norms of queries and keys, the gates, the delta rule and the gated norm. The first `kept` tokens
-// of the past pass run before this pass's. The state and window saved are those between the two,
-// unless `commit`.
+// norms of queries and keys, the gates, the delta rule and the gated norm. The first `accepted`
+// tokens of the past pass run before this pass's. The state and window saved are those between the
+// two, unless `commit`.
 //   state, saved            (1, heads, D, D), float32
 //   window, saved_window    (1, TAPS - 1, channels): the convolution's last inputs
 //   qkv                     (1, tokens, channels): all queries, then all keys, then all values
@@ -29,7 +29,7 @@ const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgro
 const uint worker = simd * 32 + lane, head = threadgroup_position_in_grid.y;
 const uint heads = threadgroups_per_grid.y, channels = uint(qkv_shape[2]);
 const uint key_heads = (channels / D - heads) / 2, group = heads / key_heads;
-const uint replayed = uint(kept), total = replayed + uint(qkv_shape[1]);
+const uint replayed = uint(accepted), total = replayed + uint(qkv_shape[1]);
 const uint saved_at = commit ? total : replayed;
 const Sequence<T> sequence = {
     window, past_qkv, qkv, window_strides, past_qkv_strides, qkv_strides,

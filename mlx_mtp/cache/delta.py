@@ -7,26 +7,26 @@ from mlx_lm.models.cache import ArraysCache
 
 from ..kernels import DeltaInputs, DeltaWeights, Kernels
 
-Start = tuple[mx.array, mx.array, DeltaInputs | None, int]  # state, window, past and kept
+Start = tuple[mx.array, mx.array, DeltaInputs | None, int]  # state, window, past and accepted
 
 
-class _Held(NamedTuple):
+class _Snapshot(NamedTuple):
     window: mx.array | None  # the convolution's last inputs
     state: mx.array | None
     past: DeltaInputs | None = None  # tokens that those two have not taken in
-    kept: int = 0  # how many of them they will
+    accepted: int = 0  # how many of them they will
 
 
 class DeltaCache:
     """Stands in for mlx-lm's `ArraysCache` during a generation, by deferred commit.
 
     A recurrent state cannot be trimmed. So a pass with drafts leaves the state as it was and
-    holds on to its inputs, and the next pass applies the kept ones before its own.
+    holds on to its inputs, and the next pass applies the accepted ones before its own.
     """
 
     def __init__(self, stock: ArraysCache, kernels: Kernels) -> None:
         self._stock, self._kernels = stock, kernels
-        self._before = self._now = _Held(*stock.cache)
+        self._before = self._now = _Snapshot(*stock.cache)
         self._provisional = False
         # The layer gathers its weights once for a generation, whose state holds only for those.
         self.operands: tuple[Any, ...] | None = None
@@ -46,24 +46,24 @@ class DeltaCache:
 
     def read(self, weights: DeltaWeights, like: mx.array) -> tuple[Start, bool]:
         """What `gated_delta_layer` starts from in this pass, and whether it is to commit."""
-        window, state, past, kept = self._before
+        window, state, past, accepted = self._before
         if window is None or state is None:
             channels, taps, _ = weights.conv.shape
             window = mx.zeros((1, taps - 1, channels), like.dtype)
             state = mx.zeros((1, len(weights.a_log), len(weights.norm.gain), weights.key_size))
         self._weights = weights
-        return (state, window, past, kept), not self._provisional
+        return (state, window, past, accepted), not self._provisional
 
     def write(self, state: mx.array, window: mx.array, inputs: DeltaInputs) -> None:
         """Take what `gated_delta_layer` made of these `inputs`."""
-        self._now = _Held(window, state, inputs if self._provisional else None)
+        self._now = _Snapshot(window, state, inputs if self._provisional else None)
 
     def commit(self, count: int) -> None:
         """End the pass with its first `count` tokens."""
         if count == 0:
             self._now = self._before
         elif self._provisional:
-            self._now = _Held(*self._now[:3], count)
+            self._now = _Snapshot(*self._now[:3], count)
         self._before, self._provisional = self._now, False
 
     @property
@@ -72,11 +72,11 @@ class DeltaCache:
         return self._now[:2]
 
     def settle(self) -> ArraysCache:
-        """The stock cache, brought up to the last token kept."""
-        window, state, past, kept = self._now
-        if past and kept and state is not None and window is not None:
+        """The stock cache, brought up to the last token accepted."""
+        window, state, past, accepted = self._now
+        if past and accepted and state is not None and window is not None:
             _, state, window = self._kernels.gated_delta_layer(
-                state, window, None, 0, past.first(kept), self._weights, True
+                state, window, None, 0, past.first(accepted), self._weights, True
             )
         self._stock.cache = [window, state]
         return self._stock

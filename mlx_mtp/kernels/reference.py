@@ -216,19 +216,19 @@ class Kernels:
         state: mx.array,
         window: mx.array,
         past: DeltaInputs | None,
-        kept: int,
+        accepted: int,
         inputs: DeltaInputs,
         weights: DeltaWeights,
         commit: bool,
     ) -> list[mx.array]:
         """All of a gated-delta layer between its projections, for one request.
 
-        The first `kept` tokens of `past` run before `inputs`. Returns the outputs of `inputs`,
+        The first `accepted` tokens of `past` run before `inputs`. Returns the outputs of `inputs`,
         then the state and the convolution's `window`: after them if `commit`, else before them.
         """
         _, heads, value_size, key_size = state.shape
-        replayed = [past.first(kept)] if past is not None and kept else []
-        kept = kept if replayed else 0
+        replayed = [past.first(accepted)] if past is not None and accepted else []
+        accepted = accepted if replayed else 0
         padded = mx.concatenate([window, *(part.qkv for part in (*replayed, inputs))], axis=1)
         channels = padded.shape[-1]
         mixed = nn.silu(mx.conv1d(padded, weights.conv, groups=channels))
@@ -242,12 +242,12 @@ class Kernels:
             decay = gated_delta.compute_g(weights.a_log, source.a, weights.dt_bias)
             return DeltaRows(keys[:, span], values[:, span], decay, mx.sigmoid(source.b))
 
-        earlier = written(replayed[0], slice(kept)) if replayed else None
-        rows = written(inputs, slice(kept, None))
-        out, state = self.gated_delta(state, earlier, kept, queries[:, kept:], rows, commit)
+        earlier = written(replayed[0], slice(accepted)) if replayed else None
+        rows = written(inputs, slice(accepted, None))
+        out, state = self.gated_delta(state, earlier, accepted, queries[:, accepted:], rows, commit)
         normed = mx.fast.rms_norm(out, *weights.norm)
         out = activations.precise_swiglu(out, inputs.z.reshape(out.shape), normed)
-        start = mixed.shape[1] if commit else kept
+        start = mixed.shape[1] if commit else accepted
         # A copy, since a slice would keep a whole prefill chunk alive.
         return [out.flatten(2), state, mx.contiguous(padded[:, start : start + window.shape[1]])]
 
@@ -255,18 +255,18 @@ class Kernels:
         self,
         state: mx.array,
         past: DeltaRows | None,
-        kept: int,
+        accepted: int,
         queries: mx.array,
         rows: DeltaRows,
         commit: bool,
     ) -> tuple[mx.array, mx.array]:
-        """Apply the first `kept` rows of `past` to `state`, then run `rows` from there.
+        """Apply the first `accepted` rows of `past` to `state`, then run `rows` from there.
 
         Returns the outputs of `rows`, and the state after them if `commit`, else before them.
         `state` is `(1, value heads, value size, key size)` in float32.
         """
-        if past is not None and kept:
-            past = past.first(kept)
+        if past is not None and accepted:
+            past = past.first(accepted)
             _, state = _delta_rule(past.keys, past, state)
         out, after = _delta_rule(queries, rows, state)
         return out, after if commit else state

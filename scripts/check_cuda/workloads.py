@@ -116,7 +116,7 @@ def _gumbel(ids: np.ndarray, key: np.ndarray) -> np.ndarray:
 
 
 def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Trial:
-    """A pass after one that kept half of its tokens. `heads` is key heads, heads and size."""
+    """A pass after one that accepted half of its tokens. `heads` is key heads, heads and size."""
     key_heads, value_heads, size = heads
     state = normal(1, value_heads, size, size, dtype=torch.float32)
     queries, keys, past_keys = normal(3, 1, tokens, key_heads, size, scale=size**-0.5)
@@ -124,8 +124,8 @@ def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Tri
     decay, past_decay = normal(2, 1, tokens, value_heads, dtype=torch.float32).sigmoid()
     beta, past_beta = normal(2, 1, tokens, value_heads).sigmoid()
     now, past = (values, decay, beta), (past_values, past_decay, past_beta)
-    kept, commit = torch.tensor([tokens // 2, 0], dtype=torch.int32, device=card.DEVICE)
-    inputs = [state, queries, keys, past_keys, *now, *past, kept, commit]
+    accepted, commit = torch.tensor([tokens // 2, 0], dtype=torch.int32, device=card.DEVICE)
+    inputs = [state, queries, keys, past_keys, *now, *past, accepted, commit]
     out, saved = _empty(*values.shape), torch.empty_like(state)
     settings = grids.delta(torch.bfloat16, tuple(state.shape), launch)
 

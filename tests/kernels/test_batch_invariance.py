@@ -126,14 +126,14 @@ def test_a_fused_layer_matches_its_parts(dtype, bits, group):
 @pytest.mark.parametrize("deferred", [False, True])
 def test_gated_delta_layer(dtype, deferred):
     kernels, call = CpuKernels(), calls.gated_delta_layer(dtype, TOKENS, (1, 2, 64, 8), None, True)
-    *held, past, kept, inputs, weights, _ = call.args
+    *held, past, accepted, inputs, weights, _ = call.args
     expected, *last = call.on(kernels)
     for chunk in chunks():
         part = DeltaInputs(*(x[:, chunk] for x in inputs))
         commit = not deferred or chunk.stop == TOKENS
-        out, *held = kernels.gated_delta_layer(*held, past, kept, part, weights, commit)
+        out, *held = kernels.gated_delta_layer(*held, past, accepted, part, weights, commit)
         assert mx.array_equal(out, expected[:, chunk])
-        past, kept = (None, 0) if commit else (part, chunk.stop - chunk.start)
+        past, accepted = (None, 0) if commit else (part, chunk.stop - chunk.start)
     assert all(map(mx.array_equal, held, last))
 
 

@@ -273,16 +273,18 @@ def test_attention_over_a_quantised_cache(backend):
 
 @only("metal", "cuda")
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.parametrize(("kept", "commit"), [(None, True), (0, False), (2, False), (4, True)])
-def test_gated_delta(backend, dtype, kept, commit):
-    conform(backend, "gated_delta", *calls.gated_delta(dtype, 3, (2, 4, 64, 40), kept, commit).args)
+@pytest.mark.parametrize(("accepted", "commit"), [(None, True), (0, False), (2, False), (4, True)])
+def test_gated_delta(backend, dtype, accepted, commit):
+    conform(
+        backend, "gated_delta", *calls.gated_delta(dtype, 3, (2, 4, 64, 40), accepted, commit).args
+    )
 
 
 @pytest.mark.parametrize("sizes", [(32, 32), (64, 38)], ids=str)
-@pytest.mark.parametrize(("kept", "commit"), [(None, True), (0, False), (2, False), (4, True)])
-def test_gated_delta_layer(backend, sizes, kept, commit):
+@pytest.mark.parametrize(("accepted", "commit"), [(None, True), (0, False), (2, False), (4, True)])
+def test_gated_delta_layer(backend, sizes, accepted, commit):
     """A GPU backend without a kernel for all of it still has one for the delta rule."""
-    call = calls.gated_delta_layer(F32, 3, (2, 4, *sizes), kept, commit)
+    call = calls.gated_delta_layer(F32, 3, (2, 4, *sizes), accepted, commit)
     conform(backend, call.op, *call.args)
 
 

@@ -9,7 +9,7 @@ F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "heads", "kept", "commit"),
+    ("dtype", "tokens", "heads", "accepted", "commit"),
     [
         (BF16, 4, (1, 3, 128, 128), 2, False),  # the heads of Qwen3.6-27B
         (F16, 1, (1, 1, 32, 32), None, True),  # the gates are in the constant address space
@@ -18,8 +18,8 @@ F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
     ],
     ids=str,
 )
-def test_gated_delta_layer(dtype, tokens, heads, kept, commit):
-    check(calls.gated_delta_layer(dtype, tokens, heads, kept, commit))
+def test_gated_delta_layer(dtype, tokens, heads, accepted, commit):
+    check(calls.gated_delta_layer(dtype, tokens, heads, accepted, commit))
 
 
 def test_a_gated_delta_layer_has_the_same_bits_however_its_tokens_are_committed():

@@ -10,7 +10,7 @@ TINY = (2, 4, 32, 16)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "heads", "kept", "commit"),
+    ("dtype", "rows", "heads", "accepted", "commit"),
     [
         (BF16, 4, (16, 48, 128, 128), 2, False),  # Qwen3.6-27B
         (F16, 16, (1, 3, 128, 128), 4, True),
@@ -20,22 +20,22 @@ TINY = (2, 4, 32, 16)
     ],
     ids=str,
 )
-def test_gated_delta(dtype, rows, heads, kept, commit):
-    check(gated_delta(dtype, rows, heads, kept, commit))
+def test_gated_delta(dtype, rows, heads, accepted, commit):
+    check(gated_delta(dtype, rows, heads, accepted, commit))
 
 
 def test_every_count_is_one_launch_of_one_compilation():
     with metal_backend() as kernels:
-        for kept in range(5):
-            call = gated_delta(F32, 2 + kept, TINY, kept, commit=kept == 3)
+        for accepted in range(5):
+            call = gated_delta(F32, 2 + accepted, TINY, accepted, commit=accepted == 3)
             assert_close(call.on(kernels), call.expected())
         assert (len(kernels.log), kernels.log.compilations) == (5, 1)
 
 
 def test_a_deferred_commit_gives_the_bits_of_an_immediate_one():
-    state, past, kept, queries, rows, _ = gated_delta(F32, 3, TINY, 2, False).args
+    state, past, accepted, queries, rows, _ = gated_delta(F32, 3, TINY, 2, False).args
     with metal_backend() as kernels:
-        out, deferred = kernels.gated_delta(state, past, kept, queries, rows, False)
+        out, deferred = kernels.gated_delta(state, past, accepted, queries, rows, False)
         _, immediate = kernels.gated_delta(state, None, 0, queries[:, :2], past.first(2), True)
         again, _ = kernels.gated_delta(immediate, None, 0, queries, rows, False)
         assert len(kernels.log) == 3

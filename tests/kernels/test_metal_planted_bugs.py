@@ -43,7 +43,9 @@ BUGS = {
     "window too wide": ("window", "attend.metal", "uint(window))", "uint(window) + 1)", "wrong"),
     "wrong strides": ("tail", "attend.metal", "? tail_keys_strides", "? keys_strides", "bounds"),
     "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
-    "rejected row kept": ("delta", "gated_delta.metal", "< uint(kept)", "<= uint(kept)", "wrong"),
+    "rejected row accepted": (
+        "delta", "gated_delta.metal", "< uint(accepted)", "<= uint(accepted)", "wrong"
+    ),
     "rejected token convolved": (
         "layer", "convolution.h", ">= from.fresh_start", "> from.fresh_start", "wrong result"
     ),

@@ -68,10 +68,10 @@ def logits_in_passes(model):
     """Four tokens of which two are rejected, then one, then the rest."""
     target, parts = Target(model), []
     caches = target.fresh_caches()
-    for tokens, kept in (TOKENS[mx.array([0, 1, 7, 7])], 2), (TOKENS[2:3], 1), (TOKENS[3:], 5):
-        caches.begin(len(tokens), len(tokens) > kept)
-        parts.append(target(tokens, caches)[0][:kept])
-        caches.commit(kept)
+    for tokens, accepted in (TOKENS[mx.array([0, 1, 7, 7])], 2), (TOKENS[2:3], 1), (TOKENS[3:], 5):
+        caches.begin(len(tokens), len(tokens) > accepted)
+        parts.append(target(tokens, caches)[0][:accepted])
+        caches.commit(accepted)
     return mx.concatenate(parts)
 
 

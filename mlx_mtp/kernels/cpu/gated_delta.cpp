@@ -1,7 +1,7 @@
 // All of a gated-delta layer between its projections, with deferred commit. The state is
 // (value heads, value size, key size) in float32, key size a multiple of 32.
 //
-// A task is one value head, whose state stays in cache through the kept tokens and the new ones.
+// A task is one value head, whose state stays in cache through the accepted tokens and the new ones.
 // The heads that share a key each compute it, which is little beside a step of the state.
 #include <algorithm>
 #include <cmath>
@@ -103,13 +103,13 @@ void step(float* state, const float* query, const float* key, float* value, int 
 }  // namespace
 
 // In: state, window, the new inputs, the past inputs?, the convolution's weights, A_log, dt_bias, gain.
-// Out: outputs, state, window. Arguments: kept, commit, eps.
+// Out: outputs, state, window. Arguments: accepted, commit, eps.
 KERNEL gated_delta_layer(const Call& call) {
   auto* inputs = reinterpret_cast<const Inputs*>(call.in + 2);
   const Inputs &fresh = inputs[0], &past = inputs[1];
   const Tensor &a_log = call.in[11], &dt_bias = call.in[12], &gain = call.in[13];
   const int heads = fresh.b.cols, key_size = call.in[0].cols, value_size = gain.cols, size = value_size * key_size;
-  const int64_t kept = call.args[0], total = kept + fresh.b.rows, saved_at = call.args[1] ? total : kept;
+  const int64_t accepted = call.args[0], total = accepted + fresh.b.rows, saved_at = call.args[1] ? total : accepted;
 
   pool().run(call.threads, heads, [&](int64_t head) {
     Convolution convolution(call.in[10], call.in[1], head, heads, key_size, value_size);
@@ -125,8 +125,8 @@ KERNEL gated_delta_layer(const Call& call) {
     for (int64_t token = 0;; token++) {
       if (token == saved_at) write(call.out[1], head * value_size, 0, size, state), convolution.save(call.out[2]);
       if (token == total) break;
-      const Inputs& from = token < kept ? past : fresh;
-      const int64_t row = token < kept ? token : token - kept;
+      const Inputs& from = token < accepted ? past : fresh;
+      const int64_t row = token < accepted ? token : token - accepted;
       convolution.advance(from.qkv, row, query);
       // Keys get unit length. So do queries, which then take the scale of the read-out.
       normalise(query, key_size, key_size, 1e-6f * key_size);
@@ -136,7 +136,7 @@ KERNEL gated_delta_layer(const Call& call) {
       int v = 0;
       for (; v + 4 <= value_size; v += 4) step<4>(state + v * key_size, query, key, value + v, key_size, decay, beta);
       for (; v < value_size; v++) step<1>(state + v * key_size, query, key, value + v, key_size, decay, beta);
-      if (token < kept) continue;
+      if (token < accepted) continue;
 
       normalise(value, value_size, 1.0f / value_size, call.args[2]);
       read(fresh.z, row, head * value_size, value_size, gate);

@@ -276,7 +276,7 @@ class CpuKernels(Backend):
         state: mx.array,
         window: mx.array,
         past: DeltaInputs | None,
-        kept: int,
+        accepted: int,
         inputs: DeltaInputs,
         weights: DeltaWeights,
         commit: bool,
@@ -285,13 +285,13 @@ class CpuKernels(Backend):
         shape = dtype, state.dtype, channels, weights.conv.shape, window.shape, *state.shape
         launch = self.choose(Case("gated_delta_layer", shape, token_bucket(tokens)))
         if not launch:
-            return super().gated_delta_layer(state, window, past, kept, inputs, weights, commit)
+            return super().gated_delta_layer(state, window, past, accepted, inputs, weights, commit)
         return self._call(
             self._kernel["gated_delta_layer"],
             *launch,
             (state, window, *inputs, *(past or (None,) * 4), *weights[:3], weights.norm.gain),
             ((inputs.z.shape, dtype), (state.shape, state.dtype), (window.shape, dtype)),
-            (kept if past else 0, int(commit), weights.norm.eps),
+            (accepted if past else 0, int(commit), weights.norm.eps),
         )
 
     def sample(

@@ -33,17 +33,17 @@ def run(
     launch: Launch,
     state: mx.array,
     past: DeltaRows | None,
-    kept: int,
+    accepted: int,
     queries: mx.array,
     rows: DeltaRows,
     commit: bool,
 ) -> tuple[mx.array, mx.array]:
     if past is None:
-        past, kept = rows, 0
+        past, accepted = rows, 0
     # The kernel takes strides for the rest, which spares a copy of each slice.
     whole = map(mx.contiguous, (state, queries, rows.keys, past.keys))
     out, saved = kernel(
-        inputs=[*whole, *rows[1:], *past[1:], min(kept, past.keys.shape[1]), int(commit)],
+        inputs=[*whole, *rows[1:], *past[1:], min(accepted, past.keys.shape[1]), int(commit)],
         output_shapes=[rows.values.shape, state.shape],
         output_dtypes=[queries.dtype, mx.float32],
         **grids.delta(queries.dtype, state.shape, launch),

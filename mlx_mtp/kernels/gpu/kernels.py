@@ -89,14 +89,14 @@ class GpuKernels(Backend):
         self,
         state: mx.array,
         past: DeltaRows | None,
-        kept: int,
+        accepted: int,
         queries: mx.array,
         rows: DeltaRows,
         commit: bool,
     ) -> tuple[mx.array, mx.array]:
         if (launch := self.choose(delta.case(state, queries, rows))) is None:
-            return super().gated_delta(state, past, kept, queries, rows, commit)
-        return delta.run(self._gated_delta, launch, state, past, kept, queries, rows, commit)
+            return super().gated_delta(state, past, accepted, queries, rows, commit)
+        return delta.run(self._gated_delta, launch, state, past, accepted, queries, rows, commit)
 
     def draft_sample(
         self, x: mx.array, weight: Weight, rule: SamplingParams, key: int, ids: mx.array | None

@@ -22,9 +22,9 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "swiglu": (f"x {_PAIR}", "y"),
     "attend": (f"queries {_CACHE} {_TAIL} span scale causal window", "partial"),
     "attend_merge": ("partial", "out"),
-    "gated_delta": (f"state queries {_WRITTEN} kept commit", "out saved"),
+    "gated_delta": (f"state queries {_WRITTEN} accepted commit", "out saved"),
     "gated_delta_layer": (
-        "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps kept commit",
+        "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps accepted commit",
         "out saved saved_window",
     ),
     "add_norm": ("x y gain eps", "total normed"),

@@ -48,18 +48,18 @@ def run(
     state: mx.array,
     window: mx.array,
     past: DeltaInputs | None,
-    kept: int,
+    accepted: int,
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
 ) -> list[mx.array]:
     if past is None:
-        past, kept = inputs, 0
+        past, accepted = inputs, 0
     conv, a_log, dt_bias, (gain, eps), _ = weights
     return kernel(
         inputs=[
             *(mx.contiguous(state), window, *inputs, past.qkv, past.b, past.a),
-            *(conv, a_log, dt_bias, gain, scalar(eps), scalar(kept), scalar(int(commit))),
+            *(conv, a_log, dt_bias, gain, scalar(eps), scalar(accepted), scalar(int(commit))),
         ],
         output_shapes=[inputs.z.shape, state.shape, window.shape],
         **_settings(case, launch),

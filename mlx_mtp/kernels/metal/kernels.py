@@ -192,13 +192,13 @@ class MetalKernels(GpuKernels):
         state: mx.array,
         window: mx.array,
         past: DeltaInputs | None,
-        kept: int,
+        accepted: int,
         inputs: DeltaInputs,
         weights: DeltaWeights,
         commit: bool,
     ) -> list[mx.array]:
         case = delta_layer.case(state, window, inputs, weights)
-        args = state, window, past, kept, inputs, weights, commit
+        args = state, window, past, accepted, inputs, weights, commit
         if (launch := self.choose(case)) is None:
             return super().gated_delta_layer(*args)
         return delta_layer.run(self._delta_layer, case, launch, *args)

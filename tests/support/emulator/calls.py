@@ -109,9 +109,9 @@ def with_tail(dtype: mx.Dtype, heads: tuple[int, int, int], tokens: int, drafts:
 
 
 def gated_delta(
-    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int, int], kept: int | None, commit: bool
+    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int, int], accepted: int | None, commit: bool
 ) -> Call:
-    """`heads` is the key heads, the value heads and their sizes. `kept` is of 4 past rows."""
+    """`heads` is the key heads, the value heads and their sizes. `accepted` is of 4 past rows."""
     key_heads, value_heads, key_size, size = heads
 
     def written(seed: int, count: int) -> DeltaRows:
@@ -123,8 +123,8 @@ def gated_delta(
 
     state = normal(0, (1, value_heads, size, key_size), mx.float32)
     queries = normal(1, (1, rows, key_heads, key_size), dtype, key_size**-0.5)
-    past = None if kept is None else written(2, 4)
-    return Call("gated_delta", (state, past, kept or 0, queries, written(5, rows), commit))
+    past = None if accepted is None else written(2, 4)
+    return Call("gated_delta", (state, past, accepted or 0, queries, written(5, rows), commit))
 
 
 def norm(seed: int, size: int, dtype: mx.Dtype) -> Norm:
@@ -132,9 +132,13 @@ def norm(seed: int, size: int, dtype: mx.Dtype) -> Norm:
 
 
 def gated_delta_layer(
-    dtype: mx.Dtype, tokens: int, heads: tuple[int, int, int, int], kept: int | None, commit: bool
+    dtype: mx.Dtype,
+    tokens: int,
+    heads: tuple[int, int, int, int],
+    accepted: int | None,
+    commit: bool,
 ) -> Call:
-    """`heads` is as for `gated_delta`. Of the past pass, two tokens after the `kept` are NaN."""
+    """`heads` is as for `gated_delta`. The past pass ends in two rejected tokens of NaN."""
     key_heads, value_heads, key_size, size = heads
     channels = 2 * key_heads * key_size + value_heads * size
     ends = np.cumsum([channels, value_heads * size, value_heads, value_heads]).tolist()
@@ -149,8 +153,8 @@ def gated_delta_layer(
     gates = normal(2, (value_heads,), mx.float32) - 1, normal(3, (value_heads,), dtype)
     conv = normal(4, (channels, 4, 1), dtype, 0.5)
     weights = DeltaWeights(conv, *gates, norm(5, size, dtype), key_size)
-    past, inputs = None if kept is None else projected(6, kept, 2), projected(7, tokens, 0)
-    return Call("gated_delta_layer", (state, window, past, kept or 0, inputs, weights, commit))
+    past, inputs = None if accepted is None else projected(6, accepted, 2), projected(7, tokens, 0)
+    return Call("gated_delta_layer", (state, window, past, accepted or 0, inputs, weights, commit))
 
 
 def add_norm(dtype: mx.Dtype, tokens: int, width: int) -> Call:
