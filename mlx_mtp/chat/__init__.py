@@ -3,11 +3,14 @@
 from .chat import Chat, summary
 from .engine import Engine
 from .events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from .images import IMAGE_MARK, LEFT_OUT
 from .reply import Reply, keeps_leading_space, take_stops
 from .template import Message, Prompt, Template
 from .tools import Tool, ToolStyle
 
 __all__ = [
+    "IMAGE_MARK",
+    "LEFT_OUT",
     "Arguments",
     "CallEnd",
     "CallStart",

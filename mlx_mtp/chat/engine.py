@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Generator
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +16,10 @@ from ..loading.memory import usable_bytes
 from ..models import Target
 from ..presets import Preset
 from ..sampling import make_settings, spared_by_xtc
-from .template import Prompt, Template
+from ..vision import place_images, sees_images, tower_of
+from .images import asks_about_image, take_images, with_notes
+from .template import Message, Prompt, Template
+from .tools import Tool
 
 USABLE_SHARE = 0.9  # of the device's memory, unless a limit is given
 ENDLESS = 2**24  # tokens, for a model that states no context
@@ -43,6 +47,20 @@ class Engine:
     def context_size(self, preset: Preset) -> int | None:
         return min(filter(None, (self.model.mtp.context_size, preset.context_size)), default=None)
 
+    @cached_property
+    def sees_images(self) -> bool:
+        return sees_images(self._target)
+
+    def prompt(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
+        """`Template.chat`, for messages that may have images."""
+        must_see, (messages, files) = asks_about_image(messages), take_images(messages)
+        if not (files and (must_see or self.sees_images)):
+            return self.template.chat(with_notes(messages) if files else messages, tools, kwargs)
+        tower_of(self._target)  # for this refusal, not that of a template which knows no images
+        prompt = self.template.chat(messages, tools, kwargs)
+        ids, images = place_images(self._target, prompt.ids, files)
+        return Prompt(ids, [*map(images.moved, prompt.breakpoints)], prompt.thinking, images)
+
     def admit(self, prompt: Prompt, preset: Preset, parameters: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `request`, or a refusal. It never waits for a running generation."""
         keywords = {"max_tokens": -1, "seed": secrets.randbits(63)} | preset.options | parameters
@@ -61,7 +79,8 @@ class Engine:
         if not has_limit:
             options.max_tokens = (size or ENDLESS) - length
         self.memory.fit(length, options, has_limit)
-        return sampling | vars(options) | {"prefix_marks": prompt.breakpoints}
+        own = {"prefix_marks": prompt.breakpoints, "images": prompt.images}
+        return sampling | vars(options) | own
 
     def scheduler(self, parallel: int) -> Scheduler:
         return Scheduler(self._target, parallel, step_seconds=STEP_SECONDS, memory=self.memory)

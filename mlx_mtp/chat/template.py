@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from ..engine import TooLong
 from ..errors import MTPError, first_line
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
+from ..vision import PromptImages
+from .images import in_parts
 from .tools import Tool, ToolStyle, spelt_out
 
 Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict
@@ -26,6 +28,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     breakpoints: Sequence[int] = ()
     thinking: bool = False  # whether it ends by opening the reasoning
+    images: PromptImages | None = None
 
 
 def _said(role: str, content: str = "\a") -> Message:
@@ -95,7 +98,7 @@ class Template:
         ending = {"continue_final_message" if begun else "add_generation_prompt": True}
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, **ending, **kwargs
+                [*map(in_parts, messages)], tools=tools or None, tokenize=False, **ending, **kwargs
             )
         except Exception as error:  # a template may raise anything
             cause = unescaped(first_line(error))

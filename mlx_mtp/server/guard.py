@@ -23,6 +23,7 @@ from .protocols.base import Json, dumps
 log = logging.getLogger(__name__)
 
 MAX_BODY = 16 * 2**20  # bytes: about four million tokens of text
+MAX_BODY_WITH_IMAGES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,17 @@ def _wrong_key(headers: Headers, access: Access) -> Failure | None:
     return Failure(401, message, "invalid_api_key")
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, sees_images: bool) -> bytes:
     """Of any declared type, as `curl -d` calls JSON a form. A page's form has an `Origin`."""
-    too_large = Failure(413, f"the body is over {MAX_BODY >> 20} MiB; shorten it")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+    limit = MAX_BODY_WITH_IMAGES if sees_images else MAX_BODY
+    too_large = Failure(413, f"the body is over {limit >> 20} MiB; shorten it")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY:
+            if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
         raise Failure(400, "the body was cut short; send it again") from None

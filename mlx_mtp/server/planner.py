@@ -51,7 +51,7 @@ class Planner:
     def prompt(self, request: ChatRequest) -> Prompt:
         # Tools that may not be called stay in the prompt, which keeps its prefix.
         kwargs = self._template_kwargs(request)
-        return self.engine.template.chat(request.messages, request.tools, kwargs)
+        return self.engine.prompt(request.messages, request.tools, kwargs)
 
     def check_ids(self, name: str, ids: list[int]) -> list[int]:
         if not all(0 <= token < self.engine.vocab_size for token in ids):

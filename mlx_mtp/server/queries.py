@@ -60,7 +60,7 @@ class Queries:
             "total_slots": self._parallel,
             "model_alias": preset.name,
             "model_path": tokenizer.name_or_path,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": self._engine.sees_images, "audio": False},
             "chat_template": tokenizer.chat_template or "",
             "bos_token": tokenizer.bos_token or "",
             "eos_token": tokenizer.eos_token or "",

@@ -1,10 +1,13 @@
 """A request in no protocol's terms. Each protocol parses into these, and the planner reads them."""
 
+import base64
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from ..chat import Message, Tool
+from ..chat import IMAGE_MARK, LEFT_OUT, Message, Tool
 from ..chat.schema import Schema
 from .failures import bad_field
 from .fields import MAX_TOOLS, Parameters, parse_json
@@ -66,12 +69,30 @@ def function_tool(name: str, description: str, parameters: Schema, strict: bool 
 
 @dataclass
 class Unreadable:
-    """A part of a message that is not text."""
+    """A part of a message that is neither text nor an inline image."""
 
     kind: str
+    cure: str = "send text or an image"
 
 
-Part = str | Unreadable
+Part = str | bytes | Unreadable  # the bytes are an image file's
+
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+def image_at(url: str, kind: str) -> Part:
+    """The server never fetches a URL, or opens a file, that a client names."""
+    if opening := _DATA_URL.match(url):
+        return image_in(url[opening.end() :], kind)
+    return Unreadable(kind, "send the image itself in base64, since no URL or file is opened")
+
+
+def image_in(encoded: str, kind: str) -> Part:
+    """Either alphabet of base64 will do, with or without line breaks and padding."""
+    try:
+        return base64.b64decode(f"{encoded}==", "-_")
+    except ValueError:
+        return Unreadable(kind, "its base64 is damaged, so encode the image again")
 
 
 class Conversation:
@@ -83,14 +104,19 @@ class Conversation:
     def __init__(self, field_name: str) -> None:
         self._field_name = field_name
         self._messages: list[Message] = []
-        self._unanswered: list[str] = []  # the kinds of unreadable parts since the last reply
+        self._unanswered: list[Unreadable] = []  # since the last reply
 
     def add(self, role: str, parts: list[Part], **others: str | None) -> None:
+        if role not in ("user", "tool"):
+            elsewhere = Unreadable("image", "put it in a user's message or a tool's result")
+            parts = [elsewhere if isinstance(part, bytes) else part for part in parts]
         if role == "assistant":
             self._unanswered.clear()
         elif role != "tool":
-            self._unanswered += [part.kind for part in parts if isinstance(part, Unreadable)]
-        message = {"role": role.replace("developer", "system"), "content": _joined(parts)}
+            self._unanswered += [part for part in parts if isinstance(part, Unreadable)]
+        message: Message = {"role": role.replace("developer", "system"), "content": _joined(parts)}
+        if images := [part for part in parts if isinstance(part, bytes)]:
+            message["images"] = images
         self._messages.append(message | {k: v for k, v in others.items() if v is not None})
 
     def add_to_reply(self, key: str, text: str) -> None:
@@ -112,10 +138,9 @@ class Conversation:
 
     def messages(self) -> list[Message]:
         if self._unanswered:
-            kind = self._unanswered[0][:100]
-            raise bad_field(
-                self._field_name, f"a part of type {kind!r} is not supported; send only text"
-            )
+            part = self._unanswered[0]
+            cause = f"a part of type {part.kind[:100]!r} cannot be read"
+            raise bad_field(self._field_name, f"{cause}; {part.cure}")
         return self._messages
 
     def _reply(self) -> Message:
@@ -125,5 +150,14 @@ class Conversation:
 
 
 def _joined(parts: list[Part]) -> str:
-    left_out = "[{} left out: this model reads only text]"
-    return "\n".join(p if isinstance(p, str) else left_out.format(p.kind) for p in parts)
+    """Texts go on lines of their own. As in the templates, nothing parts them from an image."""
+    pieces = []
+    for is_image, run in groupby(parts, lambda part: isinstance(part, bytes)):
+        pieces.append(("" if is_image else "\n").join(map(_as_text, run)))
+    return "".join(pieces)
+
+
+def _as_text(part: Part) -> str:
+    if isinstance(part, Unreadable):
+        return LEFT_OUT.format(part.kind)
+    return part if isinstance(part, str) else IMAGE_MARK

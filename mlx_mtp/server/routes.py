@@ -40,9 +40,8 @@ def make_app(worker: Worker) -> Starlette:
     def post(answer: Callable[[bytes], Json]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             try:
-                return json_response(
-                    await worker.prepare(partial(answer, await read_body(request)))
-                )
+                body = await read_body(request, worker.planner.engine.sees_images)
+                return json_response(await worker.prepare(partial(answer, body)))
             except Exception as error:
                 return await refuse(request, error)
 
@@ -80,7 +79,7 @@ class _Generation:
         self._worker, self._parse = worker, parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await read_body(Request(scope, receive))
+        body = await read_body(Request(scope, receive), self._worker.planner.engine.sees_images)
         with self._worker.job() as job:
             watcher = asyncio.create_task(_watch(receive, job))
             try:

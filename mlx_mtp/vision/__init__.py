@@ -1,7 +1,7 @@
 """Images in a prompt. The libraries of the extra `vision` are imported at the first image."""
 
-from .families import tower_of
+from .families import sees_images, tower_of
 from .files import ImageSource
 from .prompt import PromptImages, place_images
 
-__all__ = ["ImageSource", "PromptImages", "place_images", "tower_of"]
+__all__ = ["ImageSource", "PromptImages", "place_images", "sees_images", "tower_of"]

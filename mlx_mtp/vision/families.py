@@ -32,10 +32,8 @@ class _Found:
     tower: Tower | None = None
 
 
-def _sees_images(target: Target) -> bool:
+def sees_images(target: Target) -> bool:
     """Whether its checkpoint has a tower that `tower_of` knows. This loads nothing."""
-    if target.attachment.shared(_Found).tower:
-        return True
     folder = target.attachment.folder and Folder(target.attachment.folder)
     return bool(
         folder and folder.json("config.json").get("model_type") in TOWERS and has_tower(folder)
@@ -52,7 +50,7 @@ def tower_of(target: Target) -> Tower:
 def _new_tower(target: Target) -> Tower:
     if (folder := target.attachment.folder) is None:
         raise MTPError("images need a model from mlx_mtp.load; load it with that")
-    if not _sees_images(target):
+    if not sees_images(target):
         raise MTPError(
             "this model has no vision tower that can be used; leave out the images, or name a "
             "safetensors checkpoint of Qwen3.5, Qwen3.6 or Gemma 4 that has kept its tower"

@@ -129,14 +129,14 @@ def test_anthropics_forced_calls_and_structured_output(server, claude):
 def test_anthropics_errors_have_its_shape_and_are_logged(server, claude):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     for content, words in (
-        ([image], "'image' is not supported"),
+        ([image], "no vision tower"),
         ("a" * 5000, "prompt is too long"),
     ):
         with pytest.raises(anthropic.BadRequestError, match=words) as refusal:
             message(claude, False, [user(content)])
         assert refusal.value.body["error"]["type"] == "invalid_request_error"
         assert refusal.value.body["type"] == "error"
-    server.wait_for("POST /v1/messages: 400, messages: a part of type 'image'")
+    server.wait_for("POST /v1/messages: 400, this model has no vision tower")
     with pytest.raises(anthropic.AuthenticationError, match="API key") as refusal:
         claude.with_options(api_key="wrong").models.list()
     assert refusal.value.body["type"] == "error"

@@ -275,7 +275,7 @@ UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
 @pytest.mark.parametrize(
     ("named", "fields"),
     [
-        ("image_url", {"messages": IMAGE}),
+        ("no vision tower", {"messages": IMAGE}),
         ("n:", {"n": 200}),
         ("modalities", {"modalities": ["audio"]}),
         ("grammar", {"grammar": 'root ::= "a"'}),

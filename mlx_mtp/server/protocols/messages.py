@@ -23,7 +23,16 @@ from ..fields import (
 from ..output import Ending, Output
 from ..parameters import request_schema
 from ..planner import Plan
-from ..request import ChatRequest, Conversation, Part, ToolChoice, Unreadable, function_tool
+from ..request import (
+    ChatRequest,
+    Conversation,
+    Part,
+    ToolChoice,
+    Unreadable,
+    function_tool,
+    image_at,
+    image_in,
+)
 from .base import Json, Protocol, log_left_out, new_id, pack_reasoning, unpack_reasoning
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -51,7 +60,7 @@ Blocks = Annotated[list["_Block"], BeforeValidator(_as_blocks)]
 
 
 class _Block(Fields):
-    """Any kind of content block, or a document's source."""
+    """Any kind of content block, or the source of a document or an image."""
 
     type: str
     text: str = ""
@@ -67,6 +76,7 @@ class _Block(Fields):
     title: str = ""
     context: str = ""
     data: str = ""
+    url: str = ""
 
     @property
     def parts(self) -> list[Part]:
@@ -74,6 +84,9 @@ class _Block(Fields):
         heading: list[Part] = [text for text in (self.title, self.context) if text]
         if self.type == "text":
             return [self.text]
+        if self.type == "image" and isinstance(source, _Block):
+            inline = source.type == "base64"
+            return [image_in(source.data, "image") if inline else image_at(source.url, "image")]
         if self.type == "search_result" and isinstance(source, str):
             return [*heading, source, *_parts(self.content)]
         if (

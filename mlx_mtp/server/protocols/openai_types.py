@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from ...chat import Arguments, CallEnd, Tool
 from ..fields import Fields, Name, ToolSchema
-from ..request import Part, Unreadable, function_tool
+from ..request import Part, Unreadable, function_tool, image_at
 
 _OPENING = re.compile(r'\{\s*"input"\s*:\s*"')
 # Whole characters only: an escape, or a surrogate pair, may be split between two parts.
@@ -17,10 +17,23 @@ _CHARACTERS = re.compile(
 )
 
 
+class _ImageUrl(Fields):
+    url: str = ""
+
+
 class ContentPart(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: _ImageUrl | str = ""  # Chat Completions has the first, and Responses the second
+
+    @property
+    def part(self) -> Part:
+        if self.type in ("image_url", "input_image"):
+            given = self.image_url
+            return image_at(given if isinstance(given, str) else given.url, self.type)
+        text = self.refusal if self.text is None else self.text
+        return Unreadable(self.type) if text is None else text
 
 
 def _as_parts(given: Any) -> Any:
@@ -31,8 +44,7 @@ Parts = Annotated[list[ContentPart], BeforeValidator(_as_parts)]
 
 
 def read_parts(parts: list[ContentPart]) -> list[Part]:
-    texts = (part.refusal if part.text is None else part.text for part in parts)
-    return [Unreadable(p.type) if t is None else t for p, t in zip(parts, texts, strict=True)]
+    return [each.part for each in parts]
 
 
 class FunctionTool(Fields):
