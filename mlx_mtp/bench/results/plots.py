@@ -34,8 +34,10 @@ STYLE: Any = {
 
 
 def _bars(axes: Axes, group: Group, field: str, centre: Callable[..., float], form: str) -> None:
-    """Of llama.cpp's settings only plain and the fastest of the others, or they would crowd it."""
-    shown = (group.arm(LLAMA_CPP, PLAIN), group.best(LLAMA_CPP, [PLAIN]))
+    """Of llama.cpp's settings only the fastest without drafts and with them, lest they crowd it."""
+    settings = {arm[0].setting for arm in group.of(LLAMA_CPP)}
+    plain = {setting for setting in settings if setting.startswith(PLAIN)}
+    shown = [group.best(LLAMA_CPP, without) for without in (settings - plain, plain)]
     for arm in group.arms.values():
         label, values = printable(arm[0].label), [getattr(row, field) for row in arm]
         if arm[0].engine == LLAMA_CPP and arm not in shown:
