@@ -34,7 +34,7 @@ class DeltaCache:
     def over(self, stock: ArraysCache) -> "DeltaCache":
         return DeltaCache(stock, self._kernels)
 
-    def begin(self, rows: int, provisional: bool) -> None:
+    def begin(self, tokens: int, provisional: bool) -> None:
         self._before, self._provisional = self._now, provisional
 
     def run(self, inputs: DeltaInputs, weights: DeltaWeights) -> mx.array:

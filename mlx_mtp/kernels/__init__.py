@@ -2,8 +2,8 @@
 
 from .operands import (
     DeltaInputs,
-    DeltaRows,
     DeltaWeights,
+    DeltaWrites,
     Mask,
     Merged,
     Norm,
@@ -22,8 +22,8 @@ from .select import select_kernels
 
 __all__ = [
     "DeltaInputs",
-    "DeltaRows",
     "DeltaWeights",
+    "DeltaWrites",
     "Kernels",
     "Mask",
     "Merged",

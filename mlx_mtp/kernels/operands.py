@@ -83,16 +83,16 @@ class Norm(NamedTuple):
     eps: float
 
 
-class DeltaRows(NamedTuple):
-    """What some rows write into a gated-delta state."""
+class DeltaWrites(NamedTuple):
+    """What some tokens write into a gated-delta state."""
 
-    keys: mx.array  # (1, rows, key heads, key size)
-    values: mx.array  # (1, rows, value heads, value size)
-    decay: mx.array  # (1, rows, value heads), float32
-    beta: mx.array  # (1, rows, value heads)
+    keys: mx.array  # (1, tokens, key heads, key size)
+    values: mx.array  # (1, tokens, value heads, value size)
+    decay: mx.array  # (1, tokens, value heads), float32
+    beta: mx.array  # (1, tokens, value heads)
 
-    def first(self, count: int) -> "DeltaRows":
-        return DeltaRows(*(part[:, :count] for part in self))
+    def first(self, count: int) -> "DeltaWrites":
+        return DeltaWrites(*(part[:, :count] for part in self))
 
 
 class DeltaInputs(NamedTuple):
@@ -149,7 +149,7 @@ def stock_mask(mask: Mask) -> mx.array | str | None:
 
 
 class TailCache(KVCache):
-    """A few provisional rows that follow those of `prefix`, which stays untouched.
+    """A few provisional tokens that follow those of `prefix`, which stays untouched.
 
     A buffer that a queued operation still reads cannot be written in place, so chained draft
     steps that appended to the head's own cache would copy all of it each time.
@@ -226,7 +226,7 @@ class PackedCache:
 
 
 def next_position(cache: Any) -> Any:
-    """The position of the next row that `cache` takes: an int, or an array for a batch."""
+    """The position of the next token that `cache` takes: an int, or an array for a batch."""
     if cache is None:
         return 0
     return cache.prefix.offset + cache.offset if type(cache) is TailCache else cache.offset

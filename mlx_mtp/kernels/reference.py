@@ -11,8 +11,8 @@ from mlx_lm.models.base import scaled_dot_product_attention
 from .moe import gather_matmul
 from .operands import (
     DeltaInputs,
-    DeltaRows,
     DeltaWeights,
+    DeltaWrites,
     Mask,
     Norm,
     PackedCache,
@@ -143,7 +143,7 @@ class Kernels:
     ) -> mx.array:
         """Turn queries and keys, append to mlx-lm's `cache` (if any), and attend over all of it.
 
-        The inputs and the result are `(batch, rows, heads * head_size)`.
+        The inputs and the result are `(batch, tokens, heads * head_size)`.
         `norms` are for each head of the queries and of the keys, and come first. With them, the
         queries may have an axis for the heads.
         With a `PackedCache`, `mask` is a list of each request's.
@@ -156,9 +156,9 @@ class Kernels:
                 for (q, k, v, own), own_rope, own_mask in parts
             ]
             return mx.concatenate(outputs, axis=1)
-        batch, rows = queries.shape[:2]
+        batch, tokens = queries.shape[:2]
         rope, shift = unshifted(rope)
-        heads, position = (batch, rows, -1, head_size), next_position(cache) + shift
+        heads, position = (batch, tokens, -1, head_size), next_position(cache) + shift
         queries, keys = queries.reshape(heads), keys.reshape(heads)
         values = values.reshape(heads).transpose(0, 2, 1, 3)
         if norms:
@@ -168,7 +168,7 @@ class Kernels:
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
         out = self.attend(queries, keys, values, cache, scale, mask)
-        return out.transpose(0, 2, 1, 3).reshape(batch, rows, -1)
+        return out.transpose(0, 2, 1, 3).reshape(batch, tokens, -1)
 
     def attend(
         self,
@@ -179,7 +179,7 @@ class Kernels:
         scale: float,
         mask: Mask,
     ) -> mx.array:
-        """The last step of `attention`, on `(batch, heads, rows, head_size)`.
+        """The last step of `attention`, on `(batch, heads, tokens, head_size)`.
 
         `keys` and `values` are what `cache` handed out: triples if it is quantised. The arrays may
         be slices or transposed, but not along their last axis.
@@ -238,13 +238,15 @@ class Kernels:
         queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=key_size**-0.5, eps=1e-6)
         values = mx.unflatten(values, -1, (-1, value_size))
 
-        def written(source: DeltaInputs, span: slice) -> DeltaRows:
+        def written(source: DeltaInputs, span: slice) -> DeltaWrites:
             decay = gated_delta.compute_g(weights.a_log, source.a, weights.dt_bias)
-            return DeltaRows(keys[:, span], values[:, span], decay, mx.sigmoid(source.b))
+            return DeltaWrites(keys[:, span], values[:, span], decay, mx.sigmoid(source.b))
 
         earlier = written(replayed[0], slice(accepted)) if replayed else None
-        rows = written(inputs, slice(accepted, None))
-        out, state = self.gated_delta(state, earlier, accepted, queries[:, accepted:], rows, commit)
+        writes = written(inputs, slice(accepted, None))
+        out, state = self.gated_delta(
+            state, earlier, accepted, queries[:, accepted:], writes, commit
+        )
         normed = mx.fast.rms_norm(out, *weights.norm)
         out = activations.precise_swiglu(out, inputs.z.reshape(out.shape), normed)
         start = mixed.shape[1] if commit else accepted
@@ -254,27 +256,27 @@ class Kernels:
     def gated_delta(
         self,
         state: mx.array,
-        past: DeltaRows | None,
+        past: DeltaWrites | None,
         accepted: int,
         queries: mx.array,
-        rows: DeltaRows,
+        writes: DeltaWrites,
         commit: bool,
     ) -> tuple[mx.array, mx.array]:
-        """Apply the first `accepted` rows of `past` to `state`, then run `rows` from there.
+        """Apply the first `accepted` tokens of `past` to `state`, then run `writes` from there.
 
-        Returns the outputs of `rows`, and the state after them if `commit`, else before them.
+        Returns the outputs of `writes`, and the state after them if `commit`, else before them.
         `state` is `(1, value heads, value size, key size)` in float32.
         """
         if past is not None and accepted:
             past = past.first(accepted)
             _, state = _delta_rule(past.keys, past, state)
-        out, after = _delta_rule(queries, rows, state)
+        out, after = _delta_rule(queries, writes, state)
         return out, after if commit else state
 
     def sample(
         self,
         logits: mx.array,
-        rule: SamplingParams,
+        params: SamplingParams,
         keys: Sequence[int],
         ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
@@ -284,19 +286,19 @@ class Kernels:
         vocabulary. Returns uint32 token ids, and the unfiltered log-probabilities in float32.
         """
         scores, logprobs = logits, log_probabilities(logits)
-        if rule.temp > 0:
+        if params.temp > 0:
             columns = mx.arange(logits.shape[-1], dtype=mx.uint32) if ids is None else ids
-            scores = filtered(logprobs, rule) / rule.temp + gumbel(columns, keys)
+            scores = filtered(logprobs, params) / params.temp + gumbel(columns, keys)
         best = mx.argmax(scores, axis=-1)
         return best if ids is None else ids[best], logprobs
 
     def draft_sample(
-        self, x: mx.array, weight: Weight, rule: SamplingParams, key: int, ids: mx.array | None
+        self, x: mx.array, weight: Weight, params: SamplingParams, key: int, ids: mx.array | None
     ) -> mx.array:
-        """`sample` on the logits `weight(x)` of one row: `(1, inputs)` gives `(1,)`."""
-        return self.sample(self.matmul(x, weight), rule, (key,), ids)[0]
+        """`sample` on the logits `weight(x)` of one token: `(1, inputs)` gives `(1,)`."""
+        return self.sample(self.matmul(x, weight), params, (key,), ids)[0]
 
-    # Training's operations, on many rows. Only on a CPU are MLX's own too slow.
+    # Training's operations, on many tokens. Only on a CPU are MLX's own too slow.
 
     def product(
         self, a: mx.array, b: mx.array, transpose_a: bool = False, transpose_b: bool = False
@@ -313,19 +315,21 @@ class Kernels:
         return mx.sigmoid(x)
 
 
-def _delta_rule(queries: mx.array, rows: DeltaRows, state: mx.array) -> tuple[mx.array, mx.array]:
+def _delta_rule(
+    queries: mx.array, writes: DeltaWrites, state: mx.array
+) -> tuple[mx.array, mx.array]:
     # The conditions under which mlx-lm uses its own Metal kernel.
     on_metal = mx.default_device() == mx.gpu and mx.metal.is_available()
     if on_metal and queries.shape[-1] % 32 == 0:
-        return gated_delta.gated_delta_kernel(queries, *rows, state)
-    out, state = mx.fast.gated_delta_update(queries, *rows, state)  # one launch on CUDA
+        return gated_delta.gated_delta_kernel(queries, *writes, state)
+    out, state = mx.fast.gated_delta_update(queries, *writes, state)  # one launch on CUDA
     return out, state
 
 
 def _attend_with_prefix(
     query: mx.array, keys: mx.array, values: mx.array, prefix: Any, scale: float
 ) -> mx.array:
-    """One row's attention over two buffers. Joining the scores spares a copy of the buffers."""
+    """One token's attention over two buffers. Joining the scores spares a copy of the buffers."""
     early_keys, early_values = prefix.keys_and_values()
     grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1]) * scale
     scores = mx.concatenate([grouped @ k.swapaxes(-1, -2) for k in (early_keys, keys)], axis=-1)

@@ -29,7 +29,7 @@ def split_key(key: int) -> tuple[int, int]:
 
 
 def key_words(keys: Sequence[int]) -> mx.array:
-    """64-bit noise keys as `(rows, 2)` uint32, the low word first."""
+    """64-bit noise keys as `(tokens, 2)` uint32, the low word first."""
     return mx.array([split_key(key) for key in keys], mx.uint32)
 
 
@@ -48,23 +48,23 @@ def log_probabilities(logits: mx.array) -> mx.array:
     return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
-def filtered(logprobs: mx.array, rule: SamplingParams) -> mx.array:
+def filtered(logprobs: mx.array, params: SamplingParams) -> mx.array:
     """Set what top-p, min-p or top-k excludes to -inf. Ties with the last token kept stay in."""
-    if not rule.filters:
+    if not params.filters:
         return logprobs
-    nucleus = 0 < rule.top_p < 1
+    nucleus = 0 < params.top_p < 1
     size = logprobs.shape[-1]
     # Each filter keeps a run of the likeliest tokens, so together they are one floor.
-    count = min(size, rule.top_k or (size if nucleus else rule.min_tokens_to_keep))
+    count = min(size, params.top_k or (size if nucleus else params.min_tokens_to_keep))
     if count == 1:
         top = logprobs.max(axis=-1, keepdims=True)
     else:
         top = -mx.sort(-(logprobs if count == size else mx.topk(logprobs, count)))
-    floor = top[:, -1:] if rule.top_k else mx.array(-math.inf)
+    floor = top[:, -1:] if params.top_k else mx.array(-math.inf)
     if nucleus:
-        inside = mx.cumsum(mx.exp(top), axis=-1, inclusive=False) < rule.top_p
+        inside = mx.cumsum(mx.exp(top), axis=-1, inclusive=False) < params.top_p
         floor = mx.maximum(floor, mx.where(inside, top, math.inf).min(axis=-1, keepdims=True))
-    if rule.min_p > 0:
-        spared = top[:, min(rule.min_tokens_to_keep, count) - 1, None]
-        floor = mx.maximum(floor, mx.minimum(top[:, :1] + math.log(rule.min_p), spared))
+    if params.min_p > 0:
+        spared = top[:, min(params.min_tokens_to_keep, count) - 1, None]
+        floor = mx.maximum(floor, mx.minimum(top[:, :1] + math.log(params.min_p), spared))
     return mx.where(logprobs < floor, -math.inf, logprobs)

@@ -99,7 +99,7 @@ class Sampler:
         if self._pure:
             return self.draft_token_from(self._kernels.matmul(x, output), ids, drafts)
         key = self._key(len(drafts))
-        return self._kernels.draft_sample(x, output, self._settings.rule, key, ids)
+        return self._kernels.draft_sample(x, output, self._settings.params, key, ids)
 
     def draft_token_from(
         self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
@@ -110,7 +110,7 @@ class Sampler:
             whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)
             whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
             logits = self._process(self._pure, whole, drafts)[:, columns]
-        return self._kernels.sample(logits, self._settings.rule, [self._key(len(drafts))], ids)[0]
+        return self._kernels.sample(logits, self._settings.params, [self._key(len(drafts))], ids)[0]
 
     def draft_tokens_from(self, logits: mx.array, ids: mx.array | None) -> mx.array:
         """A whole chain of drafts, from logits that do not depend on the drafts before them."""
@@ -120,7 +120,7 @@ class Sampler:
                 drafts.append(self.draft_token_from(own, ids, drafts))
             return mx.concatenate(drafts)
         keys = [self._key(at) for at in range(len(logits))]
-        return self._kernels.sample(logits, self._settings.rule, keys, ids)[0]
+        return self._kernels.sample(logits, self._settings.params, keys, ids)[0]
 
     def _all_at_once(self, tokens: list[Token], ids: mx.array) -> Iterator[Token]:
         if len(tokens) > 1:  # the step's one wait: the drafts were done before these
@@ -140,13 +140,13 @@ class Sampler:
             yield self._advance(token)
 
     def _draw(self, logits: mx.array) -> tuple[mx.array, mx.array]:
-        rule, xtc = self._settings.rule, self._settings.xtc
+        params, xtc = self._settings.params, self._settings.xtc
         keys = [self._key(at) for at in range(len(logits))]
-        tokens, logprobs = self._kernels.sample(logits, rule, keys)
+        tokens, logprobs = self._kernels.sample(logits, params, keys)
         if xtc:
             coins = [self._key(at, "xtc") / 2**64 for at in range(len(logits))]
-            rest = SamplingParams(rule.temp, top_k=rule.top_k)
-            tokens, _ = self._kernels.sample(xtc.apply(logprobs, rule, coins), rest, keys)
+            rest = SamplingParams(params.temp, top_k=params.top_k)
+            tokens, _ = self._kernels.sample(xtc.apply(logprobs, params, coins), rest, keys)
         return tokens, logprobs
 
     def _process(

@@ -36,7 +36,7 @@ class ReplyPenalty:
 
 @dataclass(frozen=True)
 class Settings:
-    rule: SamplingParams
+    params: SamplingParams
     xtc: Xtc | None
     processors: tuple[Processor, ...]
     custom_sampler: Callable[[mx.array], mx.array] | None
@@ -76,7 +76,7 @@ def make_settings(
             raise MTPError(f"both sampler and {min(sampling)} are given; pass only one of them")
         if (recognised := _recognised(sampler)) is not None:
             sampler, sampling = None, recognised
-    rule, xtc = _checked_rule(sampling, vocab_size)
+    params, xtc = _checked_params(sampling, vocab_size)
     processors = (
         *_checked_processors(given, vocab_size, penalty_start),
         *(logits_processors or ()),
@@ -85,9 +85,9 @@ def make_settings(
         require_number("seed", seed, whole=True)
         if sampler is not None:  # the caller's sampler draws from MLX's own generator
             mx.random.seed(int(seed) % 2**64)
-    elif rule.temp > 0:
+    elif params.temp > 0:
         seed = int(mx.random.randint(0, 2**31 - 1))
-    return Settings(rule, xtc, processors, sampler, int(seed or 0), vocab_size)
+    return Settings(params, xtc, processors, sampler, int(seed or 0), vocab_size)
 
 
 def _recognised(sampler: Callable[..., Any]) -> dict[str, Any] | None:
@@ -102,18 +102,18 @@ def _recognised(sampler: Callable[..., Any]) -> dict[str, Any] | None:
     return found
 
 
-def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingParams, Xtc | None]:
-    rule = SamplingParams(
+def _checked_params(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingParams, Xtc | None]:
+    params = SamplingParams(
         **{name: sampling[name] for name in SamplingParams._fields if name in sampling}
     )
-    require_number("temp", rule.temp, 0)
-    require_number("top_p", rule.top_p, 0, 1)
-    require_number("min_p", rule.min_p, 0, 1)
-    require_number("min_tokens_to_keep", rule.min_tokens_to_keep, 1, vocab_size, whole=True)
-    require_number("top_k", rule.top_k, -1, whole=True)
+    require_number("temp", params.temp, 0)
+    require_number("top_p", params.top_p, 0, 1)
+    require_number("min_p", params.min_p, 0, 1)
+    require_number("min_tokens_to_keep", params.min_tokens_to_keep, 1, vocab_size, whole=True)
+    require_number("top_k", params.top_k, -1, whole=True)
     # Dividing by a smaller temperature overflows float32, and the token is the greedy one anyway.
-    temp = rule.temp if rule.temp >= 1e-20 else 0.0
-    rule = rule._replace(temp=temp, top_k=rule.top_k if 0 < rule.top_k < vocab_size else 0)
+    temp = params.temp if params.temp >= 1e-20 else 0.0
+    params = params._replace(temp=temp, top_k=params.top_k if 0 < params.top_k < vocab_size else 0)
     xtc = Xtc(
         sampling.get("xtc_probability", 0.0),
         sampling.get("xtc_threshold", 0.1),
@@ -123,7 +123,7 @@ def _checked_rule(sampling: dict[str, Any], vocab_size: int) -> tuple[SamplingPa
     require_number("xtc_threshold", xtc.threshold, 0, 0.5)
     for token in xtc.spared:
         require_number("a token in xtc_special_tokens", token, 0, vocab_size - 1, whole=True)
-    return rule, xtc if xtc.probability and rule.temp else None
+    return params, xtc if xtc.probability and params.temp else None
 
 
 def _checked_processors(

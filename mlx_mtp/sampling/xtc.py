@@ -13,9 +13,9 @@ class Xtc(NamedTuple):
     threshold: float
     spared: tuple[int, ...]
 
-    def apply(self, logprobs: mx.array, rule: SamplingParams, coins: list[float]) -> mx.array:
+    def apply(self, logprobs: mx.array, params: SamplingParams, coins: list[float]) -> mx.array:
         """Run the filters that mlx-lm runs before top-k. `coins` are uniform, one per row."""
-        logprobs = filtered(logprobs, rule._replace(top_k=0))
+        logprobs = filtered(logprobs, params._replace(top_k=0))
         shares = mx.softmax(logprobs, axis=-1)
         least_likely = mx.where(shares > self.threshold, shares, math.inf).min(-1, keepdims=True)
         excluded = (shares > least_likely) & (mx.array(coins)[:, None] < self.probability)

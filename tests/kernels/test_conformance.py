@@ -101,7 +101,7 @@ def norm(size, dtype):
 
 
 def cache_of(tokens, heads, size, dtype, cache=None):
-    """Rejected rows have left NaN behind its end."""
+    """Rejected drafts have left NaN behind its end."""
     cache = cache or KVCache()
     cache.update_and_fetch(*(normal(seed, (1, heads, tokens, size), dtype) for seed in (3, 4)))
     cache.update_and_fetch(*[mx.full((1, heads, 1, size), mx.nan, dtype)] * 2)
@@ -113,11 +113,11 @@ def cache_of(tokens, heads, size, dtype, cache=None):
 def test_linear(backend, dtype, bits, group):
     first, second = (weight(n, n, 256, dtype, bits, group) for n in (37, 70))
     second = second._replace(bias=normal(5, (70,), dtype))
-    for rows in (1, 3, 7, 70) if backend.name == "cpu" else (3,):
-        x = normal(rows, (1, rows, 256), dtype)
+    for tokens in (1, 3, 7, 70) if backend.name == "cpu" else (3,):
+        x = normal(tokens, (1, tokens, 256), dtype)
         conform(backend, "matmul", x, second)
         conform(backend, "linear", x, (first, second), norm(256, dtype))
-        conform(backend, "linear", x, (first,), None, normal(6, (1, rows, 37), dtype))
+        conform(backend, "linear", x, (first,), None, normal(6, (1, tokens, 37), dtype))
         conform(
             backend, "swiglu", x, first, weight(7, 37, 256, dtype, bits, group), norm(256, dtype)
         )
@@ -156,7 +156,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embedding
 
 @only("cpu", "metal")
 @pytest.mark.parametrize(
-    ("dtype", "rows", "held", "rope"),
+    ("dtype", "tokens", "held", "rope"),
     [
         (F32, 1, 40, nn.RoPE(64, base=1e5)),
         (F32, 3, 254, nn.RoPE(16, base=1e7, scale=0.5)),  # the buffers have to grow
@@ -165,17 +165,17 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embedding
     ],
     ids=str,
 )
-def test_attention(backend, dtype, rows, held, rope):
+def test_attention(backend, dtype, tokens, held, rope):
     def arguments():
         cache = cache_of(held, 2, 64, dtype) if held else KVCache()
-        inputs = (normal(n, (1, rows, heads * 64), dtype) for n, heads in enumerate((6, 2, 2)))
-        return *inputs, cache, 64, rope, 0.125, "causal" if rows > 1 else None
+        inputs = (normal(n, (1, tokens, heads * 64), dtype) for n, heads in enumerate((6, 2, 2)))
+        return *inputs, cache, 64, rope, 0.125, "causal" if tokens > 1 else None
 
     conform(backend, "attention", *arguments())
     ours, theirs = arguments(), arguments()
     backend.attention(*ours), Kernels().attention(*theirs)
     for a, b in zip(ours[3].keys_and_values(), theirs[3].keys_and_values(), strict=True):
-        assert a.shape == (1, 2, held + rows, 64)
+        assert a.shape == (1, 2, held + tokens, 64)
         assert mx.abs(a - b).max() <= 4 * TOLERANCE[dtype]
 
 
@@ -202,9 +202,11 @@ def test_attention_one_token_at_a_time(backend):
 @only("cpu")
 def test_attention_over_a_batch(backend):
     ours, theirs = KVCache(), KVCache()
-    for rows in (5, 1):
-        inputs = [normal(n + rows, (3, rows, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
-        settings = 64, nn.RoPE(64), 0.125, "causal" if rows > 1 else None
+    for tokens in (5, 1):
+        inputs = [
+            normal(n + tokens, (3, tokens, heads * 64), F32) for n, heads in enumerate((6, 2, 2))
+        ]
+        settings = 64, nn.RoPE(64), 0.125, "causal" if tokens > 1 else None
         expected = Kernels().attention(*inputs, theirs, *settings)
         found = launched(backend, "attention", *inputs, ours, *settings)
         assert mx.allclose(found, expected, atol=1e-4)
@@ -303,7 +305,7 @@ def test_attention_with_norms(backend):
     conform(backend, "attention", queries, keys, -keys, cache, 64, rope, 0.125, "causal", norms)
 
 
-RULES = [
+SAMPLING = [
     SamplingParams(),
     SamplingParams(1.3),
     SamplingParams(0.7, top_k=5),
@@ -315,24 +317,24 @@ RULES = [
 
 
 @only("cpu")
-@pytest.mark.parametrize("rule", RULES)
-def test_pick(backend, rule):
+@pytest.mark.parametrize("params", SAMPLING)
+def test_sample(backend, params):
     keys = [row * 0x9E3779B97F4A7C15 % 2**64 for row in range(1, 61)]
     trimmed = mx.arange(1003, dtype=mx.uint32)[::-1] * 7
     for dtype, ids in itertools.product((F32, BF16), (None, trimmed)):
         logits = normal(0, (60, 1003), dtype, 2.5)
         logits[:, 5] = -mx.inf
-        tokens, logprobs = Kernels().sample(logits, rule, keys, ids)
-        for ours in results(backend, "sample", (logits, rule, keys, ids)):
+        tokens, logprobs = Kernels().sample(logits, params, keys, ids)
+        for ours in results(backend, "sample", (logits, params, keys, ids)):
             assert ours[0].tolist() == tokens.tolist()
             assert mx.allclose(ours[1], logprobs, atol=1e-5)
 
 
-@pytest.mark.parametrize("rule", RULES[:2])
-def test_draft_sample(backend, rule):
+@pytest.mark.parametrize("params", SAMPLING[:2])
+def test_draft_sample(backend, params):
     for key in range(6):
         x, output, _, noise_key, ids = calls.draft_sample(F32, 4, 300, 128, 0, True, key).args
-        args = x, output, rule, noise_key, ids
+        args = x, output, params, noise_key, ids
         for [token] in results(backend, "draft_sample", args):
             assert token.tolist() == Kernels().draft_sample(*args).tolist()
     nonsense = backend.draft_sample(x * mx.nan, *args[1:])
@@ -340,14 +342,14 @@ def test_draft_sample(backend, rule):
 
 
 @only("cpu")
-@pytest.mark.parametrize("turns", list(itertools.product((False, True), repeat=2)), ids=str)
+@pytest.mark.parametrize("transposes", list(itertools.product((False, True), repeat=2)), ids=str)
 @pytest.mark.parametrize(
     ("stack", "rows", "depth", "cols"), [((), 1, 1, 1), ((), 391, 401, 35), ((1, 3), 13, 64, 50)]
 )
-def test_product(backend, turns, stack, rows, depth, cols):
+def test_product(backend, transposes, stack, rows, depth, cols):
     shapes = [(rows, depth), (depth, cols)]
-    a, b = (normal(n, (*stack, *shapes[n][:: -1 if turns[n] else 1]), F32) for n in range(2))
-    conform(backend, "product", a, b, *turns)
+    a, b = (normal(n, (*stack, *shapes[n][:: -1 if transposes[n] else 1]), F32) for n in range(2))
+    conform(backend, "product", a, b, *transposes)
 
 
 @only("cpu")

@@ -74,17 +74,17 @@ def test_a_row_has_the_same_bits_at_any_row_count_and_weights_are_read_once():
 )
 @pytest.mark.parametrize(("size", "lengths"), [(128, [1] * 4), (256, [4])])
 def test_attention_is_split_only_for_cudnn(mask, size, lengths, monkeypatch):
-    call, rows = calls.attend(F16, 0, 0, 4, (4, 2, size), 30, mask), []
+    call, seen = calls.attend(F16, 0, 0, 4, (4, 2, size), 30, mask), []
     expected, attention = call.on(Kernels()), reference.scaled_dot_product_attention
 
     def counted(queries, *rest):
-        rows.append(queries.shape[2])
+        seen.append(queries.shape[2])
         return attention(queries, *rest)
 
     monkeypatch.setattr(reference, "scaled_dot_product_attention", counted)
     with gpu_backend("cuda") as kernels:
         assert mx.allclose(call.on(kernels)[0], expected[0], atol=1e-2)
-    assert rows == lengths
+    assert seen == lengths
 
 
 @pytest.mark.parametrize("name", BUGS)

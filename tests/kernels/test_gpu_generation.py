@@ -76,7 +76,7 @@ def test_a_growing_context_compiles_nothing_new(on_gpu):
         tokens_of(loaded, tiny.PROMPT, depth=depth)
     known = {record.variant for record in kernels.log}
     kernels.log.clear()
-    tokens_of(loaded, (tiny.PROMPT * 7)[:245])  # on past the KV buffer's first 256 rows
+    tokens_of(loaded, (tiny.PROMPT * 7)[:245])  # on past the KV buffer's first 256 tokens
     assert set(kernels.log.kernels) >= KERNELS[kernels.name]
     assert {record.variant for record in kernels.log} <= known
     assert not kernels.log.large_copies

@@ -13,10 +13,10 @@ QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits", "group", "rows", "heads", "tokens", "mask"),
+    ("dtype", "bits", "group", "length", "heads", "tokens", "mask"),
     [
         (BF16, 0, 0, 4, QWEN, 139, "causal"),
-        (F16, 4, 64, 4, QWEN, 130, "causal"),  # two rows see nothing of the last span
+        (F16, 4, 64, 4, QWEN, 130, "causal"),  # two queries see nothing of the last span
         (BF16, 8, 64, 13, (6, 1, 256), 77, "causal"),
         (F16, 0, 0, 3, GEMMA_SLIDING, 70, "causal"),
         (BF16, 0, 0, 4, GEMMA_FULL, 67, "causal"),
@@ -28,8 +28,8 @@ QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
     ],
     ids=str,
 )
-def test_attend(dtype, bits, group, rows, heads, tokens, mask):
-    check(attend(dtype, bits, group, rows, heads, tokens, mask))
+def test_attend(dtype, bits, group, length, heads, tokens, mask):
+    check(attend(dtype, bits, group, length, heads, tokens, mask))
 
 
 @pytest.mark.parametrize(("tokens", "window"), [(70, 67), (200, 9), (5, 512)])
@@ -78,11 +78,11 @@ def test_a_row_has_the_same_bits_whatever_follows_it():
 
 @pytest.mark.parametrize("kind", ["array mask", "head size", "prefill"])
 def test_other_calls_go_to_stock(kind):
-    rows = 17 if kind == "prefill" else 12
+    length = 17 if kind == "prefill" else 12
     heads = (12, 2, 96 if kind == "head size" else 64)
-    queries, keys, values, cache, scale, mask = attend(F32, 0, 0, rows, heads, 40).args
+    queries, keys, values, cache, scale, mask = attend(F32, 0, 0, length, heads, 40).args
     if kind == "array mask":
-        mask = normal(3, (rows, 40), F32) > -1
+        mask = normal(3, (length, 40), F32) > -1
     call = Call("attend", (queries, keys, values, cache, scale, mask))
     with metal_backend() as kernels:
         assert_close(call.on(kernels), call.expected(), stock=True)
@@ -90,7 +90,7 @@ def test_other_calls_go_to_stock(kind):
 
 
 @pytest.mark.parametrize(
-    ("heads", "rows", "expected"),
+    ("heads", "length", "expected"),
     [
         (QWEN, 5, [5]),
         (QWEN, 6, [6]),
@@ -102,7 +102,7 @@ def test_other_calls_go_to_stock(kind):
         ((64, 1, 64), 2, [2]),
     ],
 )
-def test_stock_calls_stay_under_the_fused_kernels_limits(heads, rows, expected):
-    queries, keys, values, *_ = attend(F16, 0, 0, rows, heads, 20).args
+def test_stock_calls_stay_under_the_fused_kernels_limits(heads, length, expected):
+    queries, keys, values, *_ = attend(F16, 0, 0, length, heads, 20).args
     parts = stock_attention.parts(queries, keys, values, "causal")
     assert [(q.shape[2], mask) for q, _, _, mask in parts] == [(n, "causal") for n in expected]

@@ -11,13 +11,13 @@ F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 
 
 @pytest.mark.parametrize("inputs", [5120, 6144, 17408, 5376, 8192, 21504])
-@pytest.mark.parametrize(("dtype", "rows"), [(BF16, 4), (F16, 8)], ids=str)
-def test_matmul_at_the_widths_of_qwen_27b_and_gemma_31b(dtype, rows, inputs):
-    check(linear("matmul", dtype, 4, 64, rows, 48, inputs))
+@pytest.mark.parametrize(("dtype", "tokens"), [(BF16, 4), (F16, 8)], ids=str)
+def test_matmul_at_the_widths_of_qwen_27b_and_gemma_31b(dtype, tokens, inputs):
+    check(linear("matmul", dtype, 4, 64, tokens, 48, inputs))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits", "group", "rows", "outputs", "inputs"),
+    ("dtype", "bits", "group", "tokens", "outputs", "inputs"),
     [
         (F16, 4, 32, 2, 37, 1312),
         (BF16, 4, 128, 3, 5, 384),
@@ -35,8 +35,8 @@ def test_matmul_at_the_widths_of_qwen_27b_and_gemma_31b(dtype, rows, inputs):
     ],
     ids=str,
 )
-def test_matmul_at_ragged_shapes(dtype, bits, group, rows, outputs, inputs):
-    check(linear("matmul", dtype, bits, group, rows, outputs, inputs))
+def test_matmul_at_ragged_shapes(dtype, bits, group, tokens, outputs, inputs):
+    check(linear("matmul", dtype, bits, group, tokens, outputs, inputs))
 
 
 def test_matmul_takes_a_batch_and_a_bias():
@@ -53,26 +53,26 @@ def test_activations_beyond_the_range_of_float16():
 def test_a_row_has_the_same_bits_at_any_row_count_of_a_form(counts):
     x, weight = linear("matmul", F32, 4, 64, 16, 20, 1344).args
     with metal_backend(checked=False) as kernels:
-        first, *others = (kernels.matmul(x[:, :rows], weight)[:, :2] for rows in counts)
+        first, *others = (kernels.matmul(x[:, :tokens], weight)[:, :2] for tokens in counts)
         assert len(kernels.log) == len(counts)
         assert all(mx.array_equal(first, other) for other in others)
 
 
 def test_sizes_and_the_rows_of_a_band_share_a_compilation():
     with metal_backend() as kernels:
-        for rows, outputs, inputs in [(5, 16, 64), (7, 40, 128), (8, 99, 320)]:
-            call = linear("matmul", F16, 4, 64, rows, outputs, inputs)
+        for tokens, outputs, inputs in [(5, 16, 64), (7, 40, 128), (8, 99, 320)]:
+            call = linear("matmul", F16, 4, 64, tokens, outputs, inputs)
             assert_close(call.on(kernels), call.expected())
         assert (len(kernels.log), kernels.log.compilations) == (3, 1)
 
 
 @pytest.mark.parametrize(
-    ("bits", "rows", "inputs", "x_dtype"),
+    ("bits", "tokens", "inputs", "x_dtype"),
     [(4, 1, 64, F16), (4, 17, 64, F16), (6, 4, 64, F16), (0, 4, 24, F16), (4, 4, 64, F32)],
-    ids=["one row", "17 rows", "6 bits", "odd width", "mixed types"],
+    ids=["one token", "17 tokens", "6 bits", "odd width", "mixed types"],
 )
-def test_other_calls_go_to_stock(bits, rows, inputs, x_dtype):
-    x, weight = linear("matmul", F16, bits, 64, rows, 8, inputs).args
+def test_other_calls_go_to_stock(bits, tokens, inputs, x_dtype):
+    x, weight = linear("matmul", F16, bits, 64, tokens, 8, inputs).args
     x = x.astype(x_dtype)
     with metal_backend() as kernels:
         assert mx.array_equal(kernels.matmul(x, weight), Kernels().matmul(x, weight))

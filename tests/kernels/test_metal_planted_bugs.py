@@ -38,12 +38,12 @@ BUGS = {
     "no address space": ("matmul", "runs.h", "thread uint*", "uint*", "explicit address space"),
     "device assumed": ("few scales", "runs.h", "S scales", "const device T* scales", "no matching"),
     "scores overwritten early": ("attend", "attend.metal", f"{BARRIER}\n}}", "}", "data race"),
-    "rejected rows read": ("attend", "attend.metal", ", end - 1)", ", end)", "bounds read"),
-    "future rows seen": ("attend", "attend.metal", "? later", "? 0u", "wrong result"),
+    "rejected tokens read": ("attend", "attend.metal", ", end - 1)", ", end)", "bounds read"),
+    "future tokens seen": ("attend", "attend.metal", "? later", "? 0u", "wrong result"),
     "window too wide": ("window", "attend.metal", "uint(window))", "uint(window) + 1)", "wrong"),
     "wrong strides": ("tail", "attend.metal", "? tail_keys_strides", "? keys_strides", "bounds"),
     "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
-    "rejected row accepted": (
+    "rejected token accepted": (
         "delta", "gated_delta.metal", "< uint(accepted)", "<= uint(accepted)", "wrong"
     ),
     "rejected token convolved": (

@@ -63,15 +63,15 @@ def test_a_filtered_draft_takes_two_launches_after_its_product():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "size", "params", "trimmed"),
+    ("dtype", "tokens", "size", "params", "trimmed"),
     [
         (BF16, 2, 70001, SamplingParams(1.0, top_p=0.95, top_k=20), False),  # chunks > threads
         (F32, 1, 5, SamplingParams(3.0, top_k=2), True),  # all in the constant address space
     ],
     ids=str,
 )
-def test_sample(dtype, rows, size, params, trimmed):
-    check(sample(dtype, rows, size, params, trimmed))
+def test_sample(dtype, tokens, size, params, trimmed):
+    check(sample(dtype, tokens, size, params, trimmed))
 
 
 def test_any_filters_give_the_references_tokens():

@@ -11,7 +11,7 @@ F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits", "group", "rows", "outputs", "inputs"),
+    ("dtype", "bits", "group", "tokens", "outputs", "inputs"),
     [
         (BF16, 4, 64, 4, 64, 5120),  # Qwen3.6-27B
         (F16, 8, 64, 3, 64, 5376),  # Gemma 4 31B
@@ -20,8 +20,8 @@ F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
     ],
     ids=str,
 )
-def test_swiglu(dtype, bits, group, rows, outputs, inputs):
-    check(linear("swiglu", dtype, bits, group, rows, outputs, inputs))
+def test_swiglu(dtype, bits, group, tokens, outputs, inputs):
+    check(linear("swiglu", dtype, bits, group, tokens, outputs, inputs))
 
 
 def test_a_norm_that_drives_the_gate_past_the_range_of_exp():

@@ -58,11 +58,11 @@ class Recurrent(Fake):
         super().__init__()
         self.miswired = miswired
 
-    def gated_delta(self, state, past, kept, queries, rows, commit):
+    def gated_delta(self, state, past, accepted, queries, writes, commit):
         if self.choose(Case("gated_delta", (), token_bucket(queries.shape[1]))):
             self.ran.append("gated_delta")
             commit = commit or (self.miswired and past is None)
-        return super().gated_delta(state, past, kept, queries, rows, commit)
+        return super().gated_delta(state, past, accepted, queries, writes, commit)
 
 
 @pytest.fixture(autouse=True)
@@ -165,9 +165,9 @@ def test_a_timed_pass_pays_for_the_rollback_of_the_last(qwen_folder, monkeypatch
     model, _ = mlx_mtp.load(qwen_folder, kernels="stock")
     replayed, gated_delta = [], Kernels.gated_delta
 
-    def noting(self, state, past, kept, *rest):
-        replayed.append(kept)
-        return gated_delta(self, state, past, kept, *rest)
+    def noting(self, state, past, accepted, *rest):
+        replayed.append(accepted)
+        return gated_delta(self, state, past, accepted, *rest)
 
     seconds = passes.pass_timer(Target(model))
     seconds(4)

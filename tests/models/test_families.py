@@ -93,9 +93,9 @@ class Noting(Backend):
         self.choose(Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1])))
         return super().matmul(x, weight)
 
-    def draft_sample(self, x, weight, rule, key, ids):
-        self.choose(Case("draft_sample", (weight.matrix.shape, rule.temp > 0, ids is None), 1))
-        return super().draft_sample(x, weight, rule, key, ids)
+    def draft_sample(self, x, weight, params, key, ids):
+        self.choose(Case("draft_sample", (weight.matrix.shape, params.temp > 0, ids is None), 1))
+        return super().draft_sample(x, weight, params, key, ids)
 
 
 @each_family

@@ -3,20 +3,20 @@
 import mlx.core as mx
 
 from ..backend import Case, Launch, token_bucket
-from ..operands import DeltaRows
+from ..operands import DeltaWrites
 from . import grids
 from .linear import FLOATS, Kernel
 
 
-def case(state: mx.array, queries: mx.array, rows: DeltaRows) -> Case:
+def case(state: mx.array, queries: mx.array, writes: DeltaWrites) -> Case:
     batch, count, key_heads, key_size = queries.shape
-    heads, size = rows.values.shape[2:]
+    heads, size = writes.values.shape[2:]
     taken = (
         batch == 1
         and state.dtype == mx.float32
         and state.shape == (1, heads, size, key_size)
-        and rows.keys.dtype == queries.dtype
-        and rows.decay.ndim == 3
+        and writes.keys.dtype == queries.dtype
+        and writes.decay.ndim == 3
         and heads % key_heads == 0
     )
     shape = queries.dtype, key_heads, heads, key_size, size, taken
@@ -32,19 +32,19 @@ def run(
     kernel: Kernel,
     launch: Launch,
     state: mx.array,
-    past: DeltaRows | None,
+    past: DeltaWrites | None,
     accepted: int,
     queries: mx.array,
-    rows: DeltaRows,
+    writes: DeltaWrites,
     commit: bool,
 ) -> tuple[mx.array, mx.array]:
     if past is None:
-        past, accepted = rows, 0
+        past, accepted = writes, 0
     # The kernel takes strides for the rest, which spares a copy of each slice.
-    whole = map(mx.contiguous, (state, queries, rows.keys, past.keys))
+    whole = map(mx.contiguous, (state, queries, writes.keys, past.keys))
     out, saved = kernel(
-        inputs=[*whole, *rows[1:], *past[1:], min(accepted, past.keys.shape[1]), int(commit)],
-        output_shapes=[rows.values.shape, state.shape],
+        inputs=[*whole, *writes[1:], *past[1:], min(accepted, past.keys.shape[1]), int(commit)],
+        output_shapes=[writes.values.shape, state.shape],
         output_dtypes=[queries.dtype, mx.float32],
         **grids.delta(queries.dtype, state.shape, launch),
     )

@@ -9,10 +9,10 @@ from . import grids, linear
 from .linear import Kernel
 
 
-def case(x: mx.array, weight: Weight, rule: SamplingParams, ids: mx.array | None) -> Case:
+def case(x: mx.array, weight: Weight, params: SamplingParams, ids: mx.array | None) -> Case:
     fitting_ids = ids is None or ids.shape == weight.matrix.shape[:1]
-    taken = fitting_ids and weight.bias is None and not rule.filters
-    shape = *linear.shape(x, weight), ids is not None, rule.temp > 0, taken
+    taken = fitting_ids and weight.bias is None and not params.filters
+    shape = *linear.shape(x, weight), ids is not None, params.temp > 0, taken
     return Case("draft_sample", shape, token_bucket(x.size // x.shape[-1]))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Backend, Case, Launch, token_bucket
-from ..operands import DeltaRows, Norm, SamplingParams, Weight
+from ..operands import DeltaWrites, Norm, SamplingParams, Weight
 from . import delta, draft, linear
 from .grids import Settings
 from .linear import Kernel
@@ -88,21 +88,21 @@ class GpuKernels(Backend):
     def gated_delta(
         self,
         state: mx.array,
-        past: DeltaRows | None,
+        past: DeltaWrites | None,
         accepted: int,
         queries: mx.array,
-        rows: DeltaRows,
+        writes: DeltaWrites,
         commit: bool,
     ) -> tuple[mx.array, mx.array]:
-        if (launch := self.choose(delta.case(state, queries, rows))) is None:
-            return super().gated_delta(state, past, accepted, queries, rows, commit)
-        return delta.run(self._gated_delta, launch, state, past, accepted, queries, rows, commit)
+        if (launch := self.choose(delta.case(state, queries, writes))) is None:
+            return super().gated_delta(state, past, accepted, queries, writes, commit)
+        return delta.run(self._gated_delta, launch, state, past, accepted, queries, writes, commit)
 
     def draft_sample(
-        self, x: mx.array, weight: Weight, rule: SamplingParams, key: int, ids: mx.array | None
+        self, x: mx.array, weight: Weight, params: SamplingParams, key: int, ids: mx.array | None
     ) -> mx.array:
-        case = draft.case(x, weight, rule, ids)
+        case = draft.case(x, weight, params, ids)
         if (launch := self.choose(case)) is None:
-            return super().draft_sample(x, weight, rule, key, ids)
+            return super().draft_sample(x, weight, params, key, ids)
         product = self.settings(case, launch)
-        return draft.run(self._draft_sample, product, x, weight, rule.temp, key, ids)
+        return draft.run(self._draft_sample, product, x, weight, params.temp, key, ids)

@@ -89,14 +89,15 @@ class MetalKernels(GpuKernels):
     def sample(
         self,
         logits: mx.array,
-        rule: SamplingParams,
+        params: SamplingParams,
         keys: Sequence[int],
         ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        if (launch := self.choose(sample.case(logits, rule, ids))) is None:
-            return super().sample(logits, rule, keys, ids)
+        if (launch := self.choose(sample.case(logits, params, ids))) is None:
+            return super().sample(logits, params, keys, ids)
         # The log-probabilities stay lazy, so a draft step never computes them.
-        return sample.run(self._sample, launch, logits, rule, keys, ids), log_probabilities(logits)
+        tokens = sample.run(self._sample, launch, logits, params, keys, ids)
+        return tokens, log_probabilities(logits)
 
     def compiled(self, function: Callable[..., T], x: mx.array, *operands: Any) -> T:
         # Prompts come in too many sizes. With no kernel on, this stays the plain fallback.

@@ -34,7 +34,7 @@ def run(
     ids: mx.array | None,
 ) -> mx.array:
     summarise, select = kernels
-    (rows, size), (chunk,), words = logits.shape, launch, key_words(keys)
+    (tokens, size), (chunk,), words = logits.shape, launch, key_words(keys)
     chunks = -(-size // chunk)
     # Without ids, the keys stand in for them and are never read.
     shared = [
@@ -47,9 +47,9 @@ def run(
     summary = summarise(
         inputs=shared,
         template=[("T", logits.dtype), ("CHUNK", chunk)],
-        grid=(32 * chunks, rows, 1),
+        grid=(32 * chunks, tokens, 1),
         threadgroup=(32 * _SIMDS, 1, 1),
-        output_shapes=[(rows, chunks)] * 3,
+        output_shapes=[(tokens, chunks)] * 3,
         output_dtypes=[mx.float32, mx.float32, mx.uint32],
     )
     # A filter that is off gets a value that every token passes.
@@ -63,8 +63,8 @@ def run(
     return select(
         inputs=[*shared, *summary, *filters],
         template=[("T", logits.dtype), ("CHUNK", chunk), ("SIMDS", _SIMDS)],
-        grid=(32 * _SIMDS, rows, 1),
+        grid=(32 * _SIMDS, tokens, 1),
         threadgroup=(32 * _SIMDS, 1, 1),
-        output_shapes=[(rows,)],
+        output_shapes=[(tokens,)],
         output_dtypes=[mx.uint32],
     )[0]

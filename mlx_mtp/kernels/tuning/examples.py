@@ -11,8 +11,8 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from ..backend import CONTEXT_BUCKETS
 from ..operands import (
     DeltaInputs,
-    DeltaRows,
     DeltaWeights,
+    DeltaWrites,
     SamplingParams,
     TailCache,
     Weight,
@@ -135,15 +135,17 @@ def _filled(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
     return cache
 
 
-def _gated_delta(state: mx.array, queries: mx.array, like: DeltaRows) -> Arguments:
-    def rows(seed: int) -> DeltaRows:
+def _gated_delta(state: mx.array, queries: mx.array, like: DeltaWrites) -> Arguments:
+    def writes(seed: int) -> DeltaWrites:
         keys, values, decay, beta = (noise(t.shape, t.dtype, seed + i) for i, t in enumerate(like))
-        return DeltaRows(keys * keys.shape[-1] ** -0.5, values, mx.sigmoid(decay), mx.sigmoid(beta))
+        return DeltaWrites(
+            keys * keys.shape[-1] ** -0.5, values, mx.sigmoid(decay), mx.sigmoid(beta)
+        )
 
     count = queries.shape[1]
-    past = rows(8) if 1 < count <= 16 else None  # only a pass with drafts follows one with drafts
+    past = writes(8) if 1 < count <= 16 else None  # only a pass with drafts follows one with drafts
     queries = noise(queries.shape, queries.dtype, 1) * queries.shape[-1] ** -0.5
-    return noise(state.shape, state.dtype), past, (count + 1) // 2, queries, rows(4), past is None
+    return noise(state.shape, state.dtype), past, (count + 1) // 2, queries, writes(4), past is None
 
 
 def _gated_delta_layer(

@@ -97,11 +97,11 @@ class Trial:
 
     @staticmethod
     def _is_near_best(
-        token: mx.array, x: mx.array, weight: Any, rule: Any, key: int, ids: Any
+        token: mx.array, x: mx.array, weight: Any, params: Any, key: int, ids: Any
     ) -> bool:
         logits = Kernels().matmul(x, weight)[0].astype(mx.float32)
         ids = mx.arange(len(logits), dtype=mx.uint32) if ids is None else ids
-        scores = logits + rule.temp * gumbel(ids, [key])[0]
+        scores = logits + params.temp * gumbel(ids, [key])[0]
         shortfall = scores.max() - mx.where(ids == token, scores, -mx.inf).max()
         return bool(shortfall <= TOLERANCE[x.dtype] * mx.abs(logits).max())
 

@@ -11,8 +11,8 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from mlx_mtp.kernels import (
     DeltaInputs,
-    DeltaRows,
     DeltaWeights,
+    DeltaWrites,
     Kernels,
     Norm,
     SamplingParams,
@@ -67,38 +67,38 @@ def weight(seed: int, outputs: int, inputs: int, dtype: mx.Dtype, bits: int, gro
 
 
 def linear(
-    op: str, dtype: mx.Dtype, bits: int, group: int, rows: int, outputs: int, inputs: int
+    op: str, dtype: mx.Dtype, bits: int, group: int, tokens: int, outputs: int, inputs: int
 ) -> Call:
     """A call of `matmul` or `swiglu`."""
     seeds = (1, 2) if op == "swiglu" else (1,)
     weights = (weight(seed, outputs, inputs, dtype, bits, group) for seed in seeds)
-    return Call(op, (normal(0, (1, rows, inputs), dtype), *weights))
+    return Call(op, (normal(0, (1, tokens, inputs), dtype), *weights))
 
 
 def attend(
     dtype: mx.Dtype,
     bits: int,
     group: int,
-    rows: int,
+    length: int,
     heads: tuple[int, int, int],
     tokens: int,
     mask: Any = "causal",
 ) -> Call:
-    """`heads` is the query heads, the KV heads and their size. Rejected rows left NaN behind."""
+    """`heads` is the query heads, the KV heads and their size. Rejected drafts left NaN behind."""
     query_heads, kv_heads, size = heads
     cache = QuantizedKVCache(group, bits) if bits else KVCache()
     cache.update_and_fetch(*(normal(seed, (1, kv_heads, tokens, size), dtype) for seed in (1, 2)))
     cache.update_and_fetch(*[mx.full((1, kv_heads, 2, size), mx.nan, dtype)] * 2)
     cache.trim(2)
-    queries = normal(0, (1, query_heads, rows, size), dtype, 2.0)
+    queries = normal(0, (1, query_heads, length, size), dtype, 2.0)
     return Call("attend", (queries, *cache.keys_and_values(), cache, size**-0.5, mask))
 
 
 def windowed(
-    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int], tokens: int, window: int
+    dtype: mx.Dtype, length: int, heads: tuple[int, int, int], tokens: int, window: int
 ) -> Call:
-    mask = WindowMask(create_causal_mask(rows, tokens - rows, window), window)
-    return attend(dtype, 0, 0, rows, heads, tokens, mask)
+    mask = WindowMask(create_causal_mask(length, tokens - length, window), window)
+    return attend(dtype, 0, 0, length, heads, tokens, mask)
 
 
 def with_tail(dtype: mx.Dtype, heads: tuple[int, int, int], tokens: int, drafts: int) -> Call:
@@ -109,22 +109,26 @@ def with_tail(dtype: mx.Dtype, heads: tuple[int, int, int], tokens: int, drafts:
 
 
 def gated_delta(
-    dtype: mx.Dtype, rows: int, heads: tuple[int, int, int, int], accepted: int | None, commit: bool
+    dtype: mx.Dtype,
+    tokens: int,
+    heads: tuple[int, int, int, int],
+    accepted: int | None,
+    commit: bool,
 ) -> Call:
-    """`heads` is the key heads, the value heads and their sizes. `accepted` is of 4 past rows."""
+    """`heads` is the key heads, the value heads and their sizes. `accepted` is of 4 past tokens."""
     key_heads, value_heads, key_size, size = heads
 
-    def written(seed: int, count: int) -> DeltaRows:
+    def written(seed: int, count: int) -> DeltaWrites:
         keys = normal(seed, (1, count, key_heads, key_size), dtype, key_size**-0.5)
         # Slices of wider arrays, as in a model.
         values = normal(seed + 1, (1, count, value_heads + 1, size), dtype)[:, :, 1:]
         gates = mx.sigmoid(normal(seed + 2, (1, count, 2 * value_heads), mx.float32))
-        return DeltaRows(keys, values, gates[..., ::2], gates[..., 1::2].astype(dtype))
+        return DeltaWrites(keys, values, gates[..., ::2], gates[..., 1::2].astype(dtype))
 
     state = normal(0, (1, value_heads, size, key_size), mx.float32)
-    queries = normal(1, (1, rows, key_heads, key_size), dtype, key_size**-0.5)
+    queries = normal(1, (1, tokens, key_heads, key_size), dtype, key_size**-0.5)
     past = None if accepted is None else written(2, 4)
-    return Call("gated_delta", (state, past, accepted or 0, queries, written(5, rows), commit))
+    return Call("gated_delta", (state, past, accepted or 0, queries, written(5, tokens), commit))
 
 
 def norm(seed: int, size: int, dtype: mx.Dtype) -> Norm:
@@ -199,10 +203,10 @@ def draft_sample(
     )
 
 
-def sample(dtype: mx.Dtype, rows: int, size: int, params: SamplingParams, trimmed: bool) -> Call:
+def sample(dtype: mx.Dtype, tokens: int, size: int, params: SamplingParams, trimmed: bool) -> Call:
     ids = mx.array(np.random.default_rng(2).permutation(248320)[:size], mx.uint32)
-    keys = [(row + 1) * 0x9E3779B97F4A7C15 % 2**64 for row in range(rows)]
-    logits = normal(0, (rows, size), dtype, 2.0)
+    keys = [(row + 1) * 0x9E3779B97F4A7C15 % 2**64 for row in range(tokens)]
+    logits = normal(0, (tokens, size), dtype, 2.0)
     return Call("sample", (logits, params, keys, ids if trimmed else None))
 
 
