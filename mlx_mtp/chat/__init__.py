@@ -3,9 +3,9 @@
 from .chat import Chat, summary
 from .engine import Engine
 from .events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
-from .images import IMAGE_MARK, LEFT_OUT
+from .images import IMAGE_MARK, LEFT_OUT, Message
 from .reply import Reply, keeps_leading_space, take_stops
-from .template import Message, Prompt, Template
+from .template import Prompt, Template
 from .tools import Tool, ToolStyle
 
 __all__ = [

@@ -17,8 +17,8 @@ from ..models import Target
 from ..presets import Preset
 from ..sampling import make_settings, spared_by_xtc
 from ..vision import place_images, sees_images, tower_of
-from .images import asks_about_image, take_images, with_notes
-from .template import Message, Prompt, Template
+from .images import Message, asks_about_image, take_images, with_notes
+from .template import Prompt, Template
 from .tools import Tool
 
 USABLE_SHARE = 0.9  # of the device's memory, unless a limit is given

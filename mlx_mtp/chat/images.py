@@ -8,7 +8,7 @@ import secrets
 from itertools import takewhile
 from typing import Any
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict
 
 IMAGE_MARK = f"{secrets.randbits(64):020}"  # no text can know it in advance
 LEFT_OUT = "[{} left out: the model cannot read it]"

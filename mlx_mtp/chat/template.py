@@ -13,10 +13,8 @@ from ..engine import TooLong
 from ..errors import MTPError, first_line
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
 from ..vision import PromptImages
-from .images import in_parts
+from .images import Message, in_parts
 from .tools import Tool, ToolStyle, spelt_out
-
-Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict
 
 # These steer the renderer rather than the template. One of them would replace the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}

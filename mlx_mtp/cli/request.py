@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Generator
+from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ..models import Target
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
-from ..vision import place_images, tower_of
+from ..vision import place_images, read_images, tower_of
 from .model import load_model
 from .options import over_preset
 
@@ -34,6 +35,8 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     flags = over_preset(flags, preset.options)
     text = _prompt_text(flags.pop("prompt"), flags.pop("escape"))
     Options(flags["max_tokens"], flags["depth"], stop=flags["stop"])  # refuse before a long load
+    if flags["images"] and find_spec("PIL"):  # likewise; without it, the extra is asked for below
+        flags["images"] = read_images(flags["images"])
     tokenizer_config = dict[str, Any]()
     if file := flags.pop("prompt_cache_file"):
         flags["prompt_cache"], flags["model"], tokenizer_config = _saved_cache(file, flags)

@@ -1,7 +1,7 @@
 """Images in a prompt. The libraries of the extra `vision` are imported at the first image."""
 
 from .families import sees_images, tower_of
-from .files import ImageSource
+from .files import ImageSource, read_images
 from .prompt import PromptImages, place_images
 
-__all__ = ["ImageSource", "PromptImages", "place_images", "sees_images", "tower_of"]
+__all__ = ["ImageSource", "PromptImages", "place_images", "read_images", "sees_images", "tower_of"]

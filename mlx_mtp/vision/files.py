@@ -14,7 +14,7 @@ from ..errors import MTPError, first_line
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageSource = Union[str, PathLike[str], bytes, "Image"]
+ImageSource = Union[str, PathLike[str], bytes, "Image", "ImageFile"]
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
 MAX_BYTES = 256 * 2**20  # of a file
@@ -74,6 +74,8 @@ def _checked(name: str, data: bytes) -> ImageFile:
 def _read(source: ImageSource, name: str) -> tuple[str, bytes]:
     from PIL import Image, ImageOps
 
+    if isinstance(source, ImageFile):
+        return source.name, source.data
     if isinstance(source, bytes):
         return name, source
     if isinstance(source, Image.Image):

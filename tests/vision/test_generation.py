@@ -176,7 +176,8 @@ def test_generate_takes_image_files(seeing, tmp_path):
     expected = run(model, tokenizer, asking(tokenizer, None, None, "Alike?"), IMAGES)
     assert result.out.strip() == "".join(response.text for response in expected)
     assert f"{expected[-1].prompt_tokens} tokens" in result.err
-    command("generate", *flags, "--image", tmp_path / "no.png").assert_refused("no.png", "name an")
+    absent = command("generate", "--model", tmp_path, "--image", tmp_path / "no.png")
+    absent.assert_refused("no.png", "name an image")  # before the model is looked at
 
 
 def test_text_imports_no_library_for_images(seeing):
