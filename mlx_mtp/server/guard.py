@@ -106,13 +106,19 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
     return Response(dumps(body), status, headers, "application/json")
 
 
-def refusal(scope: Scope, failure: Failure) -> Response:
-    """Logs the failure, and words it as the client's protocol does."""
+def log_failure(scope: Scope, failure: Failure) -> None:
     method, path = scope["method"], scope["path"]
     if failure.status != 499:  # the model's thread logs what a client left behind
         said = f"{method} {path[:200]}: {failure.status}, {str(failure)[:1000]}"
         log.warning("%s %s", time.strftime("%X"), said.encode("unicode_escape").decode())
-    anthropic = path.startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+
+
+def refusal(scope: Scope, failure: Failure) -> Response:
+    """Logs the failure, and words it as the client's protocol does."""
+    log_failure(scope, failure)
+    anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(
+        scope=scope
+    )
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
     body = (Messages if anthropic else Protocol).error_body(failure)
     return json_response(body, failure.status, headers.get(failure.status))

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from .failures import Failure, as_failure
-from .guard import json_response, read_body, refusal
+from .guard import json_response, log_failure, read_body, refusal
 from .planner import Plan
 from .protocols import ChatCompletions, Completions, Messages, Protocol, Responses, Store
 from .protocols.base import Json
@@ -87,7 +87,7 @@ class _Generation:
                 self._worker.start(job, plans)
                 protocol.begin(plans)
                 if protocol.stream:
-                    return await _stream(job, protocol, send)
+                    return await _stream(job, protocol, scope, send)
                 await job.wait(None)
                 for output in job.take():
                     protocol.add(output)
@@ -110,7 +110,7 @@ async def _watch(receive: Receive, job: Job) -> None:
     job.fail(Failure(499, "the client left"))
 
 
-async def _stream(job: Job, protocol: Protocol, send: Send) -> None:
+async def _stream(job: Job, protocol: Protocol, scope: Scope, send: Send) -> None:
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     written = time.monotonic()
@@ -120,7 +120,8 @@ async def _stream(job: Job, protocol: Protocol, send: Send) -> None:
             for output in (outputs := job.take()):
                 protocol.add(output)
         except Exception as error:
-            protocol.fail(as_failure(error))
+            log_failure(scope, failure := as_failure(error))
+            protocol.fail(failure)
             ended = True
         if not (text := protocol.take()) and time.monotonic() >= written + KEEP_ALIVE:
             protocol.keep_alive()

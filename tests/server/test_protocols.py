@@ -236,6 +236,7 @@ def test_what_responses_cannot_honour_is_named(server, fields):
 def test_a_responses_stream_that_fails_says_so(server):
     *_, last = server.client.responses.create(model="any", input=FAIL, stream=True)
     assert last.type == "response.failed" and "division by zero" in last.response.error.message
+    server.wait_for("POST /v1/responses: 500, .*division by zero")
 
 
 def test_chat_takes_custom_tools_and_allowed_tools(server):
