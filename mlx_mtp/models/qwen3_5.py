@@ -146,7 +146,7 @@ class HybridLayer(nn.Module):
 
 class DecoderLayer(HybridLayer, qwen3_5.DecoderLayer):
     def _gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
-        """For a single request the whole layer is one trace, which halves the host's time."""
+        """For a single request the whole layer is one trace, which is quicker to replay."""
         operands = type(cache) is DeltaCache and (cache.operands or self._operands(net))
         if not operands:
             return super()._gated_delta(x, net, cache)

@@ -20,11 +20,12 @@ VIEWS = {
     "Split", "Squeeze", "StopGradient", "Transpose", "Unflatten",
 }  # fmt: skip
 
-# On Metal each is one operation, but elsewhere MLX spells it out. One of the same shape stands in.
+# On Metal each is one operation, but elsewhere MLX spells it out. A single one stands in,
+# of the same shape, and of a kind that `mx.compile` cannot fuse with its neighbours either.
 _FAST = {
-    "rms_norm": lambda x, *_, **__: mx.abs(x),
-    "rope": lambda x, *_, **__: mx.abs(x),
-    "scaled_dot_product_attention": lambda q, k, v, **_: mx.abs(mx.depends(q, [k, v])),
+    "rms_norm": lambda x, *_, **__: mx.cumsum(x, -1),
+    "rope": lambda x, *_, **__: mx.cumsum(x, -1),
+    "scaled_dot_product_attention": lambda q, k, v, **_: mx.cumsum(mx.depends(q, [k, v]), -1),
 }
 
 
