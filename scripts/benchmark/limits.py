@@ -26,6 +26,7 @@ from mlx_mtp.loading.passes import pass_timer
 from mlx_mtp.models import Head, Target
 from tests.support import tiny
 
+from .divergence import divergence
 from .paired import begin_report, interleave, report
 from .roofline import roofline
 from .weights import Weights, store_option
@@ -146,7 +147,14 @@ def _random_llama(folder: Path, config: dict) -> Path:
     return folder
 
 
-PARTS = {"passes": passes, "roofline": roofline, "host": host, "product": product, "1b": billion}
+PARTS = {
+    "passes": passes,
+    "roofline": roofline,
+    "divergence": divergence,
+    "host": host,
+    "product": product,
+    "1b": billion,
+}
 
 
 @click.command(help=__doc__, short_help="Time single passes, and the machine's limits.")
