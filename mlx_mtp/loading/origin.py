@@ -41,4 +41,4 @@ def origin_of(model: Any) -> dict[str, Any]:
 def _layout(model: nn.Module) -> list[Any]:
     """It changes when a model is quantised, cast or given adapters."""
     arrays = dict(tree_flatten(model.parameters()))
-    return [(name, array.shape, array.dtype) for name, array in arrays.items()]
+    return [(name, array.shape, str(array.dtype)) for name, array in arrays.items()]
