@@ -9,9 +9,17 @@ from .gguf.file import Gguf, read_gguf
 from .gguf.find import find_gguf, folder_of, names_gguf, preview_gguf
 from .gguf.model import GgufModel
 from .head_file import COPY_ROWS
-from .heads import StoredHead, check_made_for, local_files, read_layout, write_head
+from .heads import (
+    StoredHead,
+    check_made_for,
+    local_files,
+    placeholder_head,
+    read_layout,
+    write_head,
+)
 from .hub import downloaded, local_path, locate, model_files, repo_of
 from .layouts import Checkpoint, Layout
+from .mtplx import model_in
 from .named import named_head, read_head
 from .names import weight_files
 from .opening import model_fingerprint, open_model
@@ -49,9 +57,11 @@ __all__ = [
     "locate",
     "model_files",
     "model_fingerprint",
+    "model_in",
     "named_head",
     "names_gguf",
     "open_model",
+    "placeholder_head",
     "preprocessor_config",
     "preview_gguf",
     "published_drafter",

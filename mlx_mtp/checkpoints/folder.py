@@ -22,6 +22,13 @@ class Folder:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.path.absolute().parent)
+
+    def subfolder(self, name: str) -> "Folder":
+        return Folder(self.path / name)
+
     def shards(self) -> list[str]:
         return sorted(p.name for p in self.path.iterdir() if is_shard(p.name) and p.is_file())
 
@@ -68,9 +75,13 @@ def check_model_folder(path: Path) -> None:
     folder = Folder(path)
     if not path.is_dir():
         raise MTPError(f"{path} is a file, but not a GGUF; name a GGUF, or a checkpoint's folder")
-    config = folder.json("config.json")
-    if "model_type" not in config:
+    if "model_type" not in folder.json("config.json"):
         raise MTPError(f"{path} has no config.json with a model_type; name a model's folder")
+    check_weights(folder)
+
+
+def check_weights(folder: Folder) -> None:
+    path, config = folder.path, folder.json("config.json")
     if not folder.shards():
         raise MTPError(f"{path} has no model*.safetensors; download the model's weights")
     present = {name for file in weight_files(folder) for name in folder.header(file).entries}

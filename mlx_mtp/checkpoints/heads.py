@@ -1,5 +1,6 @@
 """Reads a head's tensors, and writes them in our format."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +15,17 @@ from .folder import Folder, read_tensors
 from .gguf.model import GgufModel
 from .head_file import PREFIX, Facts
 from .layouts import Layout
+
+# As `mx.load` reads them. It gives the FP8 types as bytes.
+_DTYPES = {
+    "BF16": mx.bfloat16,
+    "F16": mx.float16,
+    "F32": mx.float32,
+    "I32": mx.int32,
+    "I64": mx.int64,
+    "U16": mx.uint16,
+    "U32": mx.uint32,
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,19 @@ def read_layout(layout: Layout) -> StoredHead:
     }
     draft_vocab = tensors.pop("draft_vocab", None)
     return StoredHead(layout.source, tensors, draft_vocab, local.facts.shifted, local.facts.config)
+
+
+def placeholder_head(layout: Layout) -> StoredHead:
+    """Lazy tensors of a safetensors head's shapes, to try its fit before it is read or fetched."""
+    tensors = {}
+    for _, name, entry in layout.entries():
+        dtype = _DTYPES.get(entry.dtype, mx.uint8)
+        if name.endswith("token_ordering"):  # whose values are checked too
+            tensors[name] = mx.arange(math.prod(entry.shape), dtype=dtype)
+        else:
+            tensors[name] = mx.zeros(entry.shape, dtype)
+    tensors.pop("draft_vocab", None)
+    return StoredHead(layout.source, tensors, None, layout.facts.shifted, layout.facts.config)
 
 
 def local_files(layout: Layout) -> list[Path]:

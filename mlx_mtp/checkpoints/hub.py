@@ -14,11 +14,14 @@ from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from ..errors import MTPError, first_line
 from .config import Config
-from .folder import Folder
-from .names import SIDE_FILES
+from .folder import Folder, check_weights
+from .mtplx import PAIR, bundled_part, model_in
+from .names import SIDE_FILES, is_shard
 from .repo import Repo, explained
 
 log = logging.getLogger("mlx_mtp")
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 
 # Given a model's config and the size of its weights (0 if unknown) before they are downloaded.
 Vet = Callable[[Config, int], object]
@@ -55,16 +58,21 @@ def locate(
 ) -> Path:
     """`name` if it exists here, else the Hub's cached copy of the files that match `patterns`."""
     if path := local_path(name):
-        return path
-    name = str(name)
+        return model_in(Folder(path)).path
+    name, repo = str(name), None
     try:
-        return _download(Repo(name, revision), patterns, vet)
+        repo = Repo(name, revision)
+        return _download(repo, patterns, vet)
     except Exception as error:  # the Hub's HTTP client raises kinds of its own
-        if refusal := unstorable(name, error):
-            raise refusal from None
-        if cached := downloaded(name, revision):
-            return cached
-        raise explained(name, revision, error) from None
+        failure = unstorable(name, error) or explained(name, revision, error)
+    # A partial download would fail later, with a message that hides this cause.
+    cached = downloaded(name, revision)
+    needs_tokenizer = "tokenizer.model" in patterns
+    if cached is None or _completeness(cached) < (True, needs_tokenizer):
+        raise failure
+    if repo is not None:
+        log.warning("warning: using an earlier download, since %s", failure)
+    return cached
 
 
 def unstorable(name: str, error: Exception) -> MTPError | None:
@@ -78,13 +86,36 @@ def unstorable(name: str, error: Exception) -> MTPError | None:
 
 
 def downloaded(name: str, revision: str | None = None) -> Path | None:
-    """The repo's folder in the Hub's cache, if it has any weights."""
-    for file in ("config.json", "mtp.safetensors"):
-        if isinstance(path := hub.try_to_load_from_cache(name, file, revision=revision), str):
-            folder = Path(path).parent
-            if any(folder.glob("*.safetensors")):
-                return folder
-    return None
+    """The repo's folder in the Hub's cache, if it has any weights.
+
+    An update that was cut short leaves `main` at a partial snapshot. An older one may be whole.
+    """
+    root = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    refs = {
+        ref.relative_to(root / "refs").as_posix(): ref.read_text().strip()
+        for ref in root.glob("refs/**/*")
+        if ref.is_file()
+    }
+    commit = refs.get(revision or "main", revision)
+    snapshots = [root / "snapshots" / commit] if commit else []
+    if commit and revision in (None, "main"):
+        older = (path for path in root.glob("snapshots/*") if path.name not in refs.values())
+        snapshots += sorted(older, key=lambda path: -path.stat().st_mtime)
+    folders = (model_in(Folder(snapshot)).path for snapshot in snapshots)
+    return max(
+        (f for f in folders if any(f.glob("*.safetensors"))), key=_completeness, default=None
+    )
+
+
+def _completeness(path: Path) -> tuple[bool, bool, bool]:
+    """Whether a download has its config and all its shards, a tokenizer, and a side file."""
+    folder = Folder(path)
+    try:
+        check_weights(folder)
+    except MTPError:
+        return False, False, False
+    has_tokenizer = any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES)
+    return folder.has("config.json"), has_tokenizer, any(map(folder.has, SIDE_FILES))
 
 
 def repo_of(folder: Path) -> str | None:
@@ -97,18 +128,28 @@ def repo_of(folder: Path) -> str | None:
 
 def _download(repo: Repo, patterns: Sequence[str], vet: Vet | None) -> Path:
     # File by file: `snapshot_download` needs an endpoint that some mirrors lack.
-    repo.require_weights()
-    files = list(filter_repo_objects(repo.files, allow_patterns=list(patterns)))
+    model, assistant = model_in(repo), bundled_part(repo, "assistant")
+    model.require_weights()
+    files = [
+        part.prefix + file
+        for part in filter(None, (assistant, model))
+        for file in filter_repo_objects(part.files, allow_patterns=list(patterns))
+    ]
+    files += [PAIR] * (model is not repo)
+    config_file = f"{model.prefix}config.json"
     paths = {f: hub.try_to_load_from_cache(repo.name, f, revision=repo.commit) for f in files}
-    missing = [file for file in files if not isinstance(paths[file], str)]
+    missing = [file for file in paths if not isinstance(paths[file], str)]
     if missing:
         log.info("Fetching %s...", repo)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not enough free disk space")  # an error will say so
-        for file in sorted(missing, key=lambda file: file != "config.json"):
-            if vet and file != "config.json" and "config.json" in paths:
-                config = Folder(Path(str(paths["config.json"])).parent).json("config.json")
-                vet(config, sum(repo.size(shard) or 0 for shard in repo.shards()))
+        # The shards come last, so that a download that has them all lacks nothing else.
+        for file in sorted(
+            missing, key=lambda f: (f != config_file, is_shard(f.removeprefix(model.prefix)))
+        ):
+            if vet and file != config_file and config_file in paths:
+                config = Folder(Path(str(paths[config_file])).parent).json("config.json")
+                vet(config, sum(model.size(shard) or 0 for shard in model.shards()))
                 vet = None
             paths[file] = hub.hf_hub_download(repo.name, file, revision=repo.revision)
-    return Path(str(paths[files[0]])).parents[files[0].count("/")]
+    return Path(str(paths[files[0]])).parents[files[0].count("/")] / model.prefix

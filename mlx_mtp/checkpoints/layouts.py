@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..errors import MTPError
 from .config import Config, is_assistant, is_head_only, section, target_sizes, text_config
@@ -13,7 +14,7 @@ from .gguf.find import heads_beside
 from .gguf.model import GgufModel
 from .head_file import Facts, read_facts
 from .header import Entry, Header
-from .mtplx import check_contract
+from .mtplx import bundled_part, check_contract
 from .names import INDEX, head_names, side_files, weight_map
 from .repo import Repo
 
@@ -63,7 +64,9 @@ def looks(checkpoint: Checkpoint | GgufModel) -> Iterator[tuple[str, Look]]:
     config = checkpoint.json("config.json")
     yield "checkpoint", partial(_in_shards, checkpoint, config)
     for file in filter(checkpoint.has, side_files(config)):
-        yield "side file", partial(in_file, checkpoint, file, config)
+        yield "side file", partial(_in_side_file, checkpoint, file, config)
+    for bundle in (checkpoint, checkpoint.parent):
+        yield "side file", partial(_in_bundle, bundle)
 
 
 def in_gguf_file(path: Path) -> Layout | None:
@@ -88,6 +91,17 @@ def in_gguf(model: GgufModel) -> Layout | None:
 
 def in_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout | None:
     return _in_files(checkpoint, [file], config, f"{checkpoint}/{file}", bare=True)
+
+
+def _in_side_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout | None:
+    """A head-only repo that was copied into the checkpoint has a config of its own."""
+    own = checkpoint.json(f"{file.rpartition('/')[0]}/config.json") if "/" in file else {}
+    return in_file(checkpoint, file, own if is_head_only(own) else config)
+
+
+def _in_bundle(bundle: Any) -> Layout | None:
+    assistant = bundled_part(bundle, "assistant")
+    return assistant and _in_shards(assistant, assistant.json("config.json"))
 
 
 def _in_shards(checkpoint: Checkpoint, config: Config) -> Layout | None:

@@ -1,8 +1,16 @@
-"""MTPLX's contract, by which a checkpoint may wire its head otherwise than Qwen does."""
+"""MTPLX's files: the contract that may rewire a Qwen head, and the bundle of a Gemma pair."""
+
+from typing import TypeVar
 
 from ..errors import MTPError
 from .config import Config, section
+from .folder import Folder
+from .names import stays_inside
+from .repo import Repo
 
+AnyCheckpoint = TypeVar("AnyCheckpoint", Folder, Repo)
+
+PAIR = "mtplx_pair.json"
 WIRING = {
     "base_hidden_variant": ("post_norm",),
     "hidden_variant": ("post_norm",),
@@ -26,3 +34,16 @@ def check_contract(config: Config, runtime: Config, where: str) -> None:
                 f"the MTPLX contract of {where} sets {key!r} to {value!r}, which mlx_mtp does not "
                 "run; name the original checkpoint with --head"
             )
+
+
+def bundled_part(bundle: AnyCheckpoint, role: str) -> AnyCheckpoint | None:
+    """The folder of a bundle's "target" or "assistant". None if this is no bundle."""
+    if not bundle.has(PAIR):
+        return None
+    named = section(bundle.json(PAIR), "layout").get(role)
+    part = bundle.subfolder(str(named).rstrip("/") if stays_inside(named) else role)
+    return part if part.has("config.json") else None
+
+
+def model_in(checkpoint: AnyCheckpoint) -> AnyCheckpoint:
+    return bundled_part(checkpoint, "target") or checkpoint

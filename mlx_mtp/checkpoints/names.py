@@ -15,11 +15,19 @@ INDEX = "model.safetensors.index.json"
 SIDE_FILES = (
     "mtp.safetensors",
     "mtp/weights.safetensors",
+    "mtp/model.safetensors",
     "model-mtp.safetensors",
     "optiq/mtp.safetensors",
 )
 # A next-token layer's copies of the model's own embedding and output matrices.
 COPIES = ("embed_tokens.", "shared_head.head.")
+# mlx-vlm's prefixes for the parts of GLM's next-token layer, and the publisher's.
+_SPLIT_PREFIXES = {
+    "model.mtp_block.": "",
+    "model.shared_head_norm.": "shared_head.norm.",
+    "lm_head.": "shared_head.head.",
+    "model.": "",
+}
 
 
 def stays_inside(file: object) -> bool:
@@ -63,8 +71,17 @@ def head_names(names: Collection[str], config: Config, bare: bool = False) -> di
     marked = {name: match[1] for name in names if (match := re.search(r"(?:^|\.)mtp\.(.+)", name))}
     if found := marked or _next_token_layers(names, config):
         return dict(found)
-    alone = is_head_only(config) or (bare and ("fc.weight" in names or "eh_proj.weight" in names))
+    if "model.shared_head_norm.weight" in names and (bare or is_head_only(config)):
+        return {name: _unsplit(name) for name in names}
+    inputs = ("fc.weight", "eh_proj.weight", "layers.0.eh_proj.weight")
+    alone = is_head_only(config) or (bare and any(name in names for name in inputs))
     return {name: name for name in names} if alone else {}
+
+
+def _unsplit(name: str) -> str | None:
+    prefix = next(filter(name.startswith, _SPLIT_PREFIXES), "")
+    published = _SPLIT_PREFIXES.get(prefix, "") + name.removeprefix(prefix)
+    return None if published.startswith(COPIES) else published
 
 
 def _next_token_layers(names: Collection[str], config: Config) -> dict[str, str | None]:

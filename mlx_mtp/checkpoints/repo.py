@@ -1,7 +1,9 @@
 """Reads parts of a Hub repo's files without downloading them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import huggingface_hub as hub
@@ -16,6 +18,8 @@ from .names import is_shard, stays_inside
 
 TIMEOUT_SECONDS = 15
 MAX_JSON_BYTES = 64_000_000
+RETRIES, MAX_WAIT_SECONDS = 2, 5
+BUSY = (429, 500, 502, 503, 504)
 
 
 class NoSuchRepo(MTPError):
@@ -39,10 +43,9 @@ class Repo:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
+        self.parent, self.prefix = self, ""
         try:
-            info = hub.model_info(
-                name, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True
-            )
+            info = _listing(name, revision)
         except Exception as error:  # the Hub's HTTP client raises kinds of its own
             raise explained(name, revision, error) from None
         self.commit = info.sha
@@ -50,6 +53,16 @@ class Repo:
 
     def __str__(self) -> str:
         return self.name
+
+    def subfolder(self, name: str) -> "Repo":
+        inner, start = copy(self), f"{name}/"
+        inner.parent, inner.prefix = self, self.prefix + start
+        inner.files = {
+            file.removeprefix(start): size
+            for file, size in self.files.items()
+            if file.startswith(start)
+        }
+        return inner
 
     def shards(self) -> list[str]:
         return sorted(filter(is_shard, self.files))
@@ -112,10 +125,10 @@ class Repo:
         try:
             with http_stream_backoff(
                 "GET",
-                hub.hf_hub_url(self.name, file, revision=self.revision),
+                hub.hf_hub_url(self.name, self.prefix + file, revision=self.revision),
                 headers=build_hf_headers() | headers,
                 timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                max_retries=2,
+                max_retries=RETRIES,
                 retry_on_exceptions=(),
             ) as response:
                 hf_raise_for_status(response)
@@ -128,14 +141,41 @@ class Repo:
             raise explained(self.name, self.revision, error) from None
 
 
+def _listing(name: str, revision: str | None) -> hub.ModelInfo:
+    """The Hub's client retries a download when the Hub is busy, but not this request."""
+    attempt = 0
+    while True:
+        try:
+            return hub.model_info(
+                name, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True
+            )
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in BUSY or attempt == RETRIES:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, MAX_WAIT_SECONDS))
+        attempt += 1
+
+
 def explained(name: str, revision: str | None, error: Exception) -> MTPError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the Hub's client words all failures of a download alike
     if isinstance(error, MTPError):
         return error
     if isinstance(error, errors.GatedRepoError):
         return MTPError(f"{name} is gated; accept its terms on the Hub, then run 'hf auth login'")
     if isinstance(error, errors.RevisionNotFoundError):
         return MTPError(f"{name} has no revision {revision!r}; check its branches on the Hub")
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        file = error.response.url.path.rpartition("/")[2]
+        return MTPError(f"the Hub lists {file} in {name}, but does not send it; try again later")
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status == 429:
+        cause = "the Hub refuses so many requests (HTTP 429)"
+        return Unreachable(name, cause, "wait a few minutes, or run 'hf auth login' for more")
+    if status in BUSY:
+        return Unreachable(name, f"the Hub has a fault (HTTP {status})", "try again later")
+    if status in (401, 403, 404):
         return NoSuchRepo(
             f"{name} is not a folder here, and the Hub has no such model open to you; "
             "check the name, or run 'hf auth login' if it is private"

@@ -126,7 +126,7 @@ def load_target(
         require_adapters(adapter_path)
     source = open_model(folder)
     source.json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
-    with _explained(f"{folder}", source.json("config.json")):
+    with _explained(f"{folder}", _foreign_quantisation(source)):
         if isinstance(source, GgufModel):
             model, config = gguf.load_model(source, model_config or {})
         else:
@@ -135,6 +135,17 @@ def load_target(
         with _explained(f"{folder} with {adapter_path}"):
             model = utils.load_adapters(model, str(adapter_path)).eval()
     return model, config
+
+
+def weightless_model(config: Config) -> nn.Module:
+    """The model's modules, to learn shapes from. Its parameters are lazy, and never evaluated."""
+    kind, arguments = classes_of(config)
+    text = TextConfig(config)
+    with _explained("this model's config.json"):
+        model = kind(arguments.from_dict(text.for_mlx_lm()))
+    stated = (own.get(key) for own in (text.stored, config) for key in ("dtype", "torch_dtype"))
+    model.set_dtype(mx.float32 if next(filter(None, stated), None) == "float32" else mx.bfloat16)
+    return model.eval()
 
 
 def require_adapters(folder: str | Path) -> None:
@@ -221,7 +232,7 @@ def _fitted(model: nn.Module, tensors: Tensors, tied: bool | None) -> Tensors:
 
 
 @contextmanager
-def _explained(what: str, config: Config | None = None) -> Iterator[None]:
+def _explained(what: str, method: str | None = None) -> Iterator[None]:
     try:
         yield
     except MTPError:
@@ -231,7 +242,7 @@ def _explained(what: str, config: Config | None = None) -> Iterator[None]:
         tensor = rest.partition("\n")[0].strip(" ,.")
         if "trust_remote_code" in str(error):
             message = f"{what} needs its own code to run; if you trust it, {_TRUST}"
-        elif method := _foreign_quantisation(config or {}):
+        elif method:
             message = (
                 f"{what} is quantised as {method}, in a form that mlx-lm cannot load "
                 f"({first_line(error)}); name the unquantised model, or an MLX conversion"
@@ -250,7 +261,12 @@ def _explained(what: str, config: Config | None = None) -> Iterator[None]:
         raise MTPError(message) from error
 
 
-def _foreign_quantisation(config: Config) -> Any:
+def _foreign_quantisation(source: Folder | GgufModel) -> str | None:
     """The name of a quantisation that was made for another runtime."""
+    config = source.json("config.json")
     stated = config.get("quantization_config")
-    return isinstance(stated, dict) and "quantization" not in config and stated.get("quant_method")
+    if "quantization" in config:
+        return None
+    if isinstance(stated, dict):
+        return stated.get("quant_method")
+    return "modelopt" if source.json("hf_quant_config.json") else None

@@ -1,5 +1,6 @@
 """The head of Qwen, GLM and DeepSeek: a decoder layer over the model's state and the next token."""
 
+from copy import copy
 from typing import Any
 
 import mlx.core as mx
@@ -51,10 +52,10 @@ class Head(nn.Module):
         return self.norm(self.layers[0](x, mask if x.shape[1] > 1 else None, cache))
 
 
-def new_head(family: Family, text: nn.Module) -> Head:
-    """An untrained head for the family's text model."""
+def new_head(family: Family, text: nn.Module, args: Any = None) -> Head:
+    """An untrained head for the family's text model. Its layer has the model's sizes, or `args`."""
     assert family.head_layer is not None
-    layer = family.head_layer(text.args)
+    layer = family.head_layer(args or text.args)
     if family.shares_rope:
         attending = [own for own in text.model.layers if "self_attn" in own]
         layer.self_attn.rope = attending[-1].self_attn.rope
@@ -65,7 +66,7 @@ def build_head(family: Family, text: nn.Module, stored: StoredHead, dtype: mx.Dt
     """A head with every parameter taken from `stored`, or an error that says what does not fit."""
     if "pre_projection.weight" in stored.tensors:
         raise stored.misfit("it is a Gemma 4 assistant")
-    head = new_head(family, text)
+    head = new_head(family, text, _with_own_experts(text.args, stored))
     if COPY_ROWS in stored.tensors:
         head.let_copy()
     tensors = arranged(stored, text.args, dtype)
@@ -74,6 +75,17 @@ def build_head(family: Family, text: nn.Module, stored: StoredHead, dtype: mx.Dt
         head.load_weights([(name, tensors[name].astype(mx.float32) + 1)], strict=False)
     cast(head, dtype)
     return head.eval()
+
+
+def _with_own_experts(args: Any, stored: StoredHead) -> Any:
+    """Pruning takes experts from a model's layers, and leaves its base's head with all of them."""
+    routers = (t for name, t in stored.tensors.items() if name.endswith(".gate.weight") and t.ndim)
+    count, args = max(map(len, routers), default=0), copy(args)
+    for key in ("num_experts", "n_routed_experts"):
+        pruned = 0 < (getattr(args, key, None) or 0) < count
+        if pruned and count % (getattr(args, "n_group", None) or 1) == 0:
+            setattr(args, key, count)
+    return args
 
 
 def other_readings(family: Family, stored: StoredHead, dtype: mx.Dtype) -> Tensors:

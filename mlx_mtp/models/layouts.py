@@ -8,10 +8,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..checkpoints import StoredHead
+from ..errors import MTPError
 from .fitting import Tensors, format_of, lacking
 
 FP8_BLOCK = 128
 COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own matrices, which are shared
+_UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale")  # the scales are for an FP8 KV cache
+_FOREIGN = {".qweight": "AWQ or GPTQ", ".weight_scale": "ModelOpt or compressed-tensors"}
 
 _FUSED = re.compile(r"(.*mlp\.)experts\.(gate_up_proj|down_proj)(?:\.(weight|scales|biases))?")
 _ONE_EXPERT = re.compile(r"(.*mlp\.)experts\.(\d+)\.(.+)")
@@ -19,6 +22,12 @@ _ONE_EXPERT = re.compile(r"(.*mlp\.)experts\.(\d+)\.(.+)")
 
 def arranged(stored: StoredHead, args: Any, dtype: mx.Dtype) -> Tensors:
     tensors = _without_copies(stored, args.vocab_size)
+    for ending, tool in _FOREIGN.items():
+        if any(name.endswith(ending) for name in tensors):
+            raise MTPError(
+                f"the MTP head in {stored.source} is quantised as {tool}, which mlx_mtp cannot "
+                "read; name the unquantised checkpoint with --head"
+            )
     _decode_fp8(tensors, stored, dtype)
     try:
         stack_experts(tensors)
@@ -38,7 +47,7 @@ def _without_copies(stored: StoredHead, vocab_size: int) -> Tensors:
     return {
         name: tensor
         for name, tensor in stored.tensors.items()
-        if not name.startswith(COPIES) and not name.endswith("rotary_emb.inv_freq")
+        if not name.startswith(COPIES) and not name.endswith(_UNUSED)
     }
 
 

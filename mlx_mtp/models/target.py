@@ -95,16 +95,20 @@ def can_take_head(model: nn.Module) -> bool:
     return model.mtp.family is not None
 
 
+def fitted_head(model: nn.Module, stored: StoredHead) -> tuple[Head | Assistant, Family]:
+    """The head with its tensors still lazy, and the family whose layers it has."""
+    family, dtype = model.mtp.family, Target(model).dtype
+    text = family.text_model(model)
+    if family.head_layer is None and "fc.weight" not in stored.tensors:
+        return build_assistant(text, stored, dtype), family
+    family = with_head_layer(family)
+    return build_head(family, text, stored, dtype), family
+
+
 def attach_head(model: nn.Module, stored: StoredHead) -> None:
     """Give its head to a model that `can_take_head`. This empties `stored`."""
-    family, target = model.mtp.family, Target(model)
-    text = family.text_model(model)
-    head: Head | Assistant
-    if family.head_layer is None and "fc.weight" not in stored.tensors:
-        head = build_assistant(text, stored, target.dtype)
-    else:
-        family = with_head_layer(family)
-        head = build_head(family, text, stored, target.dtype)
+    head, family = fitted_head(model, stored)
+    target, text = Target(model), family.text_model(model)
     if any(hasattr(module, "bits") for module in text.model.layers[-1].modules()):
         quantise_head(head)
     output = None

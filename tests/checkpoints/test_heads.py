@@ -71,7 +71,13 @@ def test_a_last_norm_that_no_threshold_can_judge(tmp_path, converted, gain):
 
 @pytest.mark.parametrize(
     "file",
-    ["mtp/weights.safetensors", "optiq/mtp.safetensors", "model-mtp.safetensors", "named.st"],
+    [
+        "mtp/weights.safetensors",
+        "mtp/model.safetensors",
+        "optiq/mtp.safetensors",
+        "model-mtp.safetensors",
+        "named.st",
+    ],
 )
 def test_other_tools_side_files(qwen, qwen_folder, copy, file):
     save(copy / "head.safetensors", tiny.head_tensors(qwen_folder))

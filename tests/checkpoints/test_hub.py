@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -92,3 +93,35 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, tmp_path, co
     hub.repos["some/odd"] = tiny.write_llama(tmp_path, **config)
     generate("some/odd").assert_refused(cause, cure)
     assert hub.fetched == ["config.json"]
+
+
+def test_a_busy_hub_is_asked_again_and_then_named_as_the_cause(hub):
+    hub.faults[""] = [429] * 3
+    generate("some/llama").assert_refused("HTTP 429", "wait a few minutes")
+    hub.faults[""] = [429, 503]
+    assert generate("some/llama").status == 0
+
+
+@pytest.mark.parametrize("status, cause", [(403, "no such model open"), (418, "418")])
+def test_a_failed_download_keeps_its_cause(hub, status, cause):
+    for file in ("mtp.safetensors", "tokenizer.json", "model.safetensors"):
+        hub.faults = {file: [status] * 9}
+        generate("some/llama").assert_refused(cause, "check the")
+    hub.faults = {}
+    assert generate("some/llama").status == 0
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer.json"])
+def test_an_update_that_was_cut_short_leaves_the_older_snapshot_in_use(hub, monkeypatch, lost):
+    expected = generate("some/llama")[:2]
+    hub.commit = "beef".ljust(40, "0")
+    generate("some/llama")
+    root = Path(constants.HF_HUB_CACHE, "models--some--llama")
+    (root / "snapshots" / hub.commit / lost).unlink()
+    hub.faults = {lost: [403] * 9}
+    online = generate("some/llama")
+    assert online[:2] == expected and "using an earlier download" in online.err
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert generate("some/llama")[:2] == expected
+    (root / "refs/other-branch").write_text("c0ffee".ljust(40, "0"))
+    generate("some/llama").assert_refused("HF_HUB_OFFLINE", "unset it")

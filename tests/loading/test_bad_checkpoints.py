@@ -55,7 +55,7 @@ def test_a_cut_gguf(llama_folder, tmp_path):
 )
 def test_an_unknown_family(tmp_path, family, cause, cure):
     tiny.write_llama(tmp_path, model_type=family)
-    for result in generate(tmp_path), mlx_mtp("inspect", tmp_path):
+    for result in generate(tmp_path), mlx_mtp("inspect", tmp_path, "--head", tmp_path):
         result.assert_refused(cause, cure)
 
 

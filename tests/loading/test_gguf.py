@@ -162,7 +162,7 @@ def test_a_split_gguf_and_its_head_come_from_the_hub(hub, qwen, tmp_path, monkey
     assert report["head"]["place"] == "hub" and not Path(constants.HF_HUB_CACHE).exists()
     loaded = mlx_mtp.load("some/Q-GGUF:f32")
     assert run(loaded).drafts == run(qwen).drafts
-    assert report["memory_needed"] == weight_bytes(loaded[0]) + weight_bytes(loaded[0].mtp.head)
+    assert report["memory_weights"] == weight_bytes(loaded[0]) + weight_bytes(loaded[0].mtp.head)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     result = command("generate", "-hf", "some/Q-GGUF", "-m", 4, "--drafter", "mtp")
     assert result.status == 0 and result.out
@@ -217,7 +217,7 @@ def test_a_conversion_is_the_same_model_and_loads_in_mlx_lm(name, tmp_path):
     np.testing.assert_allclose(log_probabilities(ours[0]), expected, atol=0.05)
     assert "license: mit" in (out / "README.md").read_text()
     assert json.loads((out / "generation_config.json").read_text())["temperature"] == 0.6
-    needed = json.loads(command("inspect", path, "--json").out)["memory_needed"]
+    needed = json.loads(command("inspect", path, "--json").out)["memory_weights"]
     assert needed >= weight_bytes(ours[0]) * 0.999
 
 

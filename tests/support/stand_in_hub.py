@@ -18,6 +18,7 @@ class Server(ThreadingHTTPServer):
         self.commit = "c0ffee".ljust(40, "0")
         self.requests, self.fetched, self.sent = [], [], 0
         self.ranges = True
+        self.faults = {}  # for a file, or "" for the listing: the statuses of the next replies
         self.budget = None  # once it has sent so many bytes, files' contents are cut short
         self.recovers = False  # whether that happens only once
 
@@ -38,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
         folder, token = server.repos.get(name), server.tokens.get(name)
         if folder is None:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif server.faults.get(file):
+            self.reply(server.faults[file].pop(0), b"", {"Retry-After": "0"})
         elif not file:
             files = [
                 {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
