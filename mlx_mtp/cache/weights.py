@@ -46,18 +46,21 @@ class WeightsWatch:
 
 
 def digest_of(model: Any) -> str:
-    """Of evenly spaced values of each array, and of the settings that the modules run with."""
+    """Of each array's checksum and evenly spaced values, and of the modules' settings.
+
+    The checksums take one read of the weights, where hashing them all would take a minute.
+    """
     digest, samples = hashlib.sha256(), []
     for node in _nodes(model):
         if isinstance(node, mx.array):
             digest.update(f"{node.shape} {node.dtype}".encode())
+            words = node.reshape(-1).view(mx.uint8 if node.nbytes % 4 else mx.uint32)
             # An odd stride, so that the values are not all of one column.
-            sample = node.reshape(-1)[:: node.size // SAMPLED_VALUES | 1]
-            samples.append(mx.contiguous(sample).view(mx.uint8))
+            samples += words.sum(), words[:: words.size // SAMPLED_VALUES | 1]
+            mx.async_eval(samples[-2:])
         else:
             settings = sorted(getattr(node, "__dict__", {}).items())
             digest.update(repr([pair for pair in settings if _is_setting(*pair)]).encode())
-    mx.eval(samples)
     for sample in samples:
         digest.update(np.asarray(sample).tobytes())
     return digest.hexdigest()[:24]

@@ -59,8 +59,10 @@ def test_an_entry_belongs_to_its_weights_adapter_config_and_kv_settings(
     adapted = load(llama_folder)
     linear_to_lora_layers(adapted[0], 1, {"rank": 2, "scale": 5.0, "dropout": 0.0})
     adapted[0].eval()
+    one_row = load(llama_folder)
+    one_row[0].model.embed_tokens.weight[70, 1] += 1
     other_base = load(llama_folder, model_config={"rope_theta": 500.0})
-    for other in (load(tiny.write_llama(tmp_path / "other", seed=1)), adapted, other_base):
+    for other in (load(tiny.write_llama(tmp_path / "other", seed=1)), adapted, one_row, other_base):
         assert cached(other, path) == 0
     assert cached(llama, path, kv_bits=8, quantized_kv_start=0) == 0
     assert cached(load(llama_folder, kernels="stock"), path) == len(PROMPT) - 1
