@@ -160,7 +160,8 @@ def _lone_head(checkpoint: Checkpoint) -> Layout | None:
 
 def _head_alone(name: str, layout: Layout) -> Report:
     base = next(iter(layout.headers.values())).metadata.get("base_model")
-    command = ["mlx_mtp", "inspect", "--model", base or "MODEL", "--head", name]
+    model = base if base and "/" in base else "MODEL"  # of a local model it has only the name
+    command = ["mlx_mtp", "inspect", "--model", model, "--head", name]
     return {
         "kind": "head",
         "head": _head(Found("named", layout)),

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.cache import (
+    ArraysCache,
     CacheList,
     ChunkedKVCache,
     KVCache,
@@ -18,6 +19,7 @@ from mlx_lm.models.cache import (
 from ..kernels import TailCache
 from .copies import arrays_of, detached, is_trimmable
 from .delta import DeltaCache
+from .replay import Replay
 from .window import WindowCache
 
 _STAND_INS = DeltaCache, WindowCache
@@ -109,9 +111,11 @@ def _refilled(cache: Any, kv: Iterator[Any], states: Iterator[Any]) -> Any:
     return cache.over(stock) if isinstance(cache, _STAND_INS) else stock
 
 
-def _rollback(cache: Any) -> _Rollback:
+def _rollback(cache: Any, replays: bool = False) -> _Rollback:
     if isinstance(cache, DeltaCache):
         return cache
+    if replays and type(cache) is ArraysCache:
+        return Replay(cache)
     if type(cache) in (KVCache, QuantizedKVCache, ChunkedKVCache, WindowCache, TailCache):
         return _Trim(cache)
     # Over several tokens mlx-lm's mask hides the first ones, which `max_kv_size` keeps.
@@ -123,8 +127,9 @@ class Caches:
 
     layers: list[Any]
 
-    def __init__(self, stock: list[Any], layers: list[Any]) -> None:
-        self._stock = stock
+    def __init__(self, stock: list[Any], layers: list[Any], replays: bool = False) -> None:
+        """`replays` says that the model's recurrent layers note their calls for a `Replay`."""
+        self._stock, self._replays = stock, replays
         self._use(layers)
 
     @property
@@ -203,7 +208,7 @@ class Caches:
             if is_trimmable(cache)
         )
         states = iter(self.states())
-        return Caches([], [_refilled(cache, kv, states) for cache in self.layers])
+        return Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
 
     def evaluate(self, by_layer: bool = False) -> None:
         """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""
@@ -220,4 +225,4 @@ class Caches:
 
     def _use(self, layers: list[Any]) -> None:
         self.layers = layers
-        self._rollbacks = [_rollback(cache) for cache in _leaves(layers)]
+        self._rollbacks = [_rollback(cache, self._replays) for cache in _leaves(layers)]

@@ -30,7 +30,8 @@ def takes_assistant(config: Config) -> bool:
 def declares_head(config: Config) -> bool:
     text = text_config(config)
     layers = text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers")
-    return bool(layers) or config.get("model_type") == "qwen3_next"  # whose config does not say
+    # Qwen3-Next's config does not say, and Ternary Bonsai drafts with its base's head.
+    return bool(layers) or config.get("model_type") in ("qwen3_next", "prism_hadamard_qwen35")
 
 
 def target_sizes(config: Config) -> dict[str, int]:

@@ -7,16 +7,20 @@ from mlx_lm.models import (
     glm4_moe,
     glm4_moe_lite,
     llama,
+    nemotron_h,
+    prism_hadamard_qwen35,
     qwen3_5,
     qwen3_5_moe,
     qwen3_next,
 )
 
+from .bonsai import BONSAI
 from .deepseek_v3 import DEEPSEEK_V3, GLM4_MOE_LITE
 from .family import Family
 from .gemma4 import GEMMA4
 from .glm4_moe import GLM4_MOE
 from .llama import LLAMA
+from .nemotron_h import NEMOTRON_H
 from .qwen3_5 import QWEN3_5
 from .qwen3_next import QWEN3_NEXT
 
@@ -25,6 +29,8 @@ FAMILIES: dict[type, Family] = {
     qwen3_5.Model: QWEN3_5,
     qwen3_5_moe.Model: QWEN3_5,
     qwen3_next.Model: QWEN3_NEXT,
+    prism_hadamard_qwen35.Model: BONSAI,
+    nemotron_h.Model: NEMOTRON_H,
     glm4_moe.Model: GLM4_MOE,
     glm4_moe_lite.Model: GLM4_MOE_LITE,
     deepseek_v3.Model: DEEPSEEK_V3,

@@ -17,7 +17,7 @@ _UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale")  # the scales are for 
 _FOREIGN = {".qweight": "AWQ or GPTQ", ".weight_scale": "ModelOpt or compressed-tensors"}
 
 _FUSED = re.compile(r"(.*mlp\.)experts\.(gate_up_proj|down_proj)(?:\.(weight|scales|biases))?")
-_ONE_EXPERT = re.compile(r"(.*mlp\.)experts\.(\d+)\.(.+)")
+_ONE_EXPERT = re.compile(r"(.*(?:mlp|mixer)\.)experts\.(\d+)\.(.+)")
 
 
 def arranged(stored: StoredHead, args: Any, dtype: mx.Dtype) -> Tensors:
@@ -77,6 +77,8 @@ def stack_experts(tensors: Tensors) -> None:
             raise KeyError(f"{mlp}experts.{gap}.{part}")
         if len({(tensor.shape, tensor.dtype) for tensor in group.values()}) > 1:
             raise ValueError(f"its experts' {part} differ in shape or type")
+        if mlp.endswith("mixer."):  # Nemotron's experts have no gate, and other names in mlx-lm
+            part = part.replace("up_proj", "fc1").replace("down_proj", "fc2")
         tensors[f"{mlp}switch_mlp.{part}"] = mx.stack([group[index] for index in experts])
     for match in filter(None, map(_FUSED.fullmatch, list(tensors))):
         fused = tensors.pop(match[0])

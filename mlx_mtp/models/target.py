@@ -21,6 +21,7 @@ from .families import FAMILIES
 from .family import Family
 from .head import Head, build_head, quantise_head
 from .layers import install
+from .mamba import REPLAYABLE
 from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
@@ -54,6 +55,7 @@ class Attachment:
     kernels: Kernels
     context_size: int | None = None
     family: Family | None = None
+    replays: bool = False  # whether its recurrent layers can roll back by a `Replay`
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     block: BlockModel | None = None
@@ -77,13 +79,14 @@ def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Atta
     """Put the model on the kernels."""
     family = FAMILIES.get(type(model))
     put_on_kernels(model, kernels, family)
-    model.mtp = Attachment(kernels, context_size, family)
+    replays = not set(REPLAYABLE.values()).isdisjoint(map(type, model.modules()))
+    model.mtp = Attachment(kernels, context_size, family, replays)
     return model.mtp
 
 
 def put_on_kernels(module: nn.Module, kernels: Kernels, family: Family | None) -> None:
     """Route the layers of a model, or of its head, through the kernels."""
-    install(module, kernels, family.subclasses if family else {})
+    install(module, kernels, {**REPLAYABLE, **(family.subclasses if family else {})})
     if family and kernels.merges:
         merge_projections(module)
 
@@ -151,7 +154,7 @@ class Target:
 
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""
-        return Caches(stock, [self._wrapped(cache) for cache in stock])
+        return Caches(stock, [*map(self._wrapped, stock)], self.attachment.replays)
 
     def fresh_caches(self, max_kv_size: int | None = None) -> Caches:
         return self.caches(make_prompt_cache(self.model, max_kv_size))

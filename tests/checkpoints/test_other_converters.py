@@ -83,3 +83,11 @@ def test_modelopts_format_is_named(qwen_folder, stripped, tmp_path):
     settings = {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))
     command("generate", "--model", folder).assert_refused("quantised as modelopt", "MLX conversion")
+
+
+def test_nemotrons_head_as_mlx_vlm_splits_it(tmp_path):
+    splitter = pytest.importorskip("mlx_vlm.speculative.drafters.nemotron_h_mtp.split")
+    model, _ = families.folders("nemotron_h")
+    head = splitter.NemotronHMTPSplitter().split(str(model), str(tmp_path))
+    expected = run(families.loaded("nemotron_h"), 16).drafts
+    assert run(mlx_mtp.load(model, head=head), 16).drafts == expected

@@ -1,5 +1,7 @@
 """Each family's logits and chained drafts, against transformers. A wrong head only runs slowly."""
 
+from functools import partial
+
 import families
 import numpy as np
 import pytest
@@ -31,6 +33,8 @@ def head_as_a_model(folder, scratch):
     """The head's layer and last norm as a model of one layer, and a function for its input."""
     tensors, config = tiny.read_tensors(folder), tiny_families.config_of(folder)
     config = config.get("text_config", config) | {"num_hidden_layers": 1}
+    if config["model_type"] == "nemotron_h":
+        return nemotrons_head_as_a_model(tensors, config, scratch)
     if qwen := "mtp.fc.weight" in tensors:
         config["layer_types"] = [FULL]
         prefix, layer = "mtp.", "mtp.layers.0."
@@ -44,17 +48,32 @@ def head_as_a_model(folder, scratch):
     own |= {"norm.weight": norm, "embed_tokens.weight": tensors["lm_head.weight"]}
     tiny_families.save(scratch, config, {f"model.{name}": t for name, t in own.items()})
 
-    def joined(*parts):
-        normed = [
-            torch.rms_norm(x, [tiny.WIDTH], torch.tensor(gain + qwen), config["rms_norm_eps"])
-            for x, gain in zip(parts, gains, strict=True)
-        ]
-        return torch.cat(normed, dim=-1) @ torch.tensor(matrix).T
-
+    joined = partial(head_input, [gain + qwen for gain in gains], matrix, config["rms_norm_eps"])
     return reference(transformers.AutoModel, scratch), joined
 
 
-@pytest.mark.parametrize("name", tiny_families.MOE_CONFIGS)
+def nemotrons_head_as_a_model(tensors, config, scratch):
+    config |= {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2}
+    names = "0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"
+    *gains, matrix, norm = (np.array(tensors.pop(f"mtp.layers.{name}.weight")) for name in names)
+    own = {n.replace("mtp.", "backbone."): t for n, t in tensors.items() if n.startswith("mtp.")}
+    own |= dict.fromkeys(
+        ["backbone.embeddings.weight", "lm_head.weight"], tensors["lm_head.weight"]
+    )
+    tiny_families.save(scratch, config, own | {"backbone.norm_f.weight": norm})
+    joined = partial(head_input, gains, matrix, config["layer_norm_epsilon"])
+    return reference(transformers.AutoModelForCausalLM, scratch).model, joined
+
+
+def head_input(gains, matrix, eps, *parts):
+    normed = [
+        torch.rms_norm(x, [tiny.WIDTH], torch.tensor(gain), eps)
+        for x, gain in zip(parts, gains, strict=True)
+    ]
+    return torch.cat(normed, dim=-1) @ torch.tensor(matrix).T
+
+
+@pytest.mark.parametrize("name", [*tiny_families.MOE_CONFIGS, "nemotron_h"])
 @torch.no_grad()
 def test_a_head_matches_transformers(name, tmp_path):
     folder, _ = families.folders(name)

@@ -94,7 +94,24 @@ GEMMA_CONFIGS = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": VOCAB},
 }
-NAMES = [*MOE_CONFIGS, *GEMMA_CONFIGS]
+NEMOTRON = {k: v for k, v in _NEXT_TOKEN.items() if not k.startswith(("first_k", "rope"))} | {
+    "model_type": "nemotron_h",
+    "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"],
+    "mtp_layers_block_type": ["attention", "moe"],
+    "num_hidden_layers": 5,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "conv_kernel": 4,
+    "layer_norm_epsilon": 1e-5,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "moe_latent_size": 64,
+    "use_conv_bias": True,
+    **dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False),
+}
+NAMES = [*MOE_CONFIGS, *GEMMA_CONFIGS, "nemotron_h"]
 
 # The Qwen head's gains have the published means, by which a head's layout is told.
 _GAINS = {"pre_fc_norm": 0.4, "mtp.norm": 2.5, "q_norm": 1.6, "k_norm": 1.6, "post_attention": 1.5}
@@ -113,6 +130,8 @@ def write(root, name):
     """Returns the model's folder, and the folder that holds its head."""
     if name in GEMMA_CONFIGS:
         return _write_gemma(root / "model", root / "assistant", name)
+    if name == "nemotron_h":
+        return (_write_nemotron(root / "model"),) * 2
     return (_write_moe(root / "model", name),) * 2
 
 
@@ -224,6 +243,27 @@ def _write_moe(folder, name):
     if name == "deepseek_v3":  # mlx-lm skips a next-token layer only if it is layer 61
         return save(save(folder, config, tensors), config, head, "mtp.safetensors")
     return save(folder, config, tensors | head)
+
+
+def _write_nemotron(folder):
+    shapes = _model_shapes(NEMOTRON)
+    shapes |= _renamed(
+        shapes, {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.1.": "mtp.layers.1."}
+    )
+    shapes |= {
+        f"mtp.layers.{n}.weight": (WIDTH,) for n in ("0.enorm", "0.hnorm", "1.final_layernorm")
+    }
+    shapes["mtp.layers.0.eh_proj.weight"] = (WIDTH, 2 * WIDTH)
+    published = {"fc1.": "up_proj.", "fc2.": "down_proj."}
+    shapes = {re.sub(r"fc\d\.", lambda m: published[m[0]], n): s for n, s in shapes.items()}
+    tensors = _draw(shapes, {})
+    embeddings = tensors["backbone.embeddings.weight"]
+    tensors["lm_head.weight"][np.roll(SPOKEN, -1)] += 0.4 * embeddings[SPOKEN]
+    embeddings *= WIDTH**0.5
+    tensors["lm_head.weight"] *= 3 * _lengths()
+    tensors["mtp.layers.0.eh_proj.weight"] *= 0.3
+    tensors["mtp.layers.0.eh_proj.weight"][:, :WIDTH] = np.eye(WIDTH)
+    return save(folder, NEMOTRON, one_by_one(tensors))
 
 
 def _write_gemma(folder, assistant, name):
