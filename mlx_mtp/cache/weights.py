@@ -50,7 +50,7 @@ def digest_of(model: Any) -> str:
 
     The checksums take one read of the weights, where hashing them all would take a minute.
     """
-    digest, samples = hashlib.sha256(), []
+    digest, samples = hashlib.sha256(), list[mx.array]()
     for node in _nodes(model):
         if isinstance(node, mx.array):
             digest.update(f"{node.shape} {node.dtype}".encode())
