@@ -1,6 +1,6 @@
 """Multi-token-prediction speculative decoding on MLX, in place of mlx-lm's functions."""
 
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from .errors import MTPError, require_mlx
@@ -9,13 +9,18 @@ if TYPE_CHECKING:
     from .api import generate, stream_generate
     from .batch import batch_generate
     from .cache import PrefixCache
+    from .converting import convert
     from .loading.load import load
     from .tokenizing import encode_chat
+
+    __version__: str
 
 __all__ = [
     "MTPError",
     "PrefixCache",
+    "__version__",
     "batch_generate",
+    "convert",
     "encode_chat",
     "generate",
     "load",
@@ -26,6 +31,7 @@ __all__ = [
 _HOMES = {
     "PrefixCache": ".cache",
     "batch_generate": ".batch",
+    "convert": ".converting",
     "generate": ".api",
     "stream_generate": ".api",
     "load": ".loading.load",
@@ -34,6 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return metadata.version("mlx-mtp")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_mlx()

@@ -13,6 +13,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .engine import Options, Request, Response, Scheduler
 from .engine.interrupts import DeferredInterrupt
+from .engine.options import effective_keywords
 from .errors import MTPError
 from .loading.tuning import check_kernels
 from .models import Target
@@ -135,7 +136,7 @@ def _check_kernels(target: Target, options: Options) -> None:
 def _read_call(
     target: Target, tokenizer: TokenizerWrapper, prompt: Prompt, keywords: dict[str, Any]
 ) -> tuple[list[int], Options, Settings]:
-    keywords = dict(keywords)
+    keywords = effective_keywords(target, keywords)
     if keywords.pop("input_embeddings", None) is not None:
         raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")
     depth = keywords.pop("num_draft_tokens", None)

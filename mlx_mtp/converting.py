@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +41,8 @@ from .models import attach
 
 log = logging.getLogger("mlx_mtp")
 
+Predicate = Callable[..., bool | dict[str, Any]]
+
 _GENERATION = "generation_config.json"
 _QUANTISATION_KEYS = ("quantization", "quantization_config")
 _INHERITED_KEYS = ("license", "extra_gated", "base_model")
@@ -54,7 +57,7 @@ class Recipe:
     q_group_size: int | None = None
     q_bits: int | None = None
     q_mode: str = "affine"
-    quant_predicate: str | None = None
+    quant_predicate: Predicate | str | None = None
     dtype: str | None = None
     dequantize: bool = False
 
@@ -63,8 +66,10 @@ class Recipe:
             raise MTPError("--quantize and --dequantize undo each other; pass only one")
         tuned = self.q_group_size or self.q_bits or self.quant_predicate or self.q_mode != "affine"
         if tuned and not self.quantize:
-            raise MTPError("the quantisation flags do nothing by themselves; add --quantize")
-        if self.quant_predicate and self.q_mode != "affine":
+            log.warning("warning: nothing is quantised without --quantize")
+        if self.dtype not in (None, *MODEL_CONVERSION_DTYPES):
+            raise MTPError(f"dtype is {self.dtype!r}; use {', '.join(MODEL_CONVERSION_DTYPES)}")
+        if isinstance(self.quant_predicate, str) and self.q_mode != "affine":
             raise MTPError("--quant-predicate works only in affine mode; leave out --q-mode")
 
     def apply(self, model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
@@ -78,22 +83,53 @@ class Recipe:
             return {k: v for k, v in config.items() if k not in _QUANTISATION_KEYS}
         if not self.quantize:
             return config
-        group, bits, mixed = self.q_group_size, self.q_bits, self.quant_predicate
-        predicate = mixed and mixed_quant_predicate_builder(mixed, model, group)
+        group, bits, predicate = self.q_group_size, self.q_bits, self.quant_predicate
+        if isinstance(predicate, str):
+            predicate = mixed_quant_predicate_builder(predicate, model, group)
         return utils.quantize_model(
             model, config, group, bits, mode=self.q_mode, quant_predicate=predicate
         )[1]
 
 
 def convert(
+    hf_path: str | Path,
+    mlx_path: str | Path = "mlx_model",
+    quantize: bool = False,
+    q_group_size: int | None = None,
+    q_bits: int | None = None,
+    q_mode: str = "affine",
+    dtype: str | None = None,
+    upload_repo: str | None = None,
+    revision: str | None = None,
+    dequantize: bool = False,
+    quant_predicate: Predicate | str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    head: str | None = None,
+    public: bool = False,
+) -> None:
+    """Write a folder as `mlx_lm.convert` does, with the model's head in `mtp.safetensors`.
+
+    Args:
+        head: The head's file, folder or Hub repo, if it is not found by itself.
+        public: Let `upload_repo` be a public repo.
+    """
+    if public and not upload_repo:
+        raise MTPError("--public does nothing by itself; name a repo with --upload-repo")
+    recipe = Recipe(quantize, q_group_size, q_bits, q_mode, quant_predicate, dtype, dequantize)
+    _write(str(hf_path), Path(mlx_path), recipe, head, revision, trust_remote_code)
+    if upload_repo:
+        _upload(Path(mlx_path), upload_repo, public)
+
+
+def _write(
     name: str,
     destination: Path,
     recipe: Recipe,
-    head: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
+    head: str | None,
+    revision: str | None,
+    trust_remote_code: bool,
 ) -> None:
-    """Write a folder that stock mlx-lm loads, with the head in `mtp.safetensors`."""
     if os.path.lexists(destination):
         raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
     folder = model_folder(name, revision, trust_remote_code)
@@ -130,7 +166,7 @@ def convert(
         ) from None
 
 
-def upload(folder: Path, repo: str, public: bool = False) -> None:
+def _upload(folder: Path, repo: str, public: bool) -> None:
     """Upload a converted model. Unless `public` is given, only to a private repo."""
     if "license" not in (hub.metadata_load(folder / CARD) or {}) and not _licence_files(folder):
         log.warning("warning: the source names no licence, so %s will have none", repo)

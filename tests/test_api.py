@@ -50,7 +50,7 @@ def test_a_cache_that_cannot_roll_back_is_never_drafted_on(tmp_path):
     assert ours.tokens == run_mlx_lm(mlx_lm.load(str(tmp_path)), 12).tokens
     assert "cannot be rolled back" in ours.stats.mtp_off
     with pytest.raises(MTPError, match="use depth 0"):
-        next(mlx_mtp.stream_generate(*loaded, PROMPT, depth=3))
+        next(mlx_mtp.stream_generate(*loaded, PROMPT, drafter="ngram"))
 
 
 def test_max_kv_size_equals_mlx_lms(tmp_path):
@@ -85,7 +85,6 @@ def test_max_kv_size_equals_mlx_lms(tmp_path):
         ({"repetition_penalty": -1}, "repetition_penalty is -1"),
         ({"kv_bits": 7}, "kv_bits is 7"),
         ({"kv_bits": 4, "kv_group_size": 128, "quantized_kv_start": 0}, "smaller kv_group_size"),
-        ({"max_kv_size": 64}, "has no effect"),
         ({"prompt_cache": [KVCache()]}, "this model's 2 caches"),
         ({"draft_model": object()}, "draft_model"),
         ({"input_embeddings": object()}, "input_embeddings"),

@@ -13,6 +13,7 @@ from huggingface_hub.utils import WeakFileLock, tqdm
 
 from ..errors import MTPError, first_line
 from ..files import cache_folder, readable_size
+from ..progress import progress_file
 from .folder import Folder
 from .head_file import PREFIX
 from .header import encode_header
@@ -81,7 +82,14 @@ def _complete(part: Path, header: bytes, repo: Repo, layout: Layout) -> None:
         part.write_bytes(header)
     log.info("Fetching the MTP head (%s) from %s...", readable_size(layout.size), repo)
     done = part.stat().st_size - len(header)
-    bar = tqdm(desc="MTP head", total=layout.size, initial=done, unit="B", unit_scale=True)
+    bar = tqdm(
+        desc="MTP head",
+        total=layout.size,
+        initial=done,
+        unit="B",
+        unit_scale=True,
+        file=progress_file(),
+    )
     with bar, part.open("ab") as out:
         for attempt in range(1, ATTEMPTS + 1):
             try:

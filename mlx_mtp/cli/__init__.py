@@ -20,6 +20,7 @@ from .inspect import inspect
 from .launch import first_rank_prints, require_distributed
 from .report import report
 from .serve import serve
+from .spelling import with_flags
 from .train import train
 from .tune import tune
 from .verify import verify
@@ -27,7 +28,13 @@ from .verify import verify
 __all__ = ["main"]
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    }
+)
 @click.version_option(package_name="mlx-mtp")
 @click.pass_context
 def cli(context: click.Context) -> None:
@@ -35,27 +42,30 @@ def cli(context: click.Context) -> None:
     require_distributed(context.invoked_subcommand)
 
 
-for command in (
-    generate,
-    chat,
-    serve,
-    inspect,
-    convert,
-    train,
-    verify,
-    tune,
-    doctor,
-    compare,
-    bench,
-    report,
-):
+EXAMPLES = {
+    generate: '--model Qwen/Qwen3.5-0.8B --prompt "Explain a ring buffer." --show-drafts',
+    chat: "--model Qwen/Qwen3.5-0.8B",
+    serve: "--model Qwen/Qwen3.5-0.8B --port 8080",
+    inspect: "Qwen/Qwen3.5-0.8B",
+    convert: "--hf-path Qwen/Qwen3.5-0.8B --mlx-path qwen-4bit --quantize",
+    train: "--model Qwen/Qwen3-4B --out my-head --minutes 60",
+    verify: '--model Qwen/Qwen3.5-0.8B --prompt "Explain a ring buffer."',
+    tune: "--model Qwen/Qwen3.5-0.8B",
+    doctor: "--model Qwen/Qwen3.5-0.8B",
+    compare: "--gguf Qwen3.6-27B-Q4_K_M.gguf",
+    bench: "--model Qwen/Qwen3.5-0.8B --depths 0,2,auto",
+    report: "laptop.csv studio.csv",
+}
+for command, example in EXAMPLES.items():
+    command.epilog = f"\b\nExample:\n  mlx_mtp {command.name} {example}"
     cli.add_command(command)
 
 
 def main() -> NoReturn:
     """Run the command, and end any failure that a user can cause with one line."""
     log = logging.getLogger("mlx_mtp")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(_Formatter())
     log.setLevel(logging.INFO)
     log.propagate = False
     # Or transformers would say that it found no PyTorch, and that a long prompt is long.
@@ -73,7 +83,7 @@ def main() -> NoReturn:
         command = error.ctx.command_path if error.ctx else "mlx_mtp"
         _fail(f"{error.format_message().rstrip('.')}; see '{command} --help'", 2)
     except MTPError as error:
-        _fail(str(error), 1)
+        _fail(_spelled(str(error)), 1)
     except KeyboardInterrupt:
         _leave(128 + signal.SIGINT)
     except BrokenPipeError:
@@ -83,6 +93,17 @@ def main() -> NoReturn:
         cure = "make room on the disk" if full else "check the path and its permissions"
         _fail(f"{first_line(error)}; {cure}", 1)
     sys.exit(0)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """The server's other lines quote requests, whose fields keep their names."""
+        line = super().format(record)
+        return _spelled(line) if line.startswith("warning: ") else line
+
+
+def _spelled(message: str) -> str:
+    return with_flags(message, cli.commands.get("".join(sys.argv[1:2])))
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import MTPError, require_mlx
+from ..errors import require_mlx
 from . import options
 
 MODES = ["affine", "mxfp4", "nvfp4", "mxfp8"]
@@ -37,18 +37,12 @@ DTYPES = ["float16", "bfloat16", "float32"]
 @click.option("--public", is_flag=True, help="Let that repo be public.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run.")
 @options.device_option
-def convert(
-    model: str, mlx_path: Path, upload_repo: str | None, public: bool, **flags: Any
-) -> None:
+def convert(model: str, mlx_path: Path, upload_repo: str | None, **flags: Any) -> None:
     """Convert and quantise a model as mlx_lm.convert does, and keep its MTP head."""
-    if public and not upload_repo:
-        raise MTPError("--public does nothing by itself; name a repo with --upload-repo")
     require_mlx()
-    from .. import converting
+    from ..converting import convert
 
-    source = {key: flags.pop(key) for key in ("head", "revision", "trust_remote_code")}
-    converting.convert(model, mlx_path, converting.Recipe(**flags), **source)
+    convert(model, mlx_path, upload_repo=upload_repo, **flags)
     click.echo(f"Wrote {mlx_path}")
     if upload_repo:
-        converting.upload(mlx_path, upload_repo, public)
         click.echo(f"Uploaded it to {upload_repo}")

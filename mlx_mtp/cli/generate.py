@@ -30,7 +30,7 @@ class _Command(click.Command):
 @click.option(
     "--ignore-chat-template", is_flag=True, help="A raw prompt; it may spell special tokens."
 )
-@click.option("--use-default-chat-template", is_flag=True, hidden=True, expose_value=False)
+@options.default_template_option
 @click.option(
     "--chat-template-config", type=options.json_object, metavar="JSON", help="Template arguments."
 )

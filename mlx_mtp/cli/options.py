@@ -66,6 +66,21 @@ def over_preset(flags: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]
     return flags | {name: value for name, value in preset.items() if not was_typed(name)}
 
 
+def without_effect(flag: str, why: str, is_flag: bool = True) -> Decorator:
+    """A flag of mlx-lm's that changes nothing here. A command line that has it still runs."""
+
+    def warn(context: click.Context, option: click.Parameter, value: Any) -> None:
+        if value:
+            click.echo(f"warning: {flag} has no effect, since {why}", err=True)
+
+    return click.option(flag, is_flag=is_flag, hidden=True, expose_value=False, callback=warn)
+
+
+default_template_option = without_effect(
+    "--use-default-chat-template", "the model's template is used unasked"
+)
+
+
 def _use_device(context: click.Context, option: click.Parameter, name: str) -> None:
     """While the arguments are parsed, so before mlx-lm is imported and makes its stream."""
     if name != "auto":
@@ -81,7 +96,7 @@ device_option = click.option(
     default="auto",
     callback=_use_device,
     expose_value=False,
-    help="Where the model runs. [default: the first of these that is present]",
+    help="Where the model runs; auto takes the first of these that is present.",
 )
 
 
@@ -176,28 +191,49 @@ engine_options = together(
 )
 
 sampling_options = together(
-    click.option("--temp", type=float, help="Temperature; the default of 0 is greedy."),
-    click.option("--top-p", type=float, help="Keep the likeliest tokens up to this probability."),
-    click.option("--top-k", type=int, help="Keep this many of the likeliest tokens."),
-    click.option("--min-p", type=float, help="Drop tokens under this share of the likeliest."),
-    click.option("--min-tokens-to-keep", type=int, help="Tokens that --min-p cannot drop."),
-    click.option("--xtc-probability", type=float, help="Chance of excluding the top choices."),
-    click.option("--xtc-threshold", type=float, help="Probability that makes a top choice."),
-    click.option("--seed", type=int, help="One seed gives one text, at any depth."),
+    click.option(
+        "--temp", type=float, help="0 is greedy. [default: 0; serve and chat take the checkpoint's]"
+    ),
+    click.option(
+        "--top-p", type=float, help="Keep the likeliest tokens up to this sum. [default: 1]"
+    ),
+    click.option("--top-k", type=int, help="Keep this many of the likeliest. [default: all]"),
+    click.option(
+        "--min-p", type=float, help="Drop those under this share of the best. [default: 0]"
+    ),
+    click.option(
+        "--min-tokens-to-keep", type=int, help="Tokens that --min-p cannot drop. [default: 1]"
+    ),
+    click.option(
+        "--xtc-probability", type=float, help="Chance of excluding the top choices. [default: 0]"
+    ),
+    click.option(
+        "--xtc-threshold", type=float, help="Probability that makes a top choice. [default: 0.1]"
+    ),
+    click.option(
+        "--seed", type=int, help="One seed gives one text, at any depth. [default: random]"
+    ),
     click.option("--logit-bias", type=logit_bias, metavar="JSON", help='Such as {"42": -5}.'),
     *(
         option
         for kind in ("repetition", "presence", "frequency")
         for option in (
-            click.option(f"--{kind}-penalty", type=float, help="As in mlx-lm."),
-            click.option(f"--{kind}-context-size", type=int, help="The last tokens it counts."),
+            click.option(f"--{kind}-penalty", type=float, help="As in mlx-lm. [default: none]"),
+            click.option(
+                f"--{kind}-context-size",
+                type=int,
+                help="The last tokens it counts. [default: 20"
+                + ("]" if kind == "repetition" else "; in serve and chat, the whole reply]"),
+            ),
         )
     ),
 )
 
 cache_options = together(
     click.option("--prefill-step-size", type=int, help="Prompt tokens per pass. [default: 2048]"),
-    click.option("--max-kv-size", type=int, help="Keep only so many tokens in the KV cache."),
+    click.option(
+        "--max-kv-size", type=int, help="Keep only so many tokens in the KV cache. [default: all]"
+    ),
     click.option("--kv-bits", type=int, help="Quantise the KV cache to this many bits."),
     click.option("--kv-group-size", type=int, help="Its group size. [default: 64]"),
     click.option("--quantized-kv-start", type=int, help="Tokens before it starts. [default: 5000]"),

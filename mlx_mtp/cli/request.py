@@ -78,15 +78,15 @@ def _prompt_ids(
     kwargs = flags.pop("chat_template_config") or {}
     if flags.pop("ignore_chat_template") or not tokenizer.has_chat_template:
         if system or reply or kwargs:
-            raise MTPError(
-                "--system-prompt, --prefill-response and --chat-template-config need a chat "
-                "template, and none is in use; put their text into --prompt"
+            _log.warning(
+                "warning: --system-prompt, --prefill-response and --chat-template-config have no "
+                "effect, since no chat template is in use; put their text into --prompt"
             )
         if preset_kwargs:
             _log.warning("no chat template is in use to take %s", ", ".join(preset_kwargs))
         return encode_raw(tokenizer, text, continues)
     if continues and system is not None:
-        raise MTPError("--system-prompt cannot go before a saved cache's text; leave it out")
+        _log.warning("warning: --system-prompt has no effect after a saved cache's text")
     encoder, kwargs = ChatEncoder(tokenizer), preset_kwargs | kwargs
 
     def render(content: str) -> str:

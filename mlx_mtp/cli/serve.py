@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ..errors import MTPError, require_extra, require_mlx
-from .options import DEFAULT_MODEL, was_typed
+from .options import DEFAULT_MODEL, default_template_option, was_typed, without_effect
 from .session import open_session, session_options
 
 _KEY_VARIABLE = "MLX_MTP_API_KEY"
@@ -104,7 +104,8 @@ class _Command(click.Command):
     "--reasoning-budget",
     type=click.IntRange(-1),
     default=-1,
-    help="Most tokens of a reply's reasoning. [default: no limit]",
+    show_default="no limit",
+    help="Most tokens of a reply's reasoning.",
 )
 @click.option(
     "--prompt-cache-bytes", type=_mebibytes, metavar="SIZE", help="--cache-ram, such as 4GB."
@@ -120,9 +121,8 @@ class _Command(click.Command):
     default="info",
     help="'warning' logs only refusals and errors.",
 )
-# mlx-lm's flags that change nothing here: prompts share --parallel, and templates are the default.
-@click.option("--prompt-concurrency", type=int, hidden=True, expose_value=False)
-@click.option("--use-default-chat-template", is_flag=True, hidden=True, expose_value=False)
+@without_effect("--prompt-concurrency", "prompts share --parallel", is_flag=False)
+@default_template_option
 @session_options
 def serve(
     host: str,

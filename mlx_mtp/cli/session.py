@@ -29,7 +29,8 @@ session_options = options.together(
         type=options.token_limit,
         metavar="N",
         default=-1,
-        help="Per reply. [default: no limit]",
+        show_default="no limit",
+        help="Per reply.",
     ),
     click.option(
         "--ctx-size",
@@ -54,6 +55,7 @@ session_options = options.together(
         metavar="FILE",
         help="A Jinja template to use in place of the model's.",
     ),
+    options.without_effect("--pipeline", "the model runs in one process"),
     options.depth_option,
     options.engine_options,
     options.sampling_options,
@@ -95,12 +97,14 @@ def open_session(
     from ..cache import PrefixCache
     from ..chat import Engine
     from ..engine import Options
+    from ..engine.options import effective_keywords
+    from ..models import Target
     from .model import LOADING_FLAGS, load_model
 
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
     cache_ram, limit = flags.pop("cache_ram"), (flags.pop("memory_limit") or 0) << 20 or None
     disk = {"path": flags.pop("cache_dir"), "max_disk_bytes": flags.pop("cache_disk") << 20}
-    cache = PrefixCache(**disk)  # which refuses a folder that cannot be used
+    PrefixCache(**disk)  # which refuses a folder that cannot be used
     size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
     if template := flags.pop("chat_template"):
         own = {"chat_template": template}
@@ -109,7 +113,7 @@ def open_session(
     for preset in presets:
         given = options.over_preset(flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
-        Options.split(given | {"prefix_cache": cache})  # refuse before a long load
+        Options.split(given)  # refuse before a long load
         # The template itself goes to the tokenizer, as the model loads.
         variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
         merged.append(
@@ -123,6 +127,7 @@ def open_session(
     model, tokenizer = load_model(
         loading, presets, [each.options for each in merged], memory_limit=limit
     )
+    merged = [replace(p, options=effective_keywords(Target(model), p.options)) for p in merged]
     merged = [_with_published(preset, Path(tokenizer.name_or_path)) for preset in merged]
     engine = Engine(model, tokenizer, cache_ram << 20, limit, **disk)
     for preset in merged:

@@ -18,13 +18,17 @@ sweep_options = together(
     click.option("--gguf", metavar="FILE|REPO[:QUANT]", help="The same model, for llama.cpp."),
     click.option("--gguf-draft", metavar="FILE|REPO[:QUANT]", help="A drafter, for llama.cpp."),
     click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
-    click.option("--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp."),
+    click.option(
+        "--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp. [default: all]"
+    ),
     click.option("--depths", metavar="LIST", help="Such as 0,2,auto."),
     click.option(
         "--prompts", metavar="LIST", help="Tasks or single prompts, such as code,prose-1."
     ),
     click.option("--runs", type=int, help="Repeats of each prompt."),
-    click.option("--tokens", type=int, help="The most tokens in a reply."),
+    click.option(
+        "--tokens", type=int, help="The most tokens in a reply. [default: 64, or the matrix's]"
+    ),
     click.option("--clients", type=int, help="Requests sent at once. [default: 1]"),
     click.option("--threads", type=int, help="CPU threads, for every engine."),
 )

@@ -1,7 +1,5 @@
 """Says which drafters a request gets."""
 
-import logging
-from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.nn as nn
@@ -17,8 +15,6 @@ from .forced import ForcedDrafter, Forcing
 from .model import ModelDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
-
-log = logging.getLogger("mlx_mtp")
 
 DRAFTERS = ("auto", "mtp", "block", "model", "ngram")
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
@@ -56,7 +52,7 @@ def select_drafters(
         )
     if caches.obstacle:
         why = f"this model's {caches.obstacle} cannot be rolled back"
-        if (depth, name, draft_model) != ("auto", "auto", None):
+        if (name, draft_model) != ("auto", None):
             raise MTPError(f"cannot draft: {why}; use depth 0")
         return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
     if name == "ngram":
@@ -78,13 +74,6 @@ def select_drafters(
     return [*drafters, *forced, NgramDrafter(prompt, LONG_MATCH)], mtp_off
 
 
-@dataclass
-class _Said:
-    reasons: set[str] = field(default_factory=set)
-
-
 def _said_once(target: Target, why: str) -> str:
-    if why not in (said := target.attachment.shared(_Said).reasons):
-        said.add(why)
-        log.warning("MTP is off: %s.", why)
+    target.warn_once(f"MTP is off: {why}.")
     return why

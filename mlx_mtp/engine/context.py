@@ -210,11 +210,6 @@ def _quantisation_point(options: Options, cached: int, prompt_size: int) -> floa
 def _stock_caches(target: Target, options: Options) -> tuple[list[Any], list[Any]]:
     """The model's, and a draft model's, which as in mlx-lm may follow them in `prompt_cache`."""
     given = options.prompt_cache
-    if options.max_kv_size is not None and (given or hasattr(target.model, "make_cache")):
-        raise MTPError(
-            "max_kv_size has no effect on a prompt_cache, or on a model that makes its own cache "
-            "as this one does; leave it out"
-        )
     fresh = make_prompt_cache(target.model, options.max_kv_size)
     if options.kv_bits:
         _check_quantisable(target, options.kv_bits, options)

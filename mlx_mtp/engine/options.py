@@ -7,6 +7,7 @@ from typing import Any
 from ..cache import PrefixCache
 from ..drafters import DRAFTERS
 from ..errors import MTPError, require_number
+from ..models import Target
 from ..vision import PromptImages
 
 MAX_DEPTH = 15  # the few-token kernels take a query length of up to 16
@@ -89,3 +90,19 @@ class Options:
         if isinstance(self.stop, Collection) and not isinstance(self.stop, str):
             return tuple(self.stop)
         return () if self.stop is None else (self.stop,)
+
+
+def effective_keywords(target: Target, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Without `max_kv_size` where mlx-lm accepts it and ignores it."""
+    keywords = dict(keywords)
+    causes = {
+        "on a model that makes its own cache, as this one does": hasattr(
+            target.model, "make_cache"
+        ),
+        "on a prompt cache that exists already": keywords.get("prompt_cache") is not None,
+        "with a draft model": bool(keywords.get("draft_model") or target.attachment.draft_model),
+    }
+    cause = next((cause for cause, holds in causes.items() if holds), None)
+    if cause and keywords.pop("max_kv_size", None) is not None:
+        target.warn_once(f"warning: max_kv_size has no effect {cause}")
+    return keywords

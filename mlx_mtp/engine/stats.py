@@ -53,7 +53,7 @@ class Stats:
 
     def summary(self) -> str:
         """The lines that follow a generation."""
-        lines = [f"MTP is off: {self.mtp_off}"] if self.mtp_off else []
+        lines = []
         if self.drafted:
             by_position = " ".join(f"{share:.0%}" for share in self.acceptance)
             lines.append(
@@ -67,7 +67,7 @@ class Stats:
         return "\n".join([*lines, f"Kernels: {self.backend}"])
 
     def _repr_html_(self) -> str:
-        return _summary_as_html(self.summary())
+        return _summary_as_html(self.summary(), self.mtp_off)
 
 
 class Recorder:
@@ -112,12 +112,14 @@ class Response(GenerationResponse):
         )
 
     def _repr_html_(self) -> str:
-        return _summary_as_html(self.summary())
+        return _summary_as_html(self.summary(), self.stats.mtp_off)
 
 
-def _summary_as_html(summary: str) -> str:
+def _summary_as_html(summary: str, mtp_off: str | None) -> str:
     """For Jupyter: a table with a row for each "name: value" line."""
     rows = []
+    if mtp_off:  # a terminal has had the warning, but a table may be read much later
+        summary += f"\nMTP is off: {mtp_off}"
     for line in summary.splitlines():
         name, _, value = line.partition(": ") if ": " in line else ("", "", line)
         cells = f'<th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td>'

@@ -1,5 +1,6 @@
 """The target: one view of any mlx-lm model, for the engine and the drafters."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -26,6 +27,8 @@ from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
 from .taps import FINAL, tapped
+
+log = logging.getLogger("mlx_mtp")
 
 T = TypeVar("T")
 Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
@@ -129,6 +132,10 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
     model.mtp.head, model.mtp.draft_output = head, output
 
 
+class _Warnings(set[str]):
+    """Those that were given about one model."""
+
+
 class Target:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(getattr(model, "mtp", None), Attachment):
@@ -155,6 +162,12 @@ class Target:
     def caches(self, stock: list[Any]) -> Caches:
         """Wrap a list of mlx-lm's caches for one generation."""
         return Caches(stock, [*map(self._wrapped, stock)], self.attachment.replays)
+
+    def warn_once(self, text: str) -> None:
+        """Once for this model, however many requests give cause."""
+        if text not in (given := self.attachment.shared(_Warnings)):
+            given.add(text)
+            log.warning("%s", text)
 
     def fresh_caches(self, max_kv_size: int | None = None) -> Caches:
         return self.caches(make_prompt_cache(self.model, max_kv_size))

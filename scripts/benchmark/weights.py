@@ -8,7 +8,7 @@ from mlx_lm import utils
 
 from mlx_mtp.bench.engines.gguf_writer import quant_for, write_gguf
 from mlx_mtp.checkpoints import Folder, Search, read_layout, repo_of, write_head
-from mlx_mtp.converting import Recipe, convert
+from mlx_mtp.converting import convert
 from mlx_mtp.files import atomic_folder, cache_folder, weights_fingerprint
 from mlx_mtp.loading.target import load_tokenizer, model_folder
 
@@ -34,7 +34,7 @@ class Weights:
         if self._bits == 16:
             return self._source
         if not (folder := self._store / f"{self._bits}bit").exists():
-            convert(str(self._source), folder, Recipe(quantize=True, q_bits=self._bits))
+            convert(str(self._source), folder, quantize=True, q_bits=self._bits)
         return folder
 
     def gguf(self, server: Path, drafts: bool = False) -> Path:

@@ -145,7 +145,7 @@ def test_a_window_that_keeps_its_first_tokens_is_not_drafted_on(llama):
     ours = run(llama, depth="auto", drafter="auto", prompt_cache=window())
     assert ours.tokens == expected.tokens and not ours.stats.drafted
     with pytest.raises(mlx_mtp.MTPError, match=r"cannot draft.*use depth 0"):
-        run(llama, prompt_cache=window())
+        run(llama, drafter="mtp", prompt_cache=window())
 
 
 def test_nan_in_the_head_costs_only_drafts(folder, stock):

@@ -133,3 +133,4 @@ def test_a_model_with_no_head_generates_and_says_why(tmp_path):
     expected = mlx_lm.generate(*mlx_lm.load(str(folder)), PROMPT, max_tokens=100)
     assert result[:2] == (0, expected + "\n")
     assert "MTP is off: the checkpoint has no MTP head; run 'mlx_mtp train', or name" in result.err
+    assert result.err.count("MTP is off") == 1

@@ -155,8 +155,7 @@ def test_sigterm_tells_the_clients_and_ends_cleanly(server):
 @pytest.mark.parametrize(
     ("flags", "cause", "cure"),
     [
-        (["--max-kv-size", 64], "max_kv_size", "leave it out"),
-        (["--kv-bits", 8, "--kv-group-size", 128], "cannot be quantised", "kv_group_size"),
+        (["--kv-bits", 8, "--kv-group-size", 128], "cannot be quantised", "--kv-group-size"),
         (["--memory-limit", 1], "of memory", "--kv-bits"),
         (["--api-key", ""], "--api-key is empty", "secret"),
         (["--prompt-cache-bytes", "much"], "not a size", "4GB"),

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from tqdm.auto import tqdm
 
 from ...errors import MTPError
+from ...progress import progress_file
 from ..engines.base import Engine, Job, Outcome
 from ..engines.mlx_engine import MlxEngine
 from ..results.report import impersonal
@@ -30,7 +31,14 @@ def run_cells(
     progress: bool,
     needless: Callable[[Cell], bool] = lambda cell: False,
 ) -> None:
-    bar = tqdm(total=len(cells), bar_format=_BAR, smoothing=0, leave=False, disable=not progress)
+    bar = tqdm(
+        total=len(cells),
+        bar_format=_BAR,
+        smoothing=0,
+        leave=False,
+        disable=not progress,
+        file=progress_file(),
+    )
     curves = dict[str, list[tuple[int, float]]]()  # by preset, which sets the KV cache's type
     with bar, closing(Pool()) as pool:
         for shift, planned in _turns(cells):

@@ -8,6 +8,7 @@ import mlx.core as mx
 from huggingface_hub.utils import tqdm
 
 from ...errors import MTPError
+from ...progress import progress_file
 from ..config import Config, text_config
 from .config import LINEAR, SLIDING, dtype_of
 from .file import ASSISTANT, Gguf, Tensor
@@ -118,7 +119,15 @@ def read_planned(tensors: Plan, config: Config, label: str) -> dict[str, mx.arra
     """Read one tensor at a time. The largest go first, while there is room for their copies."""
     found: dict[str, mx.array] = {}
     total = sum(tensor.nbytes for tensor in tensors)
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=1, leave=False) as bar:
+    with tqdm(
+        desc=label,
+        total=total,
+        unit="B",
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        file=progress_file(),
+    ) as bar:
         for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
             found |= _read(tensor, tensors[tensor], dtype_of(config))
             mx.clear_cache()
