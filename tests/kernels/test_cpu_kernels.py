@@ -115,3 +115,15 @@ def test_a_bad_thread_count_is_refused(monkeypatch):
     monkeypatch.setenv("MLX_MTP_THREADS", "many")
     with pytest.raises(MTPError, match="from 1 to 64"):
         CpuKernels()
+
+
+def test_a_library_that_is_cut_short_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
+    (source := tmp_path / "one.cpp").write_text("int one() { return 1; }")
+    library = build._built("one.so", [source], [], [])
+    whole = library.read_bytes()
+    for size in (0, len(whole) // 2, len(whole) - 1):
+        library.write_bytes(whole[:size])
+        assert len(build._built("one.so", [source], [], []).read_bytes()) == len(whole)
+    source.unlink()
+    assert build._built("one.so", [source], [], []) == library

@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ COMMON_FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-
 # On AMD hosts GCC would otherwise split some FMAs, so that a row's bits depend on the row count.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "--param=avoid-fma-max-bits=0"]
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+ELF_HEADER = struct.Struct("=40xQ10xHH")  # e_shoff, e_shentsize and e_shnum
 GET_COMPILER = "install g++ 11 or later, or name one in CXX"
 
 
@@ -111,7 +113,7 @@ def _opened(path: Path, open_library: Callable[[str], T]) -> T:
 
 def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list[str]) -> Path:
     path = cache_folder() / "cpu" / name
-    if path.exists():
+    if path.exists() and _is_whole(path):
         return path
     compiler = [*_compiler(), *COMMON_FLAGS, "-w"]
     log.info("Compiling the CPU %s (once)...", name.partition("-")[0])
@@ -131,6 +133,16 @@ def _built(name: str, sources: Sequence[Path], flags: list[str], libraries: list
             f"cannot write to {path.parent} ({error.strerror}); make room or set MLX_MTP_CACHE"
         ) from None
     return path
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that is cut short is a bus error. Its table of sections comes last."""
+    with library.open("rb") as file:
+        header = file.read(ELF_HEADER.size)
+    if len(header) < ELF_HEADER.size:
+        return False
+    table, entry_size, entries = ELF_HEADER.unpack(header)
+    return bool(0 < table + entry_size * entries <= library.stat().st_size)
 
 
 def _compiler() -> list[str]:
