@@ -1,22 +1,26 @@
-"""Measures what a verify pass and each drafter cost on this machine."""
+"""Measures what a verify pass and each drafter cost on this machine, and what is accepted."""
 
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..api import stream_generate
 from ..drafters import DraftCost, select_drafters
 from ..loading.passes import pass_timer
 from ..machine import wired
 from ..models import Segment, Target
 from ..sampling import Sampler, make_settings
 from .forecast import Curve
+from .prompts import PROMPTS, encode
 
 TOKEN_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 CONTEXT = 128
 DRAFTS = 4
+ACCEPTANCE_PROMPTS, ACCEPTANCE_TOKENS = 2, 64
 
 
 @wired()
@@ -48,6 +52,19 @@ def measure_drafters(model: nn.Module, rounds: int = 7) -> dict[str, DraftCost]:
         per_token = max(0.0, several - one) / max(1, deepest - 1)
         costs[name] = DraftCost(max(0.0, one - per_token), per_token)
     return costs
+
+
+def measure_acceptance(model: nn.Module, tokenizer: Any, drafter: str, task: str) -> float:
+    """In greedy replies, the share of drafts accepted where all those before them were."""
+    accepted = tried = 0
+    for text in PROMPTS[task][:ACCEPTANCE_PROMPTS]:
+        prompt = encode(tokenizer, text)
+        *_, last = stream_generate(
+            model, tokenizer, prompt, ACCEPTANCE_TOKENS, depth=2, drafter=drafter
+        )
+        accepted += last.stats.accepted
+        tried += sum(min(cycle.accepted + 1, len(cycle.drafts)) for cycle in last.stats.trace)
+    return round(accepted / max(1, tried), 3)
 
 
 def _cycle_timer(target: Target, name: str) -> tuple[Callable[[int], float], int]:

@@ -18,7 +18,7 @@ from ..kernels.tuning import Tuner
 from ..loading.memory import usable_bytes
 from ..loading.tuning import tuner_of, uses_of, whole_model
 from ..models import Target
-from .curve import curve_table, measure_curve, measure_drafters
+from .curve import curve_table, measure_acceptance, measure_curve, measure_drafters
 from .forecast import CODE, PROSE, Curve
 from .stand_in import stand_in_model
 
@@ -30,10 +30,11 @@ DRAFTER_NAMES = {
     "model": "Draft model, measured",
     "assumed": "A typical MTP head, since the model has no drafter",
 }
+TYPICAL = {"code": CODE, "prose": PROSE}  # acceptance, where there is no drafter to measure
 BANDWIDTH_MATRIX = (32768, 8192)  # 512 MiB, which no processor's cache holds
 
 
-def examine(model: nn.Module | None) -> dict[str, Any]:
+def examine(model: nn.Module | None = None, tokenizer: Any = None) -> dict[str, Any]:
     """With a model, the verdicts are those for its layers, and a forecast follows."""
     device.use_device()
     target = Target(model or stand_in_model())
@@ -50,7 +51,7 @@ def examine(model: nn.Module | None) -> dict[str, Any]:
         "not_run": getattr(target.kernels, "withheld", ""),
     }
     if model is not None:
-        report["forecast"] = _forecasts(model)
+        report["forecast"] = _forecasts(model, tokenizer)
     return report
 
 
@@ -87,8 +88,9 @@ def _describe_drafter(name: str, forecast: dict[str, Any]) -> list[str]:
         "Forecast, modelled from those costs:",
         "  it never pays" if even is None else f"  it pays from {even:.0%} acceptance",
     ]
-    line = "at {acceptance:.0%} acceptance: {speedup:.2f}x, at depth {depth}"
-    return lines + [f"  {text} {line.format(**forecast[text])}" for text in ("code", "prose")]
+    source = "assumed" if name == "assumed" else "measured"
+    line = "at {acceptance:.0%} acceptance ({source}): {speedup:.2f}x, at depth {depth}"
+    return lines + [f"  {task} {line.format(**forecast[task], source=source)}" for task in TYPICAL]
 
 
 def _bandwidth(kernels: Kernels) -> float:
@@ -137,28 +139,31 @@ def _kernel(op: str, cases: list[Case], tuner: Tuner, unchecked: int) -> dict[st
     }
 
 
-def _forecasts(model: nn.Module) -> dict[str, Any]:
+def _forecasts(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
     """One for each drafter. The first one's keys are also at the top, or else a typical head's."""
     curve = measure_curve(model)
     drafters = {
-        name: _forecast(replace(curve, draft_start=cost.per_step, draft_step=cost.per_token))
+        name: _forecast(
+            replace(curve, draft_start=cost.per_step, draft_step=cost.per_token),
+            {task: measure_acceptance(model, tokenizer, name, task) for task in TYPICAL},
+        )
         for name, cost in measure_drafters(model).items()
     }
     return {
         "ms": {tokens: round(ms, 3) for tokens, ms in curve.ms.items()},
         "has_head": model.mtp.head is not None,
-        **next(iter(drafters.values()), _forecast(curve)),
+        **next(iter(drafters.values()), _forecast(curve, TYPICAL)),
         "drafters": drafters,
     }
 
 
-def _forecast(curve: Curve) -> dict[str, Any]:
+def _forecast(curve: Curve, acceptances: dict[str, float]) -> dict[str, Any]:
     forecast: dict[str, Any] = {
         "draft_start": round(curve.draft_start, 4),
         "draft_step": round(curve.draft_step, 4),
         "break_even": curve.break_even(),
     }
-    for text, acceptance in (("code", CODE), ("prose", PROSE)):
+    for text, acceptance in acceptances.items():
         depth, speedup = curve.best(acceptance)
         forecast[text] = {"acceptance": acceptance, "depth": depth, "speedup": round(speedup, 2)}
     return forecast

@@ -24,5 +24,5 @@ def doctor(model: str | None, as_json: bool, **loading: Any) -> None:
     from ..bench.doctor import describe, examine
     from ..loading.load import load
 
-    report = examine(load(model, **loading)[0] if model else None)
+    report = examine(*load(model, **loading)) if model else examine()
     click.echo(json.dumps(report) if as_json else describe(report))

@@ -31,6 +31,7 @@ DEFAULT_MINUTES = 30.0
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--quantize", "-q", is_flag=True, help="Store the head in 8 bits.")
 @click.option("--overwrite", is_flag=True, help="Replace a trained head in --out.")
+@click.option("--continue", "continues", is_flag=True, help="Train the head in --out further.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run.")
 @options.device_option
 def train(out: Path, minutes: float | None, **flags: Any) -> None:
@@ -40,6 +41,7 @@ def train(out: Path, minutes: float | None, **flags: Any) -> None:
 
     if minutes is None and flags["tokens"] is None:
         minutes = DEFAULT_MINUTES
-    switches = {name: flags.pop(name) for name in ("quantize", "overwrite", "trust_remote_code")}
+    names = "quantize", "overwrite", "continues", "trust_remote_code"
+    switches = {name: flags.pop(name) for name in names}
     recipe = Recipe(**{name: value for name, value in flags.items() if value is not None})
     train(recipe, out, minutes, **switches)

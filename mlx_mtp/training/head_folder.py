@@ -10,6 +10,7 @@ from typing import Any
 from ..checkpoints import Folder, StoredHead, write_head
 from ..errors import MTPError
 from ..files import atomic_folder, atomic_path, remove_abandoned
+from .advice import USEFUL_ACCEPTANCE
 from .dataset import writing
 
 FORMAT_VERSION = 1
@@ -34,7 +35,21 @@ def check_free(out: Path, overwrite: bool) -> None:
     if not _holds_record(out):
         raise MTPError(f"{out} exists, and holds no trained head; give --out another name")
     if not overwrite:
-        raise MTPError(f"{out} holds a head; give --out another name, or add --overwrite")
+        raise MTPError(
+            f"{out} holds a head; add --continue or --overwrite, or give --out another name"
+        )
+
+
+def finished_runs(out: Path) -> list[dict[str, Any]]:
+    """The records of the runs that made the head in `out`, the oldest first."""
+    if not (out.is_dir() and _holds_record(out)):
+        raise MTPError(f"{out} holds no finished head; leave out --continue")
+    record = dict(Folder(out).json(RECORD))
+    if not isinstance(record.get("prompts"), int) or not isinstance(
+        record.get("earlier_runs", []), list
+    ):
+        raise MTPError(f"{out / RECORD} is damaged; use --head {out} --overwrite, not --continue")
+    return [*record.pop("earlier_runs", []), record]
 
 
 def _holds_record(out: Path) -> bool:
@@ -68,6 +83,8 @@ def _card(model: str, record: dict[str, Any]) -> str:
     base = f"base_model: {model}\n" if re.fullmatch(r"[\w.-]+/[\w.-]+", model) else ""
     name = re.sub(r"[^\w./ -]", "_", model)
     shares = ", ".join(f"{share:.0%}" for share in record["held_out_acceptance"])
+    weak = record["held_out_acceptance"][0] < USEFUL_ACCEPTANCE
+    caution = "**This head is undertrained, and is unlikely to give a speed-up.**\n\n" * weak
     return f"""---
 {base}library_name: mlx
 tags: [mlx, mtp, speculative-decoding]
@@ -75,7 +92,8 @@ tags: [mlx, mtp, speculative-decoding]
 
 # An MTP head for {name}
 
-`mlx_mtp train` distilled it from the model's own answers, as `{RECORD}` records. On answers that
-were held out, its first drafts matched the model's greedy tokens this often: {shares}.
+{caution}`mlx_mtp train` distilled it from the model's own answers, as `{RECORD}` records.
+On held-out answers, its first drafts matched the model's greedy tokens this often:
+{shares}.
 
     mlx_mtp generate --model "{name}" --head <this repo or folder>"""

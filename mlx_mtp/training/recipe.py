@@ -7,6 +7,8 @@ from typing import Any
 from ..errors import require_number
 
 MAX_CONTEXT, MAX_BATCH = 16_384, 1024
+# Shares of a time budget. Training gets what these leave, and loading the model comes out of it.
+DATA_SHARE, SCORING_SHARE, SPEEDUP_SHARE = 0.55, 0.02, 0.08
 
 
 @dataclass(frozen=True)

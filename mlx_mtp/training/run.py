@@ -3,8 +3,9 @@
 import logging
 import math
 import random
+import time
 from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,11 @@ from ..loading.target import model_folder
 from ..machine import chip
 from ..models import Target, attach_head, can_take_head
 from . import prompts
+from .advice import next_step
 from .dataset import Dataset
-from .head_folder import check_free, write_folder
-from .phases import describe, generate_data, train_head
-from .recipe import Recipe
+from .head_folder import check_free, finished_runs, write_folder
+from .phases import HeldOut, describe, generate_data, train_head
+from .recipe import DATA_SHARE, SCORING_SHARE, SPEEDUP_SHARE, Recipe
 from .speedup import measure_speedup
 from .student import stored, student
 from .trainer import Trainer
@@ -37,7 +39,6 @@ from .workspace import Workspace, workspace
 
 log = logging.getLogger("mlx_mtp")
 
-GENERATION_SHARE = 0.6  # of a time budget
 MIN_DRAFT_VOCAB, MAX_DRAFT_VOCAB = 4096, 32_768
 
 
@@ -48,16 +49,31 @@ def train(
     *,
     quantize: bool = False,
     overwrite: bool = False,
+    continues: bool = False,
     trust_remote_code: bool = False,
 ) -> None:
-    """Train a head and write it to `out`. Progress and results are logged."""
+    """Train a head and write it to `out`. Progress and results are logged.
+
+    With `continues`, the head that is in `out` is trained further, on new answers.
+    """
+    began = time.monotonic()
     if minutes is not None:
         require_number("--minutes", minutes, 0.01)
     out, seconds = out.resolve(), math.inf if minutes is None else minutes * 60
+    earlier = finished_runs(out) if continues else []
+    if earlier:
+        if recipe.head is not None:
+            raise MTPError("--continue starts from the head in --out; leave out --head")
+        # Another seed, or the model would give the same answers again.
+        recipe, overwrite = replace(recipe, head=str(out), seed=recipe.seed + len(earlier)), True
     check_free(out, overwrite)
     deque(prompts.read_prompts(recipe.data), maxlen=0)  # a bad line is found before the long work
 
     with workspace(out, recipe) as work:
+        progress = work.progress
+        deadline = began + seconds - progress.answering_seconds - progress.learning_seconds
+        if earlier and not progress.prompts:
+            progress.prompts = earlier[-1]["prompts"]
         folder = model_folder(recipe.model, None, trust_remote_code)
         model, tokenizer, config = load(
             folder,
@@ -85,25 +101,43 @@ def train(
         mx.eval(head.parameters())
 
         if (saved := work.saved_arrays()) is None:
-            generate_data(target, tokenizer, recipe, work, seconds * GENERATION_SHARE)
-        vocab = _draft_vocab(Dataset(work.folder), target.vocab_size, recipe.draft_vocab)
+            # A slow load takes its time from both phases.
+            left = max(1e-3, deadline - time.monotonic() + progress.answering_seconds)
+            generate_data(target, tokenizer, recipe, work, left * DATA_SHARE)
+        dataset = Dataset(work.folder)
+        vocab = _draft_vocab(dataset, target.vocab_size, recipe.draft_vocab)
+        held_out = HeldOut(Trainer(target, head, vocab), dataset, seconds * SCORING_SHARE)
         trainer = Trainer(target, head, vocab, saved)
         del saved  # or it would hold the checkpoint's arrays for the whole run
-        left = max(seconds - work.progress.answering_seconds, seconds * (1 - GENERATION_SHARE))
-        train_head(trainer, recipe, work, left)
+        closing = held_out.seconds + (minutes or 0) * 60 * SPEEDUP_SHARE
+        left = deadline - closing - time.monotonic()
+        train_head(trainer, recipe, work, held_out, progress.learning_seconds + left)
 
-        record = _record(recipe, work, trainer)
+        acceptance = held_out.acceptance(trainer)
+        if earlier and acceptance[0] < held_out.at_start[0]:
+            log.warning(
+                "%s is left as it was, since its held-out acceptance fell from %s to %s. "
+                "Give the next run more time, so that it has more answers to learn from.",
+                out,
+                f"{held_out.at_start[0]:.1%}",
+                f"{acceptance[0]:.1%}",
+            )
+            return
+        record = _record(recipe, work, acceptance) | ({"earlier_runs": earlier} if earlier else {})
         result = stored(head, target, vocab, record["recipe"]["model"], quantize)
         check_free(out, overwrite)
         write_folder(out, result, config, record)
-    log.info("Wrote %s; %s", out, describe(record["held_out_acceptance"]))
+    log.info("Wrote %s; %s", out, describe(acceptance))
 
     del trainer, head
     attach_head(model, result)
     rng = random.Random(f"{recipe.seed} gain")
-    unseen = prompts.stream(tokenizer, recipe.data, work.progress.prompts, rng)
-    speedup = measure_speedup(model, tokenizer, unseen, recipe.context)
-    log.info("Speed-up over plain decoding, measured on %s: %s", chip(), speedup)
+    unseen = prompts.stream(tokenizer, recipe.data, progress.prompts, rng)
+    if speedup := measure_speedup(model, tokenizer, unseen, recipe.context, deadline):
+        log.info("Speed-up over plain decoding, measured on %s: %s", chip(), speedup)
+    else:
+        log.info("No time was left to measure the speed-up. 'mlx_mtp doctor' forecasts it.")
+    log.info("%s", next_step(recipe, out, minutes, acceptance[0], speedup))
 
 
 def _start(recipe: Recipe, config: dict[str, Any]) -> Layout | None:
@@ -123,9 +157,8 @@ def _draft_vocab(dataset: Dataset, vocab_size: int, size: int | None) -> mx.arra
     return mx.array(np.sort(commonest).astype(np.uint32))
 
 
-def _record(recipe: Recipe, work: Workspace, trainer: Trainer) -> dict[str, Any]:
+def _record(recipe: Recipe, work: Workspace, acceptance: list[float]) -> dict[str, Any]:
     dataset = Dataset(work.folder)
-    acceptance = trainer.acceptance(ref.read() for ref in dataset.split()[1])
     return {
         "recipe": recipe.record(),
         "tokens": sum(ref.length for ref in dataset.refs()),

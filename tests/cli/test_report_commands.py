@@ -124,13 +124,21 @@ def test_doctor_reports_a_wrong_kernel(quick, monkeypatch):
 def test_doctor_forecasts_from_the_models_own_curve(llama_folder, quick):
     forecast = json.loads(mlx_mtp("doctor", "--model", llama_folder, "--json").out)["forecast"]
     ms, depth = forecast["ms"], forecast["code"]["depth"]
-    assert forecast["has_head"] and forecast["code"]["speedup"] >= forecast["prose"]["speedup"] >= 1
+    assert forecast["has_head"] and forecast["code"]["speedup"] >= 1
     if str(depth + 1) in ms:
         cost = ms[str(depth + 1)] / ms["1"] + depth * forecast["draft_step"]
         cost += forecast["draft_start"] * (depth > 0)
-        tokens = (1 - 0.84 ** (depth + 1)) / (1 - 0.84)
+        tokens = sum(forecast["code"]["acceptance"] ** position for position in range(depth + 1))
         assert forecast["code"]["speedup"] == pytest.approx(tokens / cost, abs=0.03)
     assert "Forecast, modelled" in mlx_mtp("doctor", "--model", llama_folder).out
+
+
+def test_doctor_measures_acceptance(llama_folder, quick):
+    """A model nearly always agrees with its own 8-bit copy, and the tiny head seldom does."""
+    flags = "--model", llama_folder, "--draft-model", llama_folder, "--json"
+    drafters = json.loads(mlx_mtp("doctor", *flags).out)["forecast"]["drafters"]
+    for task in ("code", "prose"):
+        assert drafters["model"][task]["acceptance"] > 0.8 > drafters["mtp"][task]["acceptance"]
 
 
 def test_verify_and_doctor_take_every_drafter(llama_folder, qwen_folder, quick, tmp_path):

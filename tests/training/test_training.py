@@ -2,11 +2,13 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import families
@@ -20,7 +22,7 @@ from other_families import write_other
 from scripted import run, run_mlx_lm
 
 import mlx_mtp
-from mlx_mtp.models import Head, can_take_head
+from mlx_mtp.models import Head, Target, can_take_head
 from mlx_mtp.training import phases, speedup, workspace
 from mlx_mtp.training import run as training_run
 from mlx_mtp.training.trainer import Trainer
@@ -63,6 +65,9 @@ def test_acceptance_rises_from_chance(tmp_path):
     assert record(tmp_path / "head")["held_out_acceptance"][0] > 0.35
     for said in ("left", "held-out acceptance by position", "Speed-up over plain decoding"):
         assert said in result.err
+    assert (
+        "\r" not in result.err and "undertrained" not in (tmp_path / "head/README.md").read_text()
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["head", "model", "untrained"]
 
 
@@ -191,9 +196,49 @@ def test_a_killed_run_keeps_its_answers(llama_folder, tmp_path):
     assert record(tmp_path / "head")["tokens"] > 2 * 384
 
 
-def test_minutes_end_a_run_that_has_no_other_end(llama_folder, tmp_path):
-    train(llama_folder, tmp_path / "head", "--tokens", 10**9, "--epochs", 1000, "--minutes", 0.01)
-    assert record(tmp_path / "head")["updates"] > 0
+def test_a_run_keeps_to_its_minutes_and_says_what_they_buy(llama_folder, tmp_path, monkeypatch):
+    """On a clock that only the work advances: loading, generating, scoring and updating."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+    def costs(owner, name, seconds):
+        work = getattr(owner, name)
+
+        def timed(*arguments, **keywords):
+            clock.now += seconds
+            return work(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, timed)
+
+    for module in (training_run, phases, speedup):
+        monkeypatch.setattr(module, "time", clock)
+    costs(training_run, "load", 20)
+    costs(Target, "states", 1)
+    costs(Trainer, "candidates", 3)
+    costs(speedup, "stream_generate", 10)
+    result = train(
+        llama_folder, tmp_path / "head", "--tokens", 10**9, "--epochs", 99, "--minutes", 3
+    )
+    assert 160 < clock.now <= 190  # a generation that has begun is heard from once
+    assert record(tmp_path / "head")["tokens"] == 8 * 88
+    for said in ("At 8 tokens/s", "about 700 tokens", "little for a new head", "No time was left"):
+        assert said in result.err
+
+
+def test_a_weak_head_says_so_and_is_continued(llama_folder, tmp_path, monkeypatch):
+    out = tmp_path / "head"
+    command("train", "--out", out, "--continue").assert_refused("no finished head", "--continue")
+    advice = train(llama_folder, out, "--epochs", 0.01).err.splitlines()[-2:]
+    assert "too weak" in advice[0] and "undertrained" in (out / "README.md").read_text()
+    first = record(out)
+    more = *SMALL, "--tokens", 3000, "--context", 96
+    assert command(*shlex.split(advice[1])[1:], *more).status == 0
+    second = record(out)
+    assert second["earlier_runs"] == [first] and second["recipe"]["seed"] == 1
+    assert second["held_out_acceptance"][0] > first["held_out_acceptance"][0]
+
+    monkeypatch.setattr(Trainer, "acceptance", Mock(side_effect=[[0.5] * 3, [0.4] * 3]))
+    assert "left as it was" in train(llama_folder, out, "--continue").err
+    assert record(out) == second
 
 
 def test_no_folder_is_overwritten_unasked(llama_folder, tmp_path):
