@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from served import serving
 from mlx_mtp.cli import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMAND = re.compile(r"^(?: {4}|\$ )?(?:mlx_mtp|scripts/run) ([a-z]+(?: .*)?)$", re.MULTILINE)
 # Added to a command, so that it ends in seconds.
 QUICK = {
@@ -57,7 +58,6 @@ def desk(hub, llama_folder, qwen_folder, tmp_path, monkeypatch):
     Path("presets.ini").write_text(blocks(ROOT / "docs/presets.md", "ini")[0])
     gguf = tiny_gguf.write(tmp_path / "Qwen3.6-27B-Q4_K_M.gguf", *tiny_gguf.converted(qwen_folder))
     hub.repos["unsloth/Qwen3.6-27B-MTP-GGUF"] = gguf.parent
-    shutil.copy(llama_folder / "mtp.safetensors", "earlier.safetensors")
 
 
 @pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
@@ -85,6 +85,17 @@ def test_the_python_runs(desk, capsys):
         for block in blocks(ROOT / f"{page}.md", "python"):
             exec(block, names)
     assert names["text"] and names["cache"].nbytes and capsys.readouterr().out
+
+
+def test_the_guides_python_runs_and_the_notebooks_frees_its_model(desk):
+    exec(*blocks(ROOT / "docs/guides/speed-up.md", "python"), {})
+    *working, freeing = blocks(ROOT / "docs/guides/notebook.md", "python")
+    names = {}
+    for block in working:
+        exec(block, names)
+    weights = weakref.ref(names["model"].layers[0].mlp.down_proj.weight)
+    exec(freeing, names)
+    assert weights() is None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,7 @@ from scripts.simulate import CURVES, PUBLISHED_LOSS, best_possible, simulate
 
 M1_ULTRA = CURVES["M1 Ultra, 27B, with rollback"]
 FLAT, HOT = CURVES["M5 Max, 27B, cold"], CURVES["M5 Max, 27B, hot"]
-LONG_CONTEXT = CURVES["M5 Ultra, 27B, 100k"]
+LONG_CONTEXT = Curve({1: 26.19, 2: 34.92, 3: 46.98, 4: 57.0, 5: 68.62})  # attention dominates
 SWITCHES = [(0.2, 0.2), (0.2, 0.9), (0.9, 0.2), (0.35, 0.65), (0.65, 0.5), (0.8, 0.35), (0.5, 0.8)]
 
 
