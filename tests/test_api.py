@@ -58,6 +58,8 @@ def test_max_kv_size_equals_mlx_lms(tmp_path):
     expected = run_mlx_lm(loaded, 60, max_kv_size=16)
     ours = run(loaded, 60, max_kv_size=16, depth="auto", drafter="auto")
     np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-3)
+    with pytest.raises(MTPError, match="a reused prefix would change the text"):
+        run(loaded, max_kv_size=16, prefix_cache=mlx_mtp.PrefixCache())
 
 
 @pytest.mark.parametrize(

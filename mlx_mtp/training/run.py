@@ -123,7 +123,9 @@ def train(
                 f"{acceptance[0]:.1%}",
             )
             return
-        record = _record(recipe, work, acceptance) | ({"earlier_runs": earlier} if earlier else {})
+        record = _record(recipe, work, acceptance)
+        if earlier:
+            record["earlier_runs"] = earlier
         result = stored(head, target, vocab, record["recipe"]["model"], quantize)
         check_free(out, overwrite)
         write_folder(out, result, config, record)

@@ -223,7 +223,6 @@ def test_a_long_hybrid_generation_grows_only_by_its_kv_cache(qwen):
 
 def test_what_cannot_go_with_it_is_refused(llama):
     for cause, options in {
-        "max_kv_size": {"max_kv_size": 64},
         "prompt_cache": {"prompt_cache": make_prompt_cache(llama[0])},
         "mark": {"prefix_marks": [-1]},
         "not a PrefixCache": {"prefix_cache": []},

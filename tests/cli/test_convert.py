@@ -140,10 +140,14 @@ def test_nothing_is_overwritten_or_left_half_written(llama_folder, tmp_path, mon
     "flags, cause, cure",
     [
         ("-q -d", "undo each other", "only one"),
-        ("--q-bits 4", "do nothing", "--quantize"),
         ("-q --q-bits 7", "cannot quantise", "--q-"),
         ("-q --q-mode mxfp4 --quant-predicate mixed_3_6", "affine", "--q-mode"),
     ],
 )
 def test_bad_flags(llama_folder, tmp_path, flags, cause, cure):
     convert(llama_folder, tmp_path / "out", *flags.split()).assert_refused(cause, cure)
+
+
+def test_bits_without_quantize_get_a_warning(llama_folder, tmp_path):
+    result = convert(llama_folder, tmp_path / "out", "--q-bits", 4)
+    assert result.status == 0 and "nothing is quantised without --quantize" in result.err

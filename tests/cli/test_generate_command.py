@@ -104,7 +104,9 @@ def test_mlx_lms_flags_give_mlx_lms_text(llama_folder, flags, monkeypatch, capsy
     flags = ["--model", str(llama_folder), "-m", "20", "--verbose", "False", *flags]
     monkeypatch.setattr(sys, "argv", ["mlx_lm.generate", *flags])
     mlx_lm_generate()
-    assert mlx_mtp("generate", *flags, "--depth", 3) == (0, capsys.readouterr().out, "")
+    result = mlx_mtp("generate", *flags, "--depth", 3)
+    assert result[:2] == (0, capsys.readouterr().out)
+    assert all("has no effect" in line for line in result.err.splitlines())
 
 
 def test_a_prompt_cache_file_from_mlx_lm(folder, tmp_path, monkeypatch, capsys):
