@@ -1,5 +1,6 @@
 """`mlx_mtp train`."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ DEFAULT_MINUTES = 30.0
 @options.device_option
 def train(out: Path, minutes: float | None, **flags: Any) -> None:
     """Train an MTP head on the model's own answers. A rerun resumes."""
+    began = time.monotonic()
     require_mlx()
     from ..training import Recipe, train
 
@@ -44,4 +46,4 @@ def train(out: Path, minutes: float | None, **flags: Any) -> None:
     names = "quantize", "overwrite", "continues", "trust_remote_code"
     switches = {name: flags.pop(name) for name in names}
     recipe = Recipe(**{name: value for name, value in flags.items() if value is not None})
-    train(recipe, out, minutes, **switches)
+    train(recipe, out, minutes, spent=time.monotonic() - began, **switches)

@@ -47,6 +47,7 @@ def train(
     out: Path,
     minutes: float | None = None,
     *,
+    spent: float = 0.0,
     quantize: bool = False,
     overwrite: bool = False,
     continues: bool = False,
@@ -54,9 +55,10 @@ def train(
 ) -> None:
     """Train a head and write it to `out`. Progress and results are logged.
 
+    `spent` is the seconds of the budget that are gone already, as on imports.
     With `continues`, the head that is in `out` is trained further, on new answers.
     """
-    began = time.monotonic()
+    began = time.monotonic() - spent
     if minutes is not None:
         require_number("--minutes", minutes, 0.01)
     out, seconds = out.resolve(), math.inf if minutes is None else minutes * 60
