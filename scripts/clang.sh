@@ -7,18 +7,20 @@ have_clang() {
   command -v "${EMULATOR_CLANG:-clang-19}" >/dev/null || [ -x "$root/.venv-clang/bin/clang" ]
 }
 
-clang_from_apt() {
-  local sudo=""
+# Takes what the packages are for, and then their names.
+from_apt() {
+  local sudo="" purpose="$1"
+  shift
   command -v apt-get >/dev/null || return 1
   if [ "$(id -u)" != 0 ]; then
     sudo -n true 2>/dev/null || return 1
     sudo="sudo -n"
   fi
-  echo "Installing clang-19 with apt, for the kernels' emulator (once)..." >&2
+  echo "Installing $* with apt, for $purpose (once)..." >&2
   # One unreachable source fails the update, though the others may have the package.
   $sudo apt-get update -qq >&2 || true
   $sudo env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq --yes --no-install-recommends clang-19 >/dev/null
+    apt-get install -qq --yes --no-install-recommends "$@" >/dev/null
 }
 
 clang_from_conda_forge() {
@@ -42,7 +44,7 @@ use_clang() {
   case "$(uname -s) $(uname -m)" in
     Darwin*) ;;
     "Linux x86_64")
-      have_clang || clang_from_apt || clang_from_conda_forge ||
+      have_clang || from_apt "the kernels' emulator" clang-19 || clang_from_conda_forge ||
         warn_metal_untested "Their emulator needs clang 19: install it, or set EMULATOR_CLANG to its path."
       ;;
     *) warn_metal_untested "They need a Mac, or x86-64 Linux for their emulator." ;;

@@ -26,6 +26,10 @@ ENDLESS = 2**24  # tokens, for a model that states no context
 STEP_SECONDS = 0.7  # of prefill between two steps of the running streams
 
 
+def default_memory_limit() -> int:
+    return int(USABLE_SHARE * usable_bytes())
+
+
 class Engine:
     def __init__(
         self,
@@ -37,7 +41,7 @@ class Engine:
     ) -> None:
         self.model, self.tokenizer, self._target = model, tokenizer, Target(model)
         self.vocab_size = self._target.vocab_size
-        limit = memory_limit or int(USABLE_SHARE * usable_bytes())
+        limit = memory_limit or default_memory_limit()
         drafters = make_request(self._target, tokenizer, [0], {}).context.drafters
         self.memory = MemoryBudget(self._target, [*drafters], limit, cache_bytes, **disk)
         self.cache = self.memory.prefix_cache
@@ -98,6 +102,20 @@ class Engine:
                 yield from (response for _, response in outputs)
         finally:
             mx.clear_cache()
+
+    def describe(self, preset: Preset) -> str:
+        """The drafters and the context that a request with this preset's options would get."""
+        prompt = Prompt([0])
+        keywords = self.admit(prompt, preset, {"max_tokens": -1})
+        request = self.request(prompt, keywords)
+        names = ", ".join(request.drafters)
+        drafts = f"drafts with {names} at depth {request.options.depth}" if names else "no drafts"
+        size = self.context_size(preset)
+        context = f"a context of {size:,} tokens" if size else "no stated context"
+        fitting = 1 + keywords["max_tokens"]
+        if fitting < (size or ENDLESS):
+            context += f" (memory for about {fitting:,})"
+        return f"{drafts}; {context}; {self._target.kernels.name} kernels"
 
     def try_out(self, preset: Preset) -> None:
         """Refuse now what this model cannot do with these options, and check its kernels."""

@@ -19,10 +19,11 @@ from .heads import (
 )
 from .hub import downloaded, local_path, locate, model_files, repo_of
 from .layouts import Checkpoint, Layout
+from .listing import list_models
 from .mtplx import model_in
 from .named import named_head, read_head
 from .names import weight_files
-from .opening import model_fingerprint, open_model
+from .opening import model_bytes, model_fingerprint, open_model
 from .repo import Repo
 from .search import Found, Search, head_of_repo
 from .tower import copy_tower, has_tower, preprocessor_config, tower_tensors
@@ -52,9 +53,11 @@ __all__ = [
     "head_of_repo",
     "is_block_drafter",
     "is_head_only",
+    "list_models",
     "local_files",
     "local_path",
     "locate",
+    "model_bytes",
     "model_files",
     "model_fingerprint",
     "model_in",

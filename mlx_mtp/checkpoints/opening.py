@@ -6,10 +6,19 @@ from ..files import fingerprint, weights_fingerprint
 from .folder import Folder
 from .gguf.file import read_gguf
 from .gguf.model import GgufModel
+from .names import weight_files
 
 
 def open_model(path: Path) -> Folder | GgufModel:
     return GgufModel(read_gguf(path)) if path.is_file() else Folder(path)
+
+
+def model_bytes(path: Path) -> int:
+    """About what the model will take in memory."""
+    model = open_model(path)
+    if isinstance(model, GgufModel):
+        return model.loaded_bytes()
+    return sum(map(model.size, weight_files(model)))
 
 
 def model_fingerprint(path: Path) -> str:

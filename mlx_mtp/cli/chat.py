@@ -4,21 +4,23 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from importlib import import_module
-from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import MTPError, require_mlx
-from .session import open_session, session_options
+from .session import Session, session_options
 
 if TYPE_CHECKING:
     from ..chat import Chat
 
-HELP = "/reset starts afresh, /undo takes back a turn, /quit leaves. Ctrl-C stops a reply."
+HELP = (
+    "/reset starts afresh, /undo takes back a turn, /quit leaves. "
+    "Alt-Enter starts a new line, and Ctrl-C stops a reply."
+)
 PROMPT = "> "
+_COMMAND = re.compile(r"/[\w?-]*( .*)?")  # a line that starts with a path is none
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
@@ -39,7 +41,9 @@ def chat(
     from ..machine import wired
     from ..presets import choose_preset
 
-    engine, (chosen,) = open_session(flags, [choose_preset(models_preset, preset)])
+    session = Session(flags)
+    chosen = session.with_flags(choose_preset(models_preset, preset))
+    engine, (chosen,) = session.open(flags["model"], [chosen], session.memory_limit)
     # Or each reply would end by unwiring the weights.
     click.get_current_context().with_resource(wired())
     conversation = Chat(engine, chosen, system_prompt)
@@ -50,6 +54,9 @@ def chat(
             break
         if command in commands:
             commands[command]()
+        elif _COMMAND.fullmatch(text.rstrip()):
+            cure = "use /reset, /undo, /help or /quit, or start with a space to send it"
+            _refuse(MTPError(f"{text[:40].rstrip()!r} is not a command; {cure}"))
         elif command:
             _answer(conversation, text, verbose)
 
@@ -62,8 +69,14 @@ def _help() -> None:
     click.echo(HELP, err=True)
 
 
+def _refuse(error: MTPError | KeyboardInterrupt) -> None:
+    if not _at_terminal():  # later lines were written for a conversation that had this turn
+        raise error
+    click.echo(f"error: {error}" if isinstance(error, MTPError) else "", err=True)
+
+
 def _messages() -> Iterator[str]:
-    """A line each, unless it ends in a backslash."""
+    """A line or a paste each, unless it ends in a backslash."""
     lines = []
     for line in _typed() if _at_terminal() else _piped():
         lines.append(line.removesuffix("\\"))
@@ -74,26 +87,20 @@ def _messages() -> Iterator[str]:
 
 
 def _typed() -> Iterator[str]:
-    with suppress(ImportError):
-        import_module("readline")  # gives `input` editing and a history
-    # Bytes that are not UTF-8 then cost their message, which is refused, and not the chat.
-    if isinstance(sys.stdin, TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    editor = PromptSession[str](PROMPT, key_bindings=keys, output=create_output(sys.stderr))
     _help()
     with suppress(EOFError):
         while True:
             try:
-                yield _ask()
+                yield editor.prompt()
             except KeyboardInterrupt:  # one that came late for a reply must not lose the chat
-                click.echo(err=True)
                 _help()
-
-
-def _ask() -> str:
-    if sys.stdout.isatty():
-        return input(PROMPT)
-    click.echo(PROMPT, nl=False, err=True)  # `input` would write it among the replies
-    return input()
 
 
 def _piped() -> Iterator[str]:
@@ -114,9 +121,7 @@ def _answer(conversation: "Chat", text: str, verbose: bool) -> None:
                 kind, aside = type(event), isinstance(event, Reasoning)
                 click.secho(_CONTROLS.sub("", event.text), nl=False, err=aside, dim=aside or None)
     except (MTPError, KeyboardInterrupt) as error:
-        if not _at_terminal():  # later lines were written for a conversation that had this turn
-            raise
-        click.echo(f"error: {error}" if isinstance(error, MTPError) else "", err=True)
+        _refuse(error)
         return
     click.echo()
     if verbose:

@@ -22,22 +22,19 @@ def load_model(
 ) -> tuple[Any, ...]:
     """The model and its tokenizer. It takes the flags of loading out of `flags`.
 
+    The `presets` share their model, template and drafter.
     `options` are the keywords that each preset will generate with, the typed flags included.
     """
     loading = {key: flags.pop(key) for key in LOADING_FLAGS}
     trusted = loading["trust_remote_code"]
     tokenizer_config = (tokenizer_config or {}) | {"trust_remote_code": trusted}
     # At load, since the style of tool calls is inferred from the template then.
-    templates = [preset.chat_template for preset in presets]
-    if template := _shared(templates, "chat templates; serve one of them with --preset"):
+    if template := presets[0].chat_template:
         tokenizer_config["chat_template"] = template
     if (name := loading.pop("model")) is None:
-        name = _named_by(presets, trusted)
+        name = _named_by(presets[0], trusted)
     if loading["draft_model"] is None:
-        drafts = [preset.draft_model for preset in presets if preset.draft_model]
-        loading["draft_model"] = _shared(
-            drafts or [None], "draft models; choose one with --draft-model"
-        )
+        loading["draft_model"] = next((p.draft_model for p in presets if p.draft_model), None)
     if loading["draft_model"] is None and not any(map(_may_use_block, options)):
         loading["draft_model"] = "none"
     return load(name, tokenizer_config, model_config, memory_limit=memory_limit, **loading)
@@ -47,22 +44,15 @@ def _may_use_block(options: dict[str, Any]) -> bool:
     return options["depth"] != 0 and options["drafter"] in ("auto", "block")
 
 
-def _named_by(presets: Sequence[Preset], trust_remote_code: bool) -> str:
+def _named_by(preset: Preset, trust_remote_code: bool) -> str:
     """The default model never answers in the name of a preset's own."""
-    names = [preset.model for preset in presets]
-    if (name := _shared(names, "models; choose one with --preset or --model")) is None:
+    if (name := preset.model) is None:
         return DEFAULT_MODEL
     try:
         model_folder(name, None, trust_remote_code)
     except MTPError as error:
         raise MTPError(
-            f"the model of [{presets[0].name}] does not load ({str(error).rpartition('; ')[0]}); "
+            f"the model of [{preset.name}] does not load ({str(error).rpartition('; ')[0]}); "
             "mend the preset, or name another form of the model with --model"
         ) from None
     return name
-
-
-def _shared(values: Sequence[str | None], refusal: str) -> str | None:
-    if len(set(values)) > 1:
-        raise MTPError(f"the presets have different {refusal}")
-    return values[0]

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import deque
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import click
 
 from ..errors import MTPError, require_extra, require_mlx
 from .options import DEFAULT_MODEL, default_template_option, was_typed, without_effect
-from .session import open_session, session_options
+from .session import Session, session_options
 
 _KEY_VARIABLE = "MLX_MTP_API_KEY"
 _FLAG, _NUMBER = re.compile(r"--[a-z][\w.-]*|-[a-z][a-z-]*", re.IGNORECASE), re.compile(r"-?\d+")
@@ -74,8 +75,18 @@ class _Command(click.Command):
 )
 @click.option("--alias", help="The model's name for clients, if there are no presets.")
 @click.option(
-    "--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Needed for all but /health."
+    "--models-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Serve every model in this folder. Each loads on first use.",
 )
+@click.option(
+    "--models-max",
+    type=click.IntRange(0),
+    default=4,
+    show_default=True,
+    help="Models in memory at once; 0 leaves it to --memory-limit.",
+)
+@click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Needed to use the server.")
 @click.option(
     "--allow-origin",
     "--allowed-origins",
@@ -128,6 +139,8 @@ def serve(
     host: str,
     port: int,
     alias: str | None,
+    models_dir: Path | None,
+    models_max: int,
     api_key: str | None,
     allow_origin: tuple[list[str], ...],
     allow_host: tuple[str, ...],
@@ -159,10 +172,12 @@ def serve(
         flags["cache_ram"] = 0 if prompt_cache_size == 0 else prompt_cache_bytes
     logging.getLogger("mlx_mtp").setLevel(log_level.upper())
     require_mlx()
-    require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance")
+    require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client")
     from .. import server
+    from ..checkpoints import list_models
     from ..machine import wired
     from ..presets import choose_preset, is_known_flag, preset_of_flags, read_presets
+    from .sources import model_sources
 
     if unknown := next((flag for flag, _ in llama_flags if not is_known_flag(flag)), None):
         context = click.get_current_context()
@@ -170,18 +185,24 @@ def serve(
         raise click.NoSuchOption(
             unknown, possibilities=get_close_matches(unknown, own), ctx=context
         )
+    if preset is not None and models_dir:
+        raise MTPError("--preset serves one model, and --models-dir several; give only one")
+    listed = list_models(models_dir) if models_dir else {}
     if preset is not None:
         presets = [choose_preset(models_preset, preset, llama_flags)]
     elif models_preset:
-        presets = list(read_presets(models_preset, (), llama_flags).values())
+        presets = list(read_presets(models_preset, (), llama_flags, listed).values())
     else:
-        presets = [preset_of_flags(alias or flags["model"] or DEFAULT_MODEL, llama_flags)]
+        first = preset_of_flags(alias or flags["model"] or DEFAULT_MODEL, llama_flags)
+        names = [first.name] * (bool(flags["model"]) or not listed) + [*listed]
+        presets = [replace(first, name=name) for name in dict.fromkeys(names)]
     hosts = [name.lower() for name in (host, *allow_host)]
     origins = [origin for listed in allow_origin for origin in listed]
     access = server.Access(api_key and api_key.strip(), origins, hosts)
     with server.listen(host, port) as listener:
-        engine, presets = open_session(flags, presets)
-        engine.cache.max_prefixes = prompt_cache_size or engine.cache.max_prefixes
-        by_name = {each.name: each for each in presets}
+        session = Session(flags)
+        sources = model_sources(session, presets, listed, prompt_cache_size)
+        sizes = session.memory_limit, session.cache_bytes
+        pool = server.ModelPool(sources, *sizes, models_max, parallel, reasoning_budget)
         with wired():  # or each request would end by unwiring the weights
-            server.serve(listener, engine, by_name, access, parallel, max_queue, reasoning_budget)
+            server.serve(listener, pool, access, max_queue)

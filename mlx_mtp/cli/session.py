@@ -90,55 +90,68 @@ session_options = options.together(
 )
 
 
-def open_session(
-    flags: dict[str, Any], presets: Sequence["Preset"]
-) -> tuple["Engine", list["Preset"]]:
-    """The loaded engine, and the `presets` with the flags above them and the checkpoint below."""
-    from ..cache import PrefixCache
-    from ..chat import Engine
-    from ..engine import Options
-    from ..engine.options import effective_keywords
-    from ..models import Target
-    from .model import LOADING_FLAGS, load_model
+class Session:
+    """What the flags say about every model. Make it while the command runs."""
 
-    loading = {key: flags.pop(key) for key in LOADING_FLAGS}
-    cache_ram, limit = flags.pop("cache_ram"), (flags.pop("memory_limit") or 0) << 20 or None
-    disk = {"path": flags.pop("cache_dir"), "max_disk_bytes": flags.pop("cache_disk") << 20}
-    PrefixCache(**disk)  # which refuses a folder that cannot be used
-    size, template_kwargs = flags.pop("ctx_size"), flags.pop("chat_template_config") or {}
-    if template := flags.pop("chat_template"):
-        own = {"chat_template": template}
-        presets = [replace(p, template_kwargs=p.template_kwargs | own) for p in presets]
-    merged = []
-    for preset in presets:
-        given = options.over_preset(flags, preset.options)
+    def __init__(self, flags: dict[str, Any]) -> None:
+        from ..cache import PrefixCache
+        from ..chat import default_memory_limit
+        from .model import LOADING_FLAGS
+
+        self._flags = flags = dict(flags)
+        self.loading = {key: flags.pop(key) for key in LOADING_FLAGS}
+        self.cache_bytes = flags.pop("cache_ram") << 20
+        self.memory_limit = (flags.pop("memory_limit") or 0) << 20 or default_memory_limit()
+        self._disk = {
+            "path": flags.pop("cache_dir"),
+            "max_disk_bytes": flags.pop("cache_disk") << 20,
+        }
+        PrefixCache(**self._disk)  # which refuses a folder that cannot be used
+        self._context_size, self._template = flags.pop("ctx_size"), flags.pop("chat_template")
+        self._template_kwargs = flags.pop("chat_template_config") or {}
+
+    def with_flags(self, preset: "Preset") -> "Preset":
+        """The preset under the flags. What it can refuse, it refuses before any long load."""
+        from ..engine import Options
+
+        given = options.over_preset(self._flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
-        Options.split(given)  # refuse before a long load
-        # The template itself goes to the tokenizer, as the model loads.
-        variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
-        merged.append(
-            replace(
-                preset,
-                options=given,
-                template_kwargs=variables | template_kwargs,
-                context_size=preset.context_size if size is None else size or None,
-            )
+        Options.split(given)
+        template = {"chat_template": self._template} if self._template else {}
+        size = self._context_size
+        return replace(
+            preset,
+            options=given,
+            template_kwargs=preset.template_kwargs | self._template_kwargs | template,
+            context_size=preset.context_size if size is None else size or None,
         )
-    model, tokenizer = load_model(
-        loading, presets, [each.options for each in merged], memory_limit=limit
-    )
-    merged = [replace(p, options=effective_keywords(Target(model), p.options)) for p in merged]
-    merged = [_with_published(preset, Path(tokenizer.name_or_path)) for preset in merged]
-    engine = Engine(model, tokenizer, cache_ram << 20, limit, **disk)
-    for preset in merged:
-        engine.try_out(preset)
-    return engine, merged
+
+    def open(
+        self, model: str | None, presets: Sequence["Preset"], memory_limit: int
+    ) -> tuple["Engine", list["Preset"]]:
+        """Loads the model. The `presets` come back with the checkpoint's defaults below them."""
+        from ..chat import Engine
+        from ..engine.options import effective_keywords
+        from ..models import Target
+        from .model import load_model
+
+        loading, keywords = self.loading | {"model": model}, [each.options for each in presets]
+        loaded, tokenizer = load_model(loading, presets, keywords, memory_limit=self.memory_limit)
+        target = Target(loaded)
+        presets = [replace(p, options=effective_keywords(target, p.options)) for p in presets]
+        engine = Engine(loaded, tokenizer, self.cache_bytes, memory_limit, **self._disk)
+        presets = [_for_loaded(preset, Path(tokenizer.name_or_path)) for preset in presets]
+        for preset in presets:
+            engine.try_out(preset)
+        return engine, presets
 
 
-def _with_published(preset: "Preset", folder: Path) -> "Preset":
+def _for_loaded(preset: "Preset", folder: Path) -> "Preset":
     from ..presets import published
 
     if found := published.published_options(folder, preset.options):
         flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in found.items())
         click.echo(f"Sampling defaults of {preset.name}, from {published.FILE}: {flags}", err=True)
-    return replace(preset, options=found | preset.options)
+    # The template itself has gone to the tokenizer.
+    variables = {k: v for k, v in preset.template_kwargs.items() if k != "chat_template"}
+    return replace(preset, options=found | preset.options, template_kwargs=variables)

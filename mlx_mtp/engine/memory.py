@@ -41,6 +41,7 @@ class MemoryBudget:
         self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int, **disk: Any
     ) -> None:
         self.free = max(0, limit - mx.get_active_memory())
+        self.reserved = 0  # of `free`, what other models hold for now
         self.prefix_cache = PrefixCache(min(cache_bytes, self.free), **disk)
         caches, layers = target.fresh_caches(), {n for d in drafters for n in d.layers}
         caches.begin(1, provisional=False)
@@ -110,12 +111,12 @@ class MemoryBudget:
 
     def holds(self, requests: Sequence[Request], lookahead: int = 0) -> bool:
         """Whether these can run together, for so many more tokens each."""
-        return self._needed(requests, lookahead) <= self.free
+        return self.needed(requests, lookahead) <= self.free - self.reserved
 
     def make_way(self, requests: Sequence[Request]) -> None:
-        self.prefix_cache.shrink(self.free - self._needed(requests, 0))
+        self.prefix_cache.shrink(self.free - self.reserved - self.needed(requests))
 
-    def _needed(self, requests: Sequence[Request], lookahead: int) -> int:
+    def needed(self, requests: Sequence[Request], lookahead: int = 0) -> int:
         total = 0
         for request in requests:
             length, options = len(request.context.tokens), request.options

@@ -38,6 +38,10 @@ class Stats:
         return dict(sorted(Counter(len(cycle.drafts) for cycle in self.trace).items()))
 
     @property
+    def last_depth(self) -> int:
+        return len(self.trace[-1].drafts) if self.trace else 0
+
+    @property
     def kept_by_position(self) -> list[tuple[int, int]]:
         """By draft position: the cycles that accepted that draft, and those that made it."""
         counts = []

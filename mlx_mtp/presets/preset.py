@@ -67,10 +67,11 @@ class Preset:
 
 
 def read_presets(
-    path: str | Path, names: Collection[str] = (), flags: Flags = ()
+    path: str | Path, names: Collection[str] = (), flags: Flags = (), added: Collection[str] = ()
 ) -> dict[str, Preset]:
     """The file's presets, or those in `names`, with llama-server's `flags` on top of each.
 
+    The names in `added` are presets too, even if the file has no section for them.
     A key that MLX cannot honour is refused if it would change the answer, else named in a warning.
     """
     path = Path(path).expanduser()
@@ -78,6 +79,7 @@ def read_presets(
     if not sections:
         raise MTPError(f"{path} holds no preset; add a [name] line, and key = value lines below it")
     shared = sections.pop("*", [])
+    sections |= {name: [] for name in added if name not in sections}
     sections = sections or {UNNAMED: []}
     chosen = [_section(path, name, sections) for name in names] or sections
     return _presets({name: shared + sections[name] for name in chosen}, flags, path)

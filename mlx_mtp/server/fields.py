@@ -175,6 +175,8 @@ class Parameters(Fields):
     logit_bias: Annotated[list[Bias], Field(max_length=MAX_BIASES), BeforeValidator(_as_pairs)] = []
     ignore_eos: bool = False
     cache_prompt: bool = True
+    return_progress: bool = False
+    timings_per_token: bool = False
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: dict[str, Any] | None = None
     guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from . import page
 from .failures import STOPPING, Failure
 from .protocols import Messages, Protocol
 from .protocols.base import Json, dumps
@@ -36,8 +37,8 @@ class Access:
 def guarded(app: ASGIApp, access: Access) -> ASGIApp:
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        failure = _foreign_host(headers, access) or _foreign_page(headers, access)
-        if scope["path"] != "/health":
+        failure = _foreign_host(headers, access) or _foreign_page(scope, headers, access)
+        if scope["path"] not in ("/health", *page.FILES):  # the page asks for the key itself
             failure = failure or _wrong_key(headers, access)
         await (refusal(scope, failure) if failure else app)(scope, receive, send)
 
@@ -61,10 +62,10 @@ def _foreign_host(headers: Headers, access: Access) -> Failure | None:
     return None
 
 
-def _foreign_page(headers: Headers, access: Access) -> Failure | None:
+def _foreign_page(scope: Scope, headers: Headers, access: Access) -> Failure | None:
     """CORS only hides an answer from a page. This keeps the request from running at all."""
-    origin = headers.get("origin")
-    if origin is None or origin in access.origins or "*" in access.origins:
+    origin, own = headers.get("origin"), f"{scope['scheme']}://{headers.get('host', '').lower()}"
+    if origin in (None, own, *access.origins) or "*" in access.origins:
         return None
     message = f"pages from {origin!r} may not use this server; start it with --allow-origin"
     return Failure(403, message, "origin_not_allowed")

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from .planner import Plan, Planner
 
 log = logging.getLogger(__name__)
 
+PROGRESS_SECONDS = 5  # between the log's lines about one prefill
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability where JSON would need an infinity
 
 Reason = Literal["stop", "length", "tool_calls"]
@@ -29,12 +31,13 @@ class Ending(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What one token adds to one choice."""
+    """What one token, or one chunk of the prompt, adds to one choice."""
 
     choice: int
     events: list[Event]
     logprobs: dict[str, Any] | None
     ending: Ending | None
+    report: dict[str, Any] | None = None  # llama.cpp's `prompt_progress` or `timings`, if asked for
 
 
 class OutputProcessor:
@@ -42,6 +45,27 @@ class OutputProcessor:
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self.plan, self._reasoning_tokens = planner, plan, 0
+        self.processed, self.speed = 0, 0.0  # tokens of the prompt, and tokens/s of the reply
+
+    def prefill_callback(self, put: Callable[[Output], None]) -> Callable[[int, int], None]:
+        """The request's `prompt_progress_callback`, whose first call says what was cached."""
+        cached, began, logged = 0, 0.0, 0.0
+
+        def report(done: int, total: int) -> None:
+            nonlocal cached, began, logged
+            self.processed, now = done, time.monotonic()
+            if not began:
+                cached, began, logged = done, now, now
+            if self.plan.return_progress:
+                progress = {"total": total, "cache": cached, "processed": done}
+                progress["time_ms"] = round(1000 * (now - began))
+                put(Output(self.plan.choice, [], None, None, {"prompt_progress": progress}))
+            if now - logged >= PROGRESS_SECONDS and cached < done < total:
+                logged, speed = now, (done - cached) / (now - began)
+                said = f"read {done:,} of {total:,} tokens ({done / total:.0%}) at {speed:,.0f}/s"
+                log.info("%s %s: %s", time.strftime("%X"), self.plan.model, said)
+
+        return report
 
     def process(self, response: Response) -> Output:
         plan, reply, logprobs = self.plan, self.plan.reply, None
@@ -53,7 +77,11 @@ class OutputProcessor:
         if plan.top_logprobs is not None and response.token not in ends:
             logprobs = _logprobs(self._planner, response, plan.top_logprobs)
         ended = reply.ended if reply else response.finish_reason
-        return Output(plan.choice, events, logprobs, self._ending(response) if ended else None)
+        ending, report = self._ending(response) if ended else None, None
+        self.speed = response.generation_tps
+        if plan.timings_per_token:
+            report = {"timings": _timings(response) | {"draft_depth": response.stats.last_depth}}
+        return Output(plan.choice, events, logprobs, ending, report)
 
     def _ending(self, last: Response) -> Ending:
         reply, stop = self.plan.reply, self.plan.reply.stop if self.plan.reply else None

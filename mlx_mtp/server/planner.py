@@ -8,7 +8,7 @@ from typing import Any
 from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
 from ..presets import Preset
 from .constraint import Constraint, Vocabulary
-from .failures import Failure, bad_field
+from .failures import bad_field
 from .fields import Parameters
 from .grammar import STYLES, Grammar
 from .parameters import request_keywords
@@ -25,10 +25,12 @@ class Plan:
     keywords: dict[str, Any]
     top_logprobs: int | None
     reply: Reply | None  # None for a plain completion
+    return_progress: bool = False
+    timings_per_token: bool = False
 
 
 class Planner:
-    """`presets` are the model names. The first answers a request that names none."""
+    """`presets` are one model's names. The first answers a request that has none of them."""
 
     def __init__(
         self, engine: Engine, presets: dict[str, Preset], thinking_budget: int = -1
@@ -37,16 +39,14 @@ class Planner:
         self._thinking_budget = thinking_budget
 
     def preset(self, name: str | None) -> Preset:
-        # With one there is nothing to mistake, and clients of llama-server send any name.
-        if not name or len(self.presets) == 1:
-            return next(iter(self.presets.values()))
-        if name not in self.presets:
-            message = f"there is no model {name[:100]!r}; use one of {', '.join(self.presets)}"
-            raise Failure(404, message, "model_not_found", "model")
-        return self.presets[name]
+        return self.presets.get(name or "") or next(iter(self.presets.values()))
 
     def plan(self, request: ChatRequest | CompletionRequest) -> list[Plan]:
-        return self._chat(request) if isinstance(request, ChatRequest) else self._text(request)
+        plans = self._chat(request) if isinstance(request, ChatRequest) else self._text(request)
+        for plan in plans if request.parameters.stream else ():
+            plan.return_progress = request.parameters.return_progress
+            plan.timings_per_token = request.parameters.timings_per_token
+        return plans
 
     def prompt(self, request: ChatRequest) -> Prompt:
         # Tools that may not be called stay in the prompt, which keeps its prefix.

@@ -9,12 +9,14 @@ from pydantic import Field
 
 from .fields import Fields, read_fields
 from .planner import Planner
+from .pool import ModelPool
 from .protocols import Protocol
 from .protocols.base import Json
 from .request import ChatRequest
 
 
 class _Tokenize(Fields):
+    model: str | None = None
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -22,21 +24,27 @@ class _Tokenize(Fields):
 
 
 class _Detokenize(Fields):
+    model: str | None = None
     tokens: list[int] = Field([])
 
 
-class Queries:
-    def __init__(self, planner: Planner, parallel: int) -> None:
-        self._planner, self._engine, self._parallel = planner, planner.engine, parallel
-        self._started = int(time.time())
+# The name of the model that a body asks about, and what answers once that model is loaded.
+Query = tuple[str | None, Callable[[Planner], Json]]
+
+
+class Catalog:
+    """These answer a GET, which any web page can cause, so none of them loads a model."""
+
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool, self._started = pool, int(time.time())
 
     def models(self) -> Json:
-        data = [*map(self.model, self._planner.presets)]
-        return {"object": "list", "data": data, "has_more": False}
+        return {"object": "list", "data": [*map(self.model, self._pool.names)], "has_more": False}
 
     def model(self, name: str) -> Json:
         """With the fields of both OpenAI's and Anthropic's model objects."""
-        preset = self._planner.preset(name)
+        model, preset = self._pool.find(name)
+        loaded = model.loaded
         return {
             "id": preset.name,
             "object": "model",
@@ -45,50 +53,74 @@ class Queries:
             "type": "model",
             "display_name": preset.name,
             "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
-            "meta": {"n_ctx": self._engine.context_size(preset)},
+            "status": {"value": self._pool.state(model)},
+            "meta": {
+                "n_ctx": loaded.engine.context_size(preset) if loaded else preset.context_size
+            },
         }
 
-    def props(self) -> Json:
-        """The part of llama.cpp's answer that has a meaning here, for the first model name."""
-        preset, tokenizer = self._planner.preset(None), self._engine.tokenizer
+    def props(self, name: str | None) -> Json:
+        """The part of llama.cpp's answer that has a meaning here, as far as it is known."""
+        model, preset = self._pool.find(name)
+        size, own = preset.context_size, Json(model_path=model.source.path)
+        if loaded := model.loaded:
+            preset, tokenizer = loaded.planner.preset(preset.name), loaded.engine.tokenizer
+            size = loaded.engine.context_size(preset)
+            own = {
+                "model_path": tokenizer.name_or_path,
+                "modalities": {"vision": loaded.engine.sees_images, "audio": False},
+                "chat_template": tokenizer.chat_template or "",
+                "bos_token": tokenizer.bos_token or "",
+                "eos_token": tokenizer.eos_token or "",
+            }
         defaults = {"temp": 0, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": -1}
-        params = {name: preset.options.get(name, usual) for name, usual in defaults.items()}
+        params = {key: preset.options.get(key, usual) for key, usual in defaults.items()}
         params |= {"temperature": params.pop("temp"), "n_predict": params["max_tokens"]}
-        settings = {"n_ctx": self._engine.context_size(preset), "params": params}
-        return {
-            "default_generation_settings": settings,
-            "total_slots": self._parallel,
+        return own | {
+            "default_generation_settings": {"n_ctx": size, "params": params},
+            "total_slots": self._pool.parallel,
             "model_alias": preset.name,
-            "model_path": tokenizer.name_or_path,
-            "modalities": {"vision": self._engine.sees_images, "audio": False},
-            "chat_template": tokenizer.chat_template or "",
-            "bos_token": tokenizer.bos_token or "",
-            "eos_token": tokenizer.eos_token or "",
         }
 
-    def count_tokens(self, parse: Callable[[bytes], Protocol], body: bytes) -> Json:
-        request = parse(body).request
-        assert isinstance(request, ChatRequest)
-        count = len(self._planner.prompt(request).ids)
-        return {"object": "response.input_tokens", "input_tokens": count}
 
-    def tokenize(self, body: bytes) -> Json:
-        fields, template = read_fields(_Tokenize, body), self._engine.template
+def count_tokens(parse: Callable[[bytes], Protocol], body: bytes) -> Query:
+    request = parse(body).request
+    assert isinstance(request, ChatRequest)
+
+    def answer(planner: Planner) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": len(planner.prompt(request).ids)}
+
+    return request.parameters.model, answer
+
+
+def tokenize(body: bytes) -> Query:
+    fields = read_fields(_Tokenize, body)
+
+    def answer(planner: Planner) -> Json:
+        template = planner.engine.template
         if fields.parse_special:
             ids = (template.raw if fields.add_special else template.encode)(fields.content)
         else:
-            ids = (template.raw("") if fields.add_special else []) + template.literal(
-                fields.content
-            )
-        return {"tokens": [*map(self._with_piece, ids)] if fields.with_pieces else ids}
+            opening = template.raw("") if fields.add_special else []
+            ids = opening + template.literal(fields.content)
+        return {"tokens": [_with_piece(planner, t) for t in ids] if fields.with_pieces else ids}
 
-    def detokenize(self, body: bytes) -> Json:
-        ids = self._planner.check_ids("tokens", read_fields(_Detokenize, body).tokens)
-        return {"content": self._engine.tokenizer.decode(ids)}
+    return fields.model, answer
 
-    def _with_piece(self, token: int) -> Json:
-        """A piece that is part of a character comes as its bytes."""
-        data = self._planner.vocabulary.table.decode_bytes([token])
-        with suppress(UnicodeDecodeError):
-            return {"id": token, "piece": data.decode()}
-        return {"id": token, "piece": list(data)}
+
+def detokenize(body: bytes) -> Query:
+    fields = read_fields(_Detokenize, body)
+
+    def answer(planner: Planner) -> Json:
+        ids = planner.check_ids("tokens", fields.tokens)
+        return {"content": planner.engine.tokenizer.decode(ids)}
+
+    return fields.model, answer
+
+
+def _with_piece(planner: Planner, token: int) -> Json:
+    """A piece that is part of a character comes as its bytes."""
+    data = planner.vocabulary.table.decode_bytes([token])
+    with suppress(UnicodeDecodeError):
+        return {"id": token, "piece": data.decode()}
+    return {"id": token, "piece": list(data)}

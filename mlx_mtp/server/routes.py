@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,13 +13,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from . import page
 from .failures import Failure, as_failure
 from .guard import json_response, log_failure, read_body, refusal
-from .planner import Plan
+from .job import Job
 from .protocols import ChatCompletions, Completions, Messages, Protocol, Responses, Store
 from .protocols.base import Json
-from .queries import Queries
-from .worker import Job, Worker
+from .queries import Catalog, Query, count_tokens, detokenize, tokenize
+from .status import status
+from .worker import Worker
 
 KEEP_ALIVE = 2.0  # seconds of silence, in the queue, a prefill or text that is held back
 GATHER = 0.03  # seconds between writes: each takes Python's lock from the model's thread
@@ -28,7 +31,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def make_app(worker: Worker) -> Starlette:
-    queries, store = Queries(worker.planner, worker.parallel), Store()
+    catalog, store = Catalog(worker.pool), Store()
     responses = partial(Responses, store)
 
     def get(answer: Callable[..., Json]) -> Endpoint:
@@ -37,15 +40,25 @@ def make_app(worker: Worker) -> Starlette:
 
         return endpoint
 
-    def post(answer: Callable[[bytes], Json]) -> Endpoint:
+    def post(read: Callable[[bytes], Query]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             try:
-                body = await read_body(request, worker.planner.engine.sees_images)
-                return json_response(await worker.prepare(partial(answer, body)))
+                body = await read_body(request, worker.pool.may_see_images)
+                with worker.job(generates=False) as job:
+                    name, answer = await worker.prepare(job, partial(read, body))
+                    model = await worker.acquire(job, name)
+                    found = await worker.prepare(job, lambda: answer(model.require().planner))
+                return json_response(found)
             except Exception as error:
                 return await refuse(request, error)
 
         return endpoint
+
+    async def props(request: Request) -> Response:
+        return json_response(catalog.props(request.query_params.get("model")))
+
+    async def metrics(request: Request) -> Response:
+        return Response(worker.metrics.render(status(worker)), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(request: Request, error: Exception) -> Response:
         return refusal(request.scope, as_failure(error))
@@ -54,22 +67,31 @@ def make_app(worker: Worker) -> Starlette:
     posts = {
         "/v1/completions": _Generation(worker, Completions),
         "/v1/messages": _Generation(worker, Messages),
-        "/v1/messages/count_tokens": post(partial(queries.count_tokens, Messages)),
-        "/v1/responses/input_tokens": post(partial(queries.count_tokens, responses)),
-        "/tokenize": post(queries.tokenize),
-        "/detokenize": post(queries.detokenize),
+        "/v1/messages/count_tokens": post(partial(count_tokens, Messages)),
+        "/v1/responses/input_tokens": post(partial(count_tokens, responses)),
+        "/tokenize": post(tokenize),
+        "/detokenize": post(detokenize),
     }
-    gets = {"/props": get(queries.props), "/v1/responses/{name}": get(store.retrieve)}
+    gets = {"/props": props, "/metrics": metrics, "/status": get(partial(status, worker))}
+    gets["/v1/responses/{name}"] = get(store.retrieve)
     for base in ("/v1", ""):  # llama-server has both
         posts[f"{base}/chat/completions"] = _Generation(worker, ChatCompletions)
         posts[f"{base}/responses"] = _Generation(worker, responses)
+        for name in ("embedding", "embeddings", "rerank", "reranking"):
+            posts[f"{base}/{name}"] = _out_of_scope
         gets[f"{base}/health"] = get(lambda: {"status": "ok"})
-        gets[f"{base}/models"] = get(queries.models)
-        gets[f"{base}/models/{{name:path}}"] = get(queries.model)
+        gets[f"{base}/models"] = get(catalog.models)
+        gets[f"{base}/models/{{name:path}}"] = get(catalog.model)
     routes = [Route(path, app, methods=["POST"]) for path, app in posts.items()]  # type: ignore[arg-type]
     routes += [Route(path, endpoint) for path, endpoint in gets.items()]
     routes += [Route("/v1/responses/{name}", get(store.delete), methods=["DELETE"])]
+    routes += page.routes()
     return Starlette(routes=routes, exception_handlers={Failure: refuse, HTTPException: refuse})
+
+
+async def _out_of_scope(request: Request) -> Response:
+    message = "this server only generates text; use another one for embeddings and reranking"
+    raise Failure(501, message, "not_supported")
 
 
 class _Generation:
@@ -79,12 +101,16 @@ class _Generation:
         self._worker, self._parse = worker, parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await read_body(Request(scope, receive), self._worker.planner.engine.sees_images)
-        with self._worker.job() as job:
+        worker = self._worker
+        body = await read_body(Request(scope, receive), worker.pool.may_see_images)
+        with worker.job() as job:
             watcher = asyncio.create_task(_watch(receive, job))
             try:
-                protocol, plans = await self._worker.prepare(partial(self._plan, job, body))
-                self._worker.start(job, plans)
+                protocol = await worker.prepare(job, partial(self._parse, body))
+                request = protocol.request
+                model = await worker.acquire(job, request.parameters.model)
+                plans = await worker.prepare(job, lambda: model.require().planner.plan(request))
+                worker.start(job, model, plans)
                 protocol.begin(plans)
                 if protocol.stream:
                     return await _stream(job, protocol, scope, send)
@@ -97,12 +123,6 @@ class _Generation:
             finally:
                 watcher.cancel()
         return await response(scope, receive, send)
-
-    def _plan(self, job: Job, body: bytes) -> tuple[Protocol, list[Plan]]:
-        if job.failure:
-            raise job.failure
-        protocol = self._parse(body)
-        return protocol, self._worker.planner.plan(protocol.request)
 
 
 async def _watch(receive: Receive, job: Job) -> None:

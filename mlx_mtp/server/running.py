@@ -7,11 +7,9 @@ from types import FrameType
 
 import uvicorn
 
-from ..chat import Engine
 from ..errors import MTPError
-from ..presets import Preset
 from .guard import Access, guarded
-from .planner import Planner
+from .pool import ModelPool
 from .routes import make_app
 from .worker import Worker
 
@@ -32,19 +30,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    listener: socket.socket,
-    engine: Engine,
-    presets: dict[str, Preset],
-    access: Access,
-    parallel: int,
-    max_queue: int,
-    thinking_budget: int,
-) -> None:
+def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: int) -> None:
     address, port = listener.getsockname()[:2]
     if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
         log.warning("warning: anyone who can reach this machine can use it; set --api-key")
-    worker = Worker(Planner(engine, presets, thinking_budget), parallel, max_queue)
+    worker = Worker(pool, max_queue)
     config = uvicorn.Config(
         guarded(make_app(worker), access),
         log_level="error",
@@ -52,9 +42,10 @@ def serve(
         ws="none",
         timeout_graceful_shutdown=GRACE,
     )
-    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+    greeting = f"Serving {', '.join(pool.names)} at {url}v1\nIts page is at {url}"
     try:
-        _Server(config, worker, f"Serving {', '.join(presets)} at {url}").run([listener])
+        _Server(config, worker, greeting).run([listener])
     finally:
         worker.join()
 

@@ -2,14 +2,19 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from itertools import count
 
 import mlx.core as mx
+import mlx_lm
+import pexpect
 import pytest
 from agent_models import user
 from command import mlx_mtp
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import DummyInput
 from scripted import run_mlx_lm
 
 from mlx_mtp.chat import Reply
@@ -44,7 +49,12 @@ def test_reset_undo_and_quit(folder, stock):
 
 
 @pytest.mark.parametrize(
-    ("typed", "cause", "cure"), [(b"a" * 99, "context size", "shorten"), (b"\xff", "UTF-8", "save")]
+    ("typed", "cause", "cure"),
+    [
+        (b"a" * 99, "context size", "shorten"),
+        (b"\xff", "UTF-8", "save"),
+        (b"/rest", "not a command", "/reset"),
+    ],
 )
 def test_a_piped_message_that_is_refused_ends_it(llama_folder, typed, cause, cure):
     mlx_mtp("chat", "--model", llama_folder, "-c", 64, stdin=typed).assert_refused(cause, cure)
@@ -58,17 +68,33 @@ def test_at_a_terminal_a_refusal_and_ctrl_c_end_only_their_turn(llama_folder, mo
             raise KeyboardInterrupt
         return real(*arguments, **keywords)
 
-    def ask(prompt=""):
-        print(prompt, end="")
+    def ask(editor):
         if (line := next(typed)) is None:
             raise KeyboardInterrupt
         return line
 
     monkeypatch.setattr(Reply, "add", add)
-    monkeypatch.setattr("builtins.input", ask)
+    monkeypatch.setattr("prompt_toolkit.PromptSession.prompt", ask)
     monkeypatch.setattr(sys.modules["mlx_mtp.cli.chat"], "_at_terminal", lambda: True)
-    result = mlx_mtp("chat", "--model", llama_folder, "-c", 150, *FLAGS)
+    with create_app_session(input=DummyInput()):
+        result = mlx_mtp("chat", "--model", llama_folder, "-c", 150, *FLAGS)
     assert (result.status, len(result.out.strip())) == (0, 3 + 8) and "context size" in result.err
+
+
+def test_at_a_terminal_a_paste_is_one_message_and_a_slip_is_none(llama_folder, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from mlx_mtp.cli import main; main()"
+    command = shlex.join(
+        map(str, [sys.executable, "-c", script, "chat", "--model", llama_folder, *FLAGS])
+    )
+    replies = tmp_path / "replies"
+    chat = pexpect.spawn("sh", ["-c", f"exec {command} >{shlex.quote(str(replies))}"], timeout=200)
+    paste, up, left = "\x1b[200~one\r\rtwo\x1b[201~", "\x1b[A", "\x1b[D"
+    for keys in (paste, "/rest", "/usr/bin is", f"{up}{left}{left}a\x1b\r", " /rest", "/quit"):
+        chat.expect_exact("\x1b[?2004h")  # the editor asks the terminal to mark a paste
+        chat.send(keys + "\r")
+    chat.expect(pexpect.EOF)
+    texts = "one\n\ntwo", "/usr/bin is", "/usr/bin a\nis", " /rest"
+    assert replies.read_text().splitlines() == expected(mlx_lm.load(llama_folder), *texts)
 
 
 HOT = {"do_sample": True, "temperature": 3, "top_k": 9}

@@ -13,7 +13,12 @@ from mlx_mtp import server
 def served(monkeypatch):
     """Runs `serve` until it would take requests. Gives its result, its engine and its presets."""
     started = []
-    monkeypatch.setattr(server, "serve", lambda _, *given: started.extend(given[:2]))
+
+    def serve(_, pool, *others):
+        planner = pool.models[0].loaded.planner
+        started.extend((planner.engine, planner.presets))
+
+    monkeypatch.setattr(server, "serve", serve)
     return lambda line: (mlx_mtp("serve", "--port", 0, *shlex.split(line)), *started)
 
 

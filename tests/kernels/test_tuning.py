@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -27,7 +26,8 @@ from mlx_mtp.kernels.tuning.trial import Trial
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import passes, tuning
 from mlx_mtp.models import Target
-from mlx_mtp.server import worker
+from mlx_mtp.presets import Preset
+from mlx_mtp.server import ModelPool, ModelSource, worker
 
 
 class Fake(Backend):
@@ -221,14 +221,14 @@ def test_an_idle_server_finishes_the_check(load_on, clock, monkeypatch):
     monkeypatch.setattr(worker, "IDLE_SECONDS", 0)
     backend = Fake()
     loaded = load_on(backend)
-    engine = Engine(*loaded, 0, None)
-    thread = worker._ModelThread(SimpleNamespace(engine=engine), 1)
+    source = ModelSource("model", [Preset()], None, lambda _: (Engine(*loaded, 0), [Preset()]))
+    thread = worker._ModelThread(ModelPool([source], 2**40, 0, 1, 1, -1), None)
 
     def then_stop(*args):
         try:
             tuning.resume_check(*args)
         finally:
-            thread.arrivals.put(None)
+            thread.stop()
 
     monkeypatch.setattr(worker, "resume_check", then_stop)
     thread.start()

@@ -195,4 +195,3 @@ def test_no_other_model_answers_in_a_presets_name(written):
         result = mlx_mtp(command, "--models-preset", file, "--preset", "coder")
         last = result._replace(err=result.err.splitlines()[-1])
         last.assert_refused("[coder] does not load", "--model")
-    assert "different models" in mlx_mtp("serve", "--port", 0, "--models-preset", file).err

@@ -76,11 +76,19 @@ def test_a_model_may_open_its_own_reasoning_and_call_in_json(server):
     assert json.loads(message.tool_calls[0].function.arguments) == ARGUMENTS
 
 
-def test_the_key_guards_every_route_but_health(server):
+def test_the_key_guards_every_route_but_health_and_the_page(server):
     for key in (None, "Bearer secre", "Bearer sécret", "secret"):
         headers = {"Authorization": key}
         assert refusal(server.raw(HELLO, headers=headers)) == 401
-        for path in ("/v1/models", "/models/plain", "/v1/health", "/health/", "/nothing"):
+        for path in (
+            "/v1/models",
+            "/models/plain",
+            "/v1/health",
+            "/health/",
+            "/metrics",
+            "/status",
+            "/x",
+        ):
             assert refusal(server.raw(path=path, headers=headers)) == 401
         assert server.raw(path="/health", headers=headers).status == 200
     assert server.raw(HELLO, headers={"Authorization": None, "X-Api-Key": "secret"}).status == 200
@@ -96,7 +104,11 @@ def test_only_the_allowed_page_may_use_it(server):
         server.raw(HELLO, headers={"Origin": PAGE}),
     ):
         assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, PAGE)
-    for origin in ("null", "http://localhost:3001", PAGE + ".example"):
+    own = f"http://127.0.0.1:{server.port}"
+    assert server.raw(HELLO, headers={"Origin": own}).status == 200
+    rebound = {"Origin": "http://page.example", "Host": "page.example"}
+    assert refusal(server.raw(HELLO, headers=rebound)) == 403
+    for origin in ("null", own + "0", "http://localhost:3001", PAGE + ".example"):
         assert refusal(server.raw(HELLO, headers={"Origin": origin})) == 403
     for kind in ("application/x-www-form-urlencoded", "text/plain", "multipart/form-data", None):
         assert server.raw(HELLO, headers={"Content-Type": kind}).status == 200  # as from `curl -d`
@@ -118,7 +130,7 @@ def test_bodies_beyond_the_limits_are_refused(server):
     for body in (b"", b"{", b"[" * 100_000, b'{"a": NaN}', b'{"a": "\xff"}'):
         assert refusal(server.raw(body)) == 400
     assert server.raw(b"[]").status == 400
-    assert refusal(server.raw(path="/v1/embeddings")) == 404
+    assert refusal(server.raw(path="/v1/images")) == 404
     assert refusal(server.raw({"prompt": "a"}, "/completions")) == 404
     assert refusal(server.raw(path="/v1/completions")) == 405
     assert server.raw(codecs.BOM_UTF8 + json.dumps(HELLO).encode() + b"\r\n").status == 200

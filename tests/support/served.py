@@ -63,9 +63,9 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, key="none"):
+def serving(folder, *flags, key="none", model=True):
     log = Path(folder, "server.log")
-    command = [sys.executable, __file__, "serve", "--model", folder, "--port", 0, *flags]
+    command = [sys.executable, __file__, "serve", *["--model", folder] * model, "--port", 0, *flags]
     with log.open("w") as errors:
         process = subprocess.Popen(list(map(str, command)), stderr=errors)
     try:
@@ -87,7 +87,8 @@ def _obeying(make_request):
         if FAIL in text:
             processors.append(lambda seen, logits: logits if len(seen) < len(prompt) + 3 else 1 / 0)
         if SLOW in text:
-            keywords["prompt_progress_callback"] = lambda *done: time.sleep(0.1)
+            report = keywords["prompt_progress_callback"]
+            keywords["prompt_progress_callback"] = lambda *done: report(*done) or time.sleep(0.1)
         return make_request(target, tokenizer, prompt, keywords)
 
     return obey
@@ -97,7 +98,8 @@ if __name__ == "__main__":
     sys.modules["torch"] = None  # or transformers would spend seconds on importing it
     from mlx_mtp.chat import engine
     from mlx_mtp.cli import main
-    from mlx_mtp.server import routes
+    from mlx_mtp.server import output, routes
 
     engine.make_request, routes.KEEP_ALIVE = _obeying(engine.make_request), 0.05
+    output.PROGRESS_SECONDS = 0.05
     main()

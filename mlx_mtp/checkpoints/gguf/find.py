@@ -153,7 +153,7 @@ def _cached(repo: str) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for folder, file in found if file.is_file()}
 
 
-def _models(files: Collection[str]) -> list[str]:
+def model_files_among(files: Collection[str]) -> list[str]:
     ggufs = (file for file in files if file.lower().endswith(".gguf"))
     return sorted({part_names(file)[0] for file in ggufs if not _NOT_A_MODEL.search(file)})
 
@@ -161,7 +161,7 @@ def _models(files: Collection[str]) -> list[str]:
 def _choose(place: str | Path, files: Collection[str], wanted: str) -> str:
     if wanted in files:  # which may be a head's file
         return part_names(wanted)[0]
-    models = _models(files)
+    models = model_files_among(files)
     quant = re.compile(rf"(^|[-./]){re.escape(wanted or DEFAULT_QUANT)}($|[-.])", re.IGNORECASE)
     fitting = models if len(models) == 1 and not wanted else list(filter(quant.search, models))
     if len(fitting) != 1:
@@ -175,7 +175,7 @@ def _choose(place: str | Path, files: Collection[str], wanted: str) -> str:
 
 def _heads_for(model: str, files: Collection[str]) -> list[str]:
     """Where several models lie together, a head must bear its model's name, as shapes may agree."""
-    alone = {model_name(file) for file in _models(files)} <= {model_name(model)}
+    alone = {model_name(file) for file in model_files_among(files)} <= {model_name(model)}
     heads = sorted(filter(_HEAD.search, files))
     own = [head for head in heads if model_name(head) == model_name(model)] or heads * alone
     # Of a head's quantisations, the model's own is best, and then the smallest that loses nothing.

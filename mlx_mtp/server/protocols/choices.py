@@ -47,8 +47,8 @@ class Choices(Protocol):
         self._endings: dict[int, Ending] = {}
 
     def add(self, output: Output) -> None:
-        if added := self.add_to_choice(output):
-            self.send(self.chunk(output.choice, added))
+        if (added := self.add_to_choice(output)) or output.report:
+            self.send(self.chunk(output.choice, added or self.no_text) | (output.report or {}))
         if not output.ending:
             return
         self._endings[output.choice] = output.ending

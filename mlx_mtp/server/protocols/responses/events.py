@@ -67,6 +67,8 @@ class Responses(Protocol):
         self._emit("response.in_progress", response=self._response)
 
     def add(self, output: Output) -> None:
+        if output.report and "prompt_progress" in output.report:
+            self._emit("response.in_progress", response=self._response, **output.report)
         self._logprobs += [output.logprobs] if output.logprobs else []
         for event in output.events:
             self._add_event(event)

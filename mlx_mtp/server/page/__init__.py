@@ -1,0 +1,33 @@
+"""The page at `/`. Its files are the same for everyone, and it reads all else from the API."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    # Nothing from outside, no inline script, and no frame in another site's page.
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def routes() -> list[Route]:
+    return [_route(path, *file) for path, file in FILES.items()]
+
+
+def _route(path: str, name: str, media_type: str) -> Route:
+    content = Path(__file__).with_name(name).read_bytes()
+
+    async def endpoint(request: Request) -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    return Route(path, endpoint)
