@@ -91,7 +91,8 @@ class ModelPool:
         self.limit, self.parallel, self._thinking_budget = limit, parallel, thinking_budget
         self._cache_bytes, self._max_models = cache_bytes, max_models or len(sources)
         self.claims: list[tuple[Model, Job]] = []  # that wait for a model, the oldest first
-        self._blocked = False  # whether a load waits for the running requests to end
+        # While a load or a step waits for memory, no claim is granted, or it could wait for ever.
+        self._load_waits = self.step_waits = False
         self._lock = Lock()  # so that no model unloads as a job is given it
         if len(self.models) == 1:
             self._load(self.models[0])
@@ -119,7 +120,7 @@ class ModelPool:
     def claim(self, model: Model, job: Job) -> bool:
         """Whether the job has its model now. If not, it is left to `serve_claims`."""
         with self._lock:
-            if model.loaded and not self._blocked:  # or a busy model could starve a load
+            if model.loaded and not (self._load_waits or self.step_waits):
                 self._grant(model, job)
                 return True
             self.claims.append((model, job))
@@ -132,19 +133,21 @@ class ModelPool:
 
     def serve_claims(self) -> None:
         """Grant the claims in their order. Those whose weights are still on their way can wait."""
+        if self.step_waits:
+            return
         for model, job in list(self.claims):
             if not (job.ended or model.loaded):
                 model.size = model.size or _in_background(model.source.fetch)
                 if not model.size.done():
                     continue
                 if not self._try_load(model, model.size):
-                    self._blocked = True
+                    self._load_waits = True
                     return
             with self._lock:
                 self.claims.remove((model, job))
                 if not job.ended:
                     self._grant(model, job)
-        self._blocked = False
+        self._load_waits = False
 
     def make_way(self, model: Model) -> bool:
         """Call before the model's step. Returns False if it must wait for another's requests."""

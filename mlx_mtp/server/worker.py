@@ -160,12 +160,13 @@ class _ModelThread(Thread):
     def _step(self) -> bool:
         """Returns whether any model could run."""
         busy = [*dict.fromkeys(each.model for each in self.generations.values())]
-        ran = sum(map(self._step_model, busy)) > 0
+        ran = sum(map(self._step_model, busy))
+        self._pool.step_waits = ran < len(busy)
         if len(busy) > 1 and not ran:  # each needs the memory of another's weights
             message = f"there is no memory for this beside {busy[0].name}'s request; try again"
             for job in busy[-1].jobs:
                 job.fail(Failure(503, message))
-        return ran
+        return ran > 0
 
     def _step_model(self, model: Model) -> bool:
         if not self._pool.make_way(model):

@@ -89,22 +89,27 @@ def test_the_least_recently_used_model_gives_its_memory_back(server):
     assert memory["active"] < 1.1 * memory["weights"] + memory["prefix_cache"] < memory["limit"]
 
 
-def test_a_busy_model_stays_and_an_idle_one_makes_way_for_a_long_prompt(server):
+def test_a_busy_model_is_not_unloaded(server):
     body = {"model": "big/a", "messages": [user(SLOW + "a" * 400)], "stream": True}
     stream = server.send(body).getresponse()
     for name in ("big/b", "big/c"):
         text(server, name)
     assert loaded(server) == ["big/a", "big/c"]
     assert stream.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_long_prompt_waits_for_a_busy_model_and_then_takes_its_memory(server):
+    text(server, "big/a")
     with pytest.raises(openai.BadRequestError, match="of memory") as refused:
         server.complete([1] * 10**5, model="big/c", max_tokens=1)
     needed, free = map(float, re.findall(r"([\d.]+) MB", str(refused.value).replace(",", ""))[:2])
-    slow = [1] * int(0.6 * 10**5 * free / needed)
-    with server.complete(
-        slow, model="big/c", stream=True, extra_body={"return_progress": True}
-    ) as s:
-        next(s)
+    body = {"model": "big/a", "messages": [user(SLOW + "z" * 200)], "stream": True}
+    busy = server.send(body).getresponse()
+    long, fields = [1] * int(0.7 * 10**5 * free / needed), {"return_progress": True}
+    with server.complete(long, model="big/c", stream=True, extra_body=fields) as chunks:
+        next(chunks)
         assert loaded(server) == ["big/c"]
+    assert busy.read().endswith(b"data: [DONE]\n\n")
 
 
 def test_a_failed_load_fails_only_its_requests_and_is_tried_again(server, root, llama_folder):
