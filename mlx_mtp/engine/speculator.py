@@ -53,7 +53,7 @@ class Speculator:
         self._candidates: list[Candidates] = []
         self._drafts: list[Draft] = []
         self._cycles: list[Cycle] = []
-        self._began = self._paused = 0.0
+        self._began = self._ended = self._paused = 0.0
         self._timed, self._pauses = False, 0
 
     def add(self, request: Request) -> None:
@@ -69,8 +69,13 @@ class Speculator:
         decoding = [request for request in requests if request.decoding]
         # A cycle's time tells its cost only if the passes that it spans are of one kind.
         self._timed = len(decoding) == len(requests)
-        self._timed &= decoding == self._requests or any(draft.depth for draft in self._drafts)
-        self._requests, self._began, self._paused = decoding, time.perf_counter(), 0.0
+        drafted = any(draft.depth for draft in self._drafts)
+        self._timed &= decoding == self._requests or (
+            drafted and set(decoding) <= {*self._requests}
+        )
+        # The device works on between two steps, so a cycle begins where the last one ended.
+        self._began = self._ended if self._timed else time.perf_counter()
+        self._requests, self._paused = decoding, 0.0
         self._drafts = self.propose(decoding, self.choose(decoding)) if decoding else []
         if queued := [draft.tokens for draft in self._drafts if draft.depth]:
             mx.async_eval(queued)
@@ -127,7 +132,7 @@ class Speculator:
         if any(draft.depth for draft in drafts):
             for request in self._requests:
                 _ = request.finished or request.last.id  # the pass is over, so this does not wait
-        seconds = self._elapsed()
+        self._ended, seconds = time.perf_counter(), self._elapsed()
         for cycle in self._cycles:
             cycle.ms = seconds * 1000
         choices = [Choice(draft.drafter, draft.depth) for draft in drafts]

@@ -8,7 +8,9 @@ import pytest
 import tiny
 
 import mlx_mtp
-from mlx_mtp.engine import Request, scheduler, speculator
+from mlx_mtp.api import make_request
+from mlx_mtp.engine import Request, Scheduler, scheduler, speculator
+from mlx_mtp.models import Target
 
 
 @pytest.fixture
@@ -56,6 +58,17 @@ def test_a_slow_consumer_does_not_mislead_it(llama_folder, clock, consumer, per_
     _, slowed = run(mlx_mtp.load(llama_folder), clock, consumer)
     assert slowed.cycles == pytest.approx(calm.cycles, rel=0.1)
     assert max(cycle.ms for cycle in slowed.trace) < 200
+
+
+def test_time_between_two_steps_belongs_to_the_cycle(llama, clock):
+    """A server's thread is held up there now and then, while the device works on."""
+    target = Target(llama[0])
+    batch = Scheduler(target)
+    batch.add(request := make_request(target, llama[1], tiny.PROMPT, {"depth": 0, "max_tokens": 9}))
+    while batch.busy:
+        list(batch.step())
+        clock.now += 0.007
+    assert [cycle.ms for cycle in request.recorder.stats.trace[1:]] == pytest.approx([17] * 7)
 
 
 def test_a_head_that_is_never_right_gives_one_warning(llama_folder, clock, caplog):

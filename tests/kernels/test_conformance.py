@@ -193,7 +193,7 @@ def test_attend(backend, dtype):
 
 @only("cuda")
 def test_attention_one_token_at_a_time(backend):
-    call = calls.attend(F32, 0, 0, 3, (6, 2, 64), 40)
+    call = calls.attend(mx.bfloat16, 0, 0, 3, (6, 2, 64), 40)
     with patch.object(backend, "attend_in_parts", wraps=backend.attend_in_parts) as in_parts:
         assert_close(call.on(backend), *call)
     assert len(in_parts.call_args.args[0]) == 3

@@ -24,7 +24,7 @@ from mlx_mtp.kernels.tuning.whole_model import largest_error
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import tuning
 from mlx_mtp.loading.passes import CheckPasses
-from mlx_mtp.models import Target, experts
+from mlx_mtp.models import Target, layers
 
 PROMPT = tiny.PROMPT[:12]  # Gemma's window fills four tokens on
 each_family = pytest.mark.parametrize("name", NAMES)
@@ -143,7 +143,7 @@ def test_16_bit_experts_equal_float32_ones(tokens):
     x, indices = mx.random.normal((1, tokens, 1, 1, 64)), mx.random.randint(0, 4, (1, tokens, 2))
     expected = layer(x, indices)
     layer.set_dtype(mx.float16)
-    layer.__class__ = experts.SwitchLinear
+    layer.__class__ = layers.SwitchLinear
     ours = layer(x.astype(mx.float16), indices)
     assert ours.dtype == mx.float16 and mx.allclose(ours, expected, atol=1e-2)
 
