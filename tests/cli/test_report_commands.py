@@ -103,7 +103,7 @@ def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
     assert isinstance(select_kernels(), Backend)
     assert {"swiglu", "gated_delta_layer"} <= {kernel["name"] for kernel in report["kernels"]}
     others = {k["name"]: k["verdict"] for k in report["kernels"] if "right" not in k["verdict"]}
-    assert others == {"gated_delta": "not needed, as a larger kernel does its work"}
+    assert others == {"attend": "not needed, as a larger kernel does its work"}
 
     text = mlx_mtp("doctor").out
     assert report["chip"] in text and "stock's speed" in text
