@@ -584,7 +584,7 @@ def test_a_bad_matrix_is_refused(tmp_path, text, cause, cure):
 @pytest.mark.parametrize(
     "flags, cause, cure",
     [
-        (["--top-p", "2"], "top_p is 2.0", "0 to 1"),
+        (["--top-p", "2"], "--top-p is 2.0", "0 to 1"),
         (["--against-greedy"], "greedy already", "--temp"),
         (["--llama-server", "/bin/echo"], "does not answer as llama-server", "brew install"),
         (["--llama-server", "nowhere"], "not a program", "path"),

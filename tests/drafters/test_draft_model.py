@@ -100,8 +100,8 @@ def test_the_flag_and_a_preset_load_it_in_8_bits(llama_folder, tmp_path):
         command(*common, *flags),
         command(*common, "--models-preset", tmp_path / "p.ini"),
     ):
-        assert result.out == plain.out and "the drafter is model" in result.err
-        assert " 0 of " not in result.err and "accepted" in result.err
+        assert result.out == plain.out
+        assert "by position: 100% 100% 100%" in result.err  # which the head is far from
 
 
 def test_another_vocabulary_is_refused_before_any_output(llama, llama_folder, tmp_path):
