@@ -1,7 +1,7 @@
 """What `serve` and `chat` share: messages in, and reasoning, content and tool calls out."""
 
 from .chat import Chat, summary
-from .engine import Engine, default_memory_limit
+from .engine import Engine
 from .events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from .images import IMAGE_MARK, LEFT_OUT, Message
 from .reply import Reply, keeps_leading_space, take_stops
@@ -25,7 +25,6 @@ __all__ = [
     "Text",
     "Tool",
     "ToolStyle",
-    "default_memory_limit",
     "keeps_leading_space",
     "summary",
     "take_stops",

@@ -12,7 +12,7 @@ import mlx.nn as nn
 from ..api import device_stream, make_request, run_to_end
 from ..engine import MemoryBudget, Options, Request, Response, Scheduler, TooLong
 from ..errors import MTPError
-from ..loading.memory import usable_bytes
+from ..loading.memory import default_memory_limit
 from ..models import Target
 from ..presets import Preset
 from ..sampling import make_settings, spared_by_xtc
@@ -21,13 +21,8 @@ from .images import Message, asks_about_image, take_images, with_notes
 from .template import Prompt, Template
 from .tools import Tool
 
-USABLE_SHARE = 0.9  # of the device's memory, unless a limit is given
 ENDLESS = 2**24  # tokens, for a model that states no context
 STEP_SECONDS = 0.7  # of prefill between two steps of the running streams
-
-
-def default_memory_limit() -> int:
-    return int(USABLE_SHARE * usable_bytes())
 
 
 class Engine:

@@ -95,7 +95,7 @@ class Session:
 
     def __init__(self, flags: dict[str, Any]) -> None:
         from ..cache import PrefixCache
-        from ..chat import default_memory_limit
+        from ..loading.memory import default_memory_limit
         from .model import LOADING_FLAGS
 
         self._flags = flags = dict(flags)

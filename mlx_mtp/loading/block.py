@@ -12,12 +12,12 @@ from ..engine import MemoryBudget, Options
 from ..errors import MTPError, first_line
 from ..models import Segment, Target, build_block, can_take_head, install, quantise_block
 from ..sharding import group_of
-from .memory import evaluate_gradually, usable_bytes, weight_bytes
+from .memory import default_memory_limit, evaluate_gradually, weight_bytes
 
 log = logging.getLogger("mlx_mtp")
 
-# A drafter that nobody asked for must leave so much of the memory, and room for so long a text.
-USABLE_SHARE, CONTEXT = 0.9, 32768
+# A drafter that nobody asked for must leave room for so long a text.
+CONTEXT = 32768
 
 
 def attach_block(model: nn.Module, config: dict[str, Any], name: str | Path) -> None:
@@ -37,7 +37,7 @@ def offer_published(
     except MTPError as error:
         log.warning("%s is not used: %s.", published.repo, error)
         return
-    if _needed(model, block) > (memory_limit or USABLE_SHARE * usable_bytes()):
+    if _needed(model, block) > (memory_limit or default_memory_limit()):
         why = "would leave little memory for the context; --draft-model auto uses it anyway"
         log.info("The block drafter %s %s.", published, why)
         return

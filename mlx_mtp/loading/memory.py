@@ -14,12 +14,18 @@ from .huge_pages import use_huge_pages
 
 log = logging.getLogger("mlx_mtp")
 
+USABLE_SHARE = 0.9  # of the device's memory, unless a limit is given
+
 
 def usable_bytes() -> int:
     """What the device may hold: on a Mac, less than the machine has."""
     info = mx.device_info() if mx.default_device() == mx.gpu else {}
     limit = info.get("max_recommended_working_set_size") or info.get("total_memory")
     return int(limit or machine.memory_bytes())
+
+
+def default_memory_limit() -> int:
+    return int(USABLE_SHARE * usable_bytes())
 
 
 def weight_bytes(model: nn.Module) -> int:
