@@ -11,19 +11,28 @@ constexpr int TILE_TOKENS = 4;
 
 struct Pair { Floats a, b; };
 
+// Adds a block's products to a sum. The tokens are in float32, unless a format says otherwise.
+struct InFloat32 {
+  typedef float Number;
+  static INLINE Floats add_products(Floats sum, Pair weights, const float* x) {
+    sum += weights.a * load(x);
+    return sum + weights.b * load(x + LANES);
+  }
+};
+
 // A format decodes one block. A `split` one yields its even weights, then its odd ones, which
 // needs no shuffle; the tokens that it meets are put in that order once, by `arrange`.
-struct Float32 {
+struct Float32 : InFloat32 {
   static constexpr int bits = 32;
   static constexpr bool split = false;
   static INLINE Pair decode(const char* p) { return {load(p), load(p + 4 * LANES)}; }
 };
-struct Float16 {
+struct Float16 : InFloat32 {
   static constexpr int bits = 16;
   static constexpr bool split = false;
   static INLINE Pair decode(const char* p) { return {load_halves(p), load_halves(p + 2 * LANES)}; }
 };
-struct BFloat16 {
+struct BFloat16 : InFloat32 {
   static constexpr int bits = 16;
   static constexpr bool split = true;
   static INLINE Pair decode(const char* p) {
@@ -31,6 +40,17 @@ struct BFloat16 {
     return {Floats(both << 16), Floats(both & 0xffff0000u)};
   }
 };
+
+#if defined(__AVX512BF16__) && defined(__AVX512BW__)
+#define HAS_BFLOAT16_PRODUCTS
+// For tokens in bfloat16. One instruction multiplies a whole block, and sums in float32.
+struct BothBFloat16 {
+  typedef uint16_t Number;
+  static constexpr int bits = 16;
+  static INLINE __m512bh decode(const void* p) { return load<__m512bh>(p); }
+  static INLINE Floats add_products(Floats sum, __m512bh weights, const Number* x) { return _mm512_dpbf16_ps(sum, weights, decode(x)); }
+};
+#endif
 
 template <class Function> void with_float_format(Type type, Function run) {
   if (type == Type::f32) run(Float32{});
@@ -63,25 +83,22 @@ struct Prefetcher {
   int64_t pace;  // bytes fetched for each 64 that are multiplied
 
   template <int BYTES> INLINE void advance() {
-    UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(next + line / 64 * pace);
+    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next + line / 64 * pace);
     next += BYTES * uint64_t(pace) / 64;
   }
 };
 
 template <class Format, int M, int N>
-INLINE void tile(const float* x, const Matrix& w, int64_t first, Prefetcher& prefetcher, float* out, int64_t out_stride) {
+INLINE void tile(const typename Format::Number* x, const Matrix& w, int64_t first, Prefetcher& prefetcher, float* out, int64_t out_stride) {
   constexpr int block_bytes = BLOCK * Format::bits / 8;
   const int64_t width = w.width, row_bytes = width * Format::bits / 8;
   const char* block = w.weights + first * row_bytes;
   Floats sums[M][N] = {};
-  for (const float* end = x + width; x < end; x += BLOCK, block += block_bytes) {
+  for (const auto* end = x + width; x < end; x += BLOCK, block += block_bytes) {
     prefetcher.advance<N * block_bytes>();
     UNROLL for (int n = 0; n < N; n++) {
-      auto [a, b] = Format::decode(block + n * row_bytes);
-      UNROLL for (int m = 0; m < M; m++) {
-        sums[m][n] += a * load(x + m * width);
-        sums[m][n] += b * load(x + m * width + LANES);
-      }
+      const auto weights = Format::decode(block + n * row_bytes);
+      UNROLL for (int m = 0; m < M; m++) sums[m][n] = Format::add_products(sums[m][n], weights, x + m * width);
     }
   }
   UNROLL for (int m = 0; m < M; m++)
@@ -89,7 +106,8 @@ INLINE void tile(const float* x, const Matrix& w, int64_t first, Prefetcher& pre
 }
 
 template <class Format, int M>
-__attribute__((noinline)) void tiles(const float* x, Matrix w, int64_t count, Prefetcher prefetcher, float* out, int64_t out_stride) {
+__attribute__((noinline)) void tiles(const typename Format::Number* x, Matrix w, int64_t count, Prefetcher prefetcher,
+                                     float* out, int64_t out_stride) {
   constexpr int N = M <= 2 ? 4 : 2 * ROOM;  // 8 sums hide an FMA's latency and fit 16 registers
   int64_t n = 0;
   for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, prefetcher, out, out_stride);
@@ -98,7 +116,7 @@ __attribute__((noinline)) void tiles(const float* x, Matrix w, int64_t count, Pr
 
 // out[m][n] = x[m] . w[n], for `tokens` arranged rows of x and `count` rows of w.
 template <class Format>
-void dots(const float* x, int64_t tokens, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
+void dots(const typename Format::Number* x, int64_t tokens, const Matrix& w, int64_t count, float* out, int64_t out_stride) {
   constexpr decltype(&tiles<Format, 1>) by_tokens[] = {tiles<Format, 1>, tiles<Format, 2>, tiles<Format, 3>, tiles<Format, 4>};
   const int64_t row_bytes = w.width * Format::bits / 8, passes = (tokens + TILE_TOKENS - 1) / TILE_TOKENS;
   // One pass fetches just ahead of itself. Several share the fetching of the next `count` rows, or

@@ -1,6 +1,8 @@
 // Integer dot products within 32-bit lanes: the processor's instruction, or else what it computes.
 #pragma once
 
+#include <array>
+
 #include "simd.h"
 
 #if defined(__AVX512BW__)
@@ -40,6 +42,12 @@ template <class T> INLINE T pinned(T sum) {
   return sum;
 }
 
+#if defined(__AVX512VNNI__)
+// These instructions can broadcast a word from memory themselves, but GCC spends another on that.
+#define WITH_BROADCAST(name, sums, a, word) \
+  asm(name " %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(a), "m"(*reinterpret_cast<const uint32_t*>(word)))
+#endif
+
 // Adds to each lane its two products of signed 16-bit numbers.
 INLINE Ints add_short_products(Ints sums, Words a, Words b) {
 #if defined(VNNI)
@@ -54,13 +62,28 @@ INLINE Ints add_short_products(Ints sums, Words a, Words b) {
 #endif
 }
 
+// The same, where every lane meets the same two numbers.
+INLINE Ints add_short_products(Ints sums, Words a, const int16_t* two) {
+#if defined(WITH_BROADCAST)
+  WITH_BROADCAST("vpdpwssd", sums, a, two);
+  return sums;
+#else
+  return pinned(add_short_products(sums, a, broadcast(two)));
+#endif
+}
+
 // `add_byte_products` multiplies each lane's four unsigned bytes of `weights`, of at most
 // BYTE_PRODUCT_BITS bits, by the `k`th four signed bytes of `x`, of which it may read 16.
 #if defined(VNNI)
 typedef Ints ByteSums;
 constexpr int BYTE_PRODUCT_BITS = 8;
 INLINE ByteSums add_byte_products(ByteSums sums, Words weights, const int8_t* x, int k) {
-  return Ints(VNNI(dpbusd)(Register(sums), Register(weights), Register(broadcast(x + 4 * k))));
+#if defined(WITH_BROADCAST)
+  WITH_BROADCAST("vpdpbusd", sums, weights, x + 4 * k);
+  return sums;
+#else
+  return pinned(Ints(VNNI(dpbusd)(Register(sums), Register(weights), Register(broadcast(x + 4 * k)))));
+#endif
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
 typedef Ints ByteSums;
@@ -91,17 +114,24 @@ INLINE ByteSums add_byte_products(ByteSums sums, Words weights, const int8_t* x,
 }
 #endif
 
-// The sum of those products for `weights(k)`, over k below COUNT.
-template <int bits, int COUNT> INLINE Ints byte_products(auto weights, const int8_t* x) {
-  // Widening 16-bit sums costs a multiplication, so it waits until they could overflow. Sums of 32
-  // bits are cut into runs only to shorten the chain of dependent instructions.
+// Sums that advance side by side, to hide the latency of the instruction that adds to them.
+constexpr int CHAINS = 4;
+
+// For each of M tokens, the sum of those products of `weights(k)` and `x(m)`, over k below COUNT.
+template <int bits, int COUNT, int M> INLINE std::array<Ints, M> byte_products(auto weights, auto x) {
+  // Widening 16-bit sums costs a multiplication, so it waits until they could overflow.
   constexpr bool narrow = std::is_same_v<ByteSums, Shorts>;
-  constexpr int RUN = std::min(narrow ? 128 >> bits : 8, COUNT);
-  Ints sums = {};
+  constexpr int RUN = narrow ? std::min(128 >> bits, COUNT) : COUNT, OWN = narrow || COUNT < 8 ? 1 : CHAINS / M;
+  std::array<Ints, M> sums = {};
   UNROLL for (int first = 0; first < COUNT; first += RUN) {
-    ByteSums run = {};
-    UNROLL for (int k = first; k < first + RUN; k++) run = add_byte_products(run, weights(k), x, k);
-    sums = narrow ? add_short_products(sums, Words(run), Words{} + 0x10001) : sums + Ints(run);
+    ByteSums runs[M][OWN] = {};
+    UNROLL for (int k = first; k < first + RUN; k++) {
+      const Words w = weights(k);
+      UNROLL for (int m = 0; m < M; m++) runs[m][k % OWN] = add_byte_products(runs[m][k % OWN], w, x(m), k);
+    }
+    UNROLL for (int m = 0; m < M; m++)
+      UNROLL for (const ByteSums run : runs[m])
+        sums[m] = narrow ? add_short_products(sums[m], Words(run), Words{} + 0x10001) : sums[m] + Ints(run);
   }
   return sums;
 }

@@ -29,18 +29,22 @@ void add(const Tensor& t, int64_t row, int64_t col, int count, float* to) {
 }
 
 template <class Format> Matmul float_matmul() {
+  typedef typename Format::Number Number;
   return {[](const float* values, int64_t token, const Encoded& x) {
-            float* to = static_cast<float*>(x.data) + token * x.width;
-            std::copy_n(values, x.width, to);
-            arrange<Format>(to, x.width);
+            const Tensor to = {x.data, x.tokens, x.width, sizeof(Number) == 4 ? Type::f32 : Type::bf16};
+            write(to, token, 0, x.width, values);
+            if constexpr (sizeof(Number) == 4) arrange<Format>(reinterpret_cast<float*>(to.at(token)), x.width);
           },
           [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
-            dots<Format>(static_cast<float*>(x.data), x.tokens, {w.matrix.at(first), x.width}, count, out[0], CHUNK);
+            dots<Format>(static_cast<Number*>(x.data), x.tokens, {w.matrix.at(first), x.width}, count, out[0], CHUNK);
           }};
 }
 
 Matmul matmul_for(const Tensor& x, const Weight& w) {
   if (w.scales) return quantised_matmul(x.type, w.matrix.cols * 32 / x.cols, x.cols / w.scales.cols);
+#if defined(HAS_BFLOAT16_PRODUCTS)
+  if (x.type == Type::bf16) return float_matmul<BothBFloat16>();
+#endif
   Matmul found;
   with_float_format(w.matrix.type, [&]<class Format>(Format) { found = float_matmul<Format>(); });
   return found;

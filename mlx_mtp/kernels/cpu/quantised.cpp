@@ -31,8 +31,8 @@ INLINE uint32_t largest(Words x) {
 }
 
 // A block of one token. It holds x[i] = step * (its number i), and `total` is the sum of the x[i].
-// `dot` multiplies those numbers by the vectors `weights(k)`, which have PER_LANE weights in each
-// lane, and which lie in `kept` once they have been asked for.
+// `dots` multiplies the numbers of M tokens by the vectors `weights(k)`, which have PER_LANE weights
+// in each lane, and which lie in `kept` once they have been asked for.
 
 // Float32 activations are not rounded.
 template <int SIZE> struct FloatBlock {
@@ -46,10 +46,12 @@ template <int SIZE> struct FloatBlock {
     total = sum(totals);
   }
 
-  template <int bits> INLINE Floats dot(auto weights, const Words*) const {
-    Floats sums[4] = {};
-    UNROLL for (int k = 0; k < SIZE; k++) sums[k % 4] += Floats(weights(k)) * values[k];
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  template <int bits, int M> static INLINE void dots(const FloatBlock* x, auto weights, const Words*, Floats* out) {
+    UNROLL for (int m = 0; m < M; m++) {
+      Floats sums[4] = {};
+      UNROLL for (int k = 0; k < SIZE; k++) sums[k % 4] += Floats(weights(k)) * x[m].values[k];
+      out[m] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
   }
 };
 
@@ -68,14 +70,18 @@ template <int SIZE> struct ShortBlock {
     step = unit, total = whole * unit;
   }
 
-  template <int bits> INLINE Floats dot(auto weights, const Words*) const {
-    Ints sums[4] = {};
+  template <int bits, int M> static INLINE void dots(const ShortBlock* x, auto weights, const Words*, Floats* out) {
+    constexpr int OWN = CHAINS / M;
+    Ints sums[M][OWN] = {};
     UNROLL for (int k = 0; k < SIZE / 2; k++) {
       const Words w = weights(k);
-      sums[k % 4] = pinned(add_short_products(sums[k % 4], w, broadcast(values + 2 * k)));
+      UNROLL for (int m = 0; m < M; m++)
+        sums[m][k % OWN] = add_short_products(sums[m][k % OWN], w, x[m].values + 2 * k);
     }
-    if (bits == 4) sums[1] >>= 4, sums[2] >>= 8;  // `unpack` left those weights where they lay
-    return to_floats(sums[0] + sums[1] + sums[2] + sums[3]);
+    UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int chain = 1; chain < OWN; chain++) sums[m][0] += sums[m][chain];
+      out[m] = to_floats(sums[m][0]);
+    }
   }
 
   // The same integers for 8-bit weights that are still packed. For a single token it is cheaper to
@@ -107,7 +113,7 @@ template <int SIZE> struct ByteBlock {
     Words keys[VECTORS];  // each quad's largest magnitude, with the quad's number in the low bits
     UNROLL for (int v = 0; v < VECTORS; v++) {
       Words columns[4], top = Words{} + magnitude(1e-30f);
-      load_columns(reinterpret_cast<const char*>(x + 4 * LANES * v), 16, columns);
+      load_columns<4>(reinterpret_cast<const char*>(x + 4 * LANES * v), 16, columns);
       UNROLL for (const Words column : columns) top = larger(top, column & 0x7fffffff);
       const Words quad = lane_numbers() + v * LANES;
       keys[v] = quad < QUADS ? (top & -QUADS) | quad : 0;
@@ -133,11 +139,12 @@ template <int SIZE> struct ByteBlock {
     step = unit, total = int32_t(whole) * unit;
   }
 
-  template <int bits> INLINE Floats dot(auto weights, const Words* kept) const {
-    const Ints lows = byte_products<bits, QUADS>(weights, low);
-    const Ints highs = byte_products<bits, OUTLIERS>(
-        [&](int n) { return load<Words>(reinterpret_cast<const char*>(kept) + offsets[n]); }, high);
-    return to_floats(highs * 256 + lows);
+  template <int bits, int M> static INLINE void dots(const ByteBlock* x, auto weights, const Words* kept, Floats* out) {
+    const auto lows = byte_products<bits, QUADS, M>(weights, [&](int m) { return x[m].low; });
+    UNROLL for (int m = 0; m < M; m++) {
+      auto outlier = [&](int n) { return load<Words>(reinterpret_cast<const char*>(kept) + x[m].offsets[n]); };
+      out[m] = to_floats(byte_products<bits, OUTLIERS, 1>(outlier, [&](int) { return x[m].high; })[0] * 256 + lows[m]);
+    }
   }
 };
 
@@ -152,10 +159,10 @@ template <int bits, int PER_LANE> INLINE Words unpack(const Words* words, int k)
   constexpr int stride = STRIDE<bits, PER_LANE>, span = SPAN<bits, PER_LANE>;
   constexpr uint32_t one = low_bits(bits), two = low_bits(2 * bits);
   Words v;
-  if constexpr (32 % bits == 0 && PER_LANE == 2) {  // a mask or a shift, never both
+  if constexpr (32 % bits == 0 && PER_LANE == 2) {
     const Shorts both = Shorts(words[k / (stride * span) * span + k % span]);
     const int field = k / span % stride;
-    v = Words(field == stride - 1 ? both >> (16 - bits) : both & uint16_t(one << field * bits));
+    v = Words(both >> field * bits) & (field == stride - 1 ? ~0u : one * 0x10001);
   } else if constexpr (32 % bits == 0) {
     v = words[k / stride] >> (k % stride * bits) & one * (PER_LANE == 4 ? 0x1010101 : 1);
   } else {
@@ -197,9 +204,9 @@ template <Type type> INLINE void read_by_group(const char* from, int64_t groups,
   const int64_t row_bytes = groups * bytes;
   const char* ahead = from + LANES * row_bytes + 512;
   for (const char* end = from + row_bytes; from < end; from += 16, ahead += 16 * LANES) {
-    UNROLL for (int line = 0; line < 16 * LANES; line += 64) __builtin_prefetch(ahead + line);
+    UNROLL for (int line = 0; line < 16 * LANES; line += 64) prefetch(ahead + line);
     Words columns[4];
-    load_columns(from, row_bytes, columns);
+    load_columns<4>(from, row_bytes, columns);
     UNROLL for (const Words column : columns) {
       if (type == Type::f32) *to++ = Floats(column);
       if (type == Type::bf16) *to++ = Floats(column << 16), *to++ = Floats(column & 0xffff0000u);
@@ -207,6 +214,33 @@ template <Type type> INLINE void read_by_group(const char* from, int64_t groups,
     }
   }
 }
+
+template <int n> constexpr std::integral_constant<int, n> COUNT;
+
+// Goes along a panel's rows, BYTES at a time. Rows that are a multiple of 4,096 bytes apart all fall
+// into one set of the first-level cache and evict each other, so those are copied in strips.
+template <int BYTES> class Rows {
+ public:
+  const char* at;
+  int64_t stride;
+
+  Rows(const char* first, int64_t row_bytes) : at(first), stride(row_bytes), next_(first), row_bytes_(row_bytes) {
+    if (LANES > CACHE_WAYS && STRIP % BYTES == 0 && row_bytes % 4096 == 0) stride = sizeof strip_[0], at = end_ = strip_[0] + STRIP;
+  }
+
+  INLINE void fill() {
+    if (at != end_) return;
+    for (int row = 0; row < LANES; row++)
+      UNROLL for (int i = 0; i < STRIP; i += sizeof(Words)) store(strip_[row] + i, pinned(load<Words>(next_ + row * row_bytes_ + i)));
+    at = strip_[0], next_ += STRIP;
+  }
+
+ private:
+  static constexpr int CACHE_WAYS = 8, STRIP = 256;
+  const char *next_, *end_ = nullptr;
+  int64_t row_bytes_;
+  alignas(64) char strip_[LANES][STRIP + 64];
+};
 
 struct Panel {
   const char* weights;
@@ -218,38 +252,46 @@ template <class Block, int bits> void multiply_panel(const Encoded& x, Panel pan
   constexpr int WORDS = Block::size * bits / 32, VECTORS = Block::size / Block::PER_LANE;
   const int64_t tokens = x.tokens, width = x.width, row_bytes = width * bits / 8;
   const Block* block = static_cast<const Block*>(x.data);
-  const char* packed = panel.weights;
+  Rows<4 * WORDS> rows(panel.weights, row_bytes);
   // The hardware prefetcher follows rows read side by side badly, so the next panel is fetched in order.
-  const char* ahead = packed + LANES * row_bytes + 1024;
+  const char* ahead = panel.weights + LANES * row_bytes + 1024;
   for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
 
-  for (int64_t input = 0; input < width; input += Block::size, packed += 4 * WORDS, ahead += LANES * 4 * WORDS) {
-    UNROLL for (int line = 0; line < LANES * 4 * WORDS; line += 64) __builtin_prefetch(ahead + line);
+  for (int64_t input = 0; input < width; input += Block::size, rows.at += 4 * WORDS, ahead += LANES * 4 * WORDS) {
+    rows.fill();
+    UNROLL for (int line = 0; line < LANES * 4 * WORDS; line += 64) prefetch(ahead + line);
     const Floats scale = panel.scales[input >> panel.group_shift], bias = panel.biases[input >> panel.group_shift];
-    auto add_token = [&](float* sums, Floats dot) LAMBDA_INLINE {
+    float* sums = out;
+    auto add_token = [&](Floats dot) LAMBDA_INLINE {
       Floats& total = *reinterpret_cast<Floats*>(sums);
       total = (total + bias * block->total) + dot * (scale * block->step);
-      block++;
+      block++, sums += CHUNK;
     };
     if constexpr (SPAN<bits, Block::PER_LANE> > 1)
       if (tokens == 1) {
-        add_token(out, block->dot_rows(packed, row_bytes));
+        add_token(block->dot_rows(rows.at, rows.stride));
         continue;
       }
 
     Words words[WORDS + 3], kept[VECTORS];
-    UNROLL for (int i = 0; i < WORDS; i += 4) load_columns(packed + 4 * i, row_bytes, words + i);
-    // The first token meets each vector as it is unpacked. Keeping 32 of them is dear if none follows.
+    load_columns<WORDS>(rows.at, rows.stride, words);
+    auto add_tokens = [&]<int M>(std::integral_constant<int, M>, auto weights) LAMBDA_INLINE {
+      Floats dots[M];
+      Block::template dots<bits, M>(block, weights, kept, dots);
+      UNROLL for (const Floats dot : dots) add_token(dot);
+    };
     auto unpacked = [&](int k) LAMBDA_INLINE { return unpack<bits, Block::PER_LANE>(words, k); };
-    if (tokens == 1 && Block::PER_LANE == 2) {
-      add_token(out, block->template dot<bits>(unpacked, kept));
+    if (tokens == 1) {
+      if (Block::PER_LANE == 4) add_tokens(COUNT<1>, [&](int k) LAMBDA_INLINE { return kept[k] = unpacked(k); });
+      else add_tokens(COUNT<1>, unpacked);
       continue;
     }
-    add_token(out, block->template dot<bits>([&](int k) LAMBDA_INLINE { return kept[k] = unpacked(k); }, kept));
-    for (float *sums = out + CHUNK, *end = out + tokens * CHUNK; sums < end; sums += CHUNK) {
-      if (LANES == 8) asm("" : "+m"(kept));  // or GCC copies those that 16 registers cannot hold
-      add_token(sums, block->template dot<bits>([&](int k) { return kept[k]; }, kept));
-    }
+    UNROLL for (int k = 0; k < VECTORS; k++) kept[k] = unpacked(k);
+    auto stored = [&](int k) { return kept[k]; };
+    if (LANES == 8) asm("" : "+m"(kept));  // or GCC copies those that 16 registers cannot hold
+    for (int64_t left = tokens; left >= 4; left -= 4) add_tokens(COUNT<4>, stored);
+    if (tokens & 2) add_tokens(COUNT<2>, stored);
+    if (tokens & 1) add_tokens(COUNT<1>, stored);
   }
 }
 

@@ -40,6 +40,8 @@ template <class T = Floats> INLINE T load(const void* from) {
   return value;
 }
 template <class T> INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+// Into the second-level cache. The first has too few buffers for misses to keep memory busy.
+INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 template <class T> INLINE T larger(T a, T b) { return b > a ? b : a; }  // ignores a NaN in b
@@ -97,14 +99,33 @@ INLINE Words load_quads(const char* from, int64_t row_bytes) {
 #endif
 }
 
-// Four words from each of LANES rows, as four vectors whose lanes are the rows.
-INLINE void load_columns(const char* from, int64_t row_bytes, Words* columns) {
-  Words rows[4];  // each 128 bits of these are a 4 x 4 matrix to transpose
-  UNROLL for (int i = 0; i < 4; i++) rows[i] = load_quads(from + i * row_bytes, row_bytes);
+// Transposes the 4 x 4 matrix in each 128 bits.
+INLINE void transpose_quads(const Words* rows, Words* columns) {
   const Words a = interleave<0>(rows[0], rows[2]), b = interleave<0>(rows[1], rows[3]);
   const Words c = interleave<2>(rows[0], rows[2]), d = interleave<2>(rows[1], rows[3]);
   columns[0] = interleave<0>(a, b), columns[1] = interleave<2>(a, b);
   columns[2] = interleave<0>(c, d), columns[3] = interleave<2>(c, d);
+}
+
+// COUNT words from each of LANES rows, as vectors whose lanes are the rows. It reads whole fours.
+template <int COUNT> INLINE void load_columns(const char* from, int64_t row_bytes, Words* columns) {
+  Words rows[8];
+#if defined(__AVX512BW__)
+  if constexpr (COUNT > 4) {  // half as many loads
+    UNROLL for (int i = 0; i < 4; i++) {
+      auto half = [&](int part) { return load<__m256i>(from + (i + 4 * part) * row_bytes); };
+      auto whole = [&](int part) { return _mm512_inserti64x4(_mm512_castsi256_si512(half(part)), half(part + 1), 1); };
+      const __m512i a = whole(0), b = whole(2);
+      rows[i] = Words(_mm512_shuffle_i32x4(a, b, 0x88)), rows[4 + i] = Words(_mm512_shuffle_i32x4(a, b, 0xdd));
+    }
+    transpose_quads(rows, columns), transpose_quads(rows + 4, columns + 4);
+    if constexpr (COUNT > 8) load_columns<COUNT - 8>(from + 32, row_bytes, columns + 8);
+    return;
+  }
+#endif
+  UNROLL for (int i = 0; i < 4; i++) rows[i] = load_quads(from + i * row_bytes, row_bytes);
+  transpose_quads(rows, columns);
+  if constexpr (COUNT > 4) load_columns<COUNT - 4>(from + 16, row_bytes, columns + 4);
 }
 
 INLINE float sum(Floats x) {
