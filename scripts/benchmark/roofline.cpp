@@ -1,5 +1,6 @@
 // Loops that do nothing but read memory, or multiply in registers with the kernels' own instructions.
 // Each returns how many bytes it read, or how many multiply-adds it did.
+#include "../../mlx_mtp/kernels/cpu/dots.h"
 #include "../../mlx_mtp/kernels/cpu/integer.h"
 
 #define LOOP extern "C" __attribute__((visibility("default"))) int64_t
@@ -30,7 +31,7 @@ template <class Sums> INLINE int64_t repeat(int64_t count, int per_lane, auto st
 
 LOOP read_bytes(const char* data, int64_t count) {
   Words seen = {};
-  for (int64_t i = 0; i + 64 <= count; i += 64) __builtin_prefetch(data + i + 4096), seen |= load<Words>(data + i);
+  for (int64_t i = 0; i + 64 <= count; i += 64) prefetch(data + i + 4096), seen |= load<Words>(data + i);
   touch(seen);
   return count;
 }
@@ -43,4 +44,12 @@ LOOP multiply_bytes(const int8_t* data, int64_t count) {
 
 LOOP multiply_floats(const char*, int64_t count) {
   return repeat<Floats>(count, 1, [](Floats sum, Words operand) { return sum + Floats(operand) * Floats(operand); });
+}
+
+LOOP multiply_bfloat16(const char* data, int64_t count) {
+#if defined(HAS_BFLOAT16_PRODUCTS)
+  return repeat<Floats>(count, 2, [](Floats sum, Words operand) { return _mm512_dpbf16_ps(sum, __m512bh(operand), __m512bh(operand)); });
+#else
+  return multiply_floats(data, count);
+#endif
 }

@@ -30,10 +30,9 @@ def roofline(folders: dict[str, Path], rounds: int) -> None:
         target = Target(mlx_mtp.load(folder)[0])
         if not isinstance(target.kernels, CpuKernels):
             raise click.ClickException("roofline measures the CPU kernels, which are not in use")
-        size, weights, quantised = _matrices(target)
+        size, weights, loop = _matrices(target)
         # As much memory as the model has, so that the processor's cache helps both alike.
         shares = np.array_split(np.ones(size, np.uint8), target.kernels.threads)
-        loop = "multiply_bytes" if quantised else "multiply_floats"
         reads = max(_rate("read_bytes", shares, len(shares[-1])) for _ in range(5 * rounds))
         products = max(_rate(loop, shares, MULTIPLY_STEPS) for _ in range(5 * rounds))
         limits = f"{reads / 1e9:.1f} GB/s read; {products / 1e9:.0f} billion multiply-adds a second"
@@ -47,13 +46,14 @@ def roofline(folders: dict[str, Path], rounds: int) -> None:
             print(f"| {measure} | {least / ours:.0%} | {sides} | |", flush=True)
 
 
-def _matrices(target: Target) -> tuple[int, int, bool]:
-    """The bytes and the weights that a dense model multiplies by, and whether they are packed."""
+def _matrices(target: Target) -> tuple[int, int, str]:
+    """The bytes and the weights that a dense model multiplies by, and the loop that does so."""
     layers = [*nn.Sequential(*target.model.layers).modules(), target.output_layer]
     found = [weight for layer in layers if (weight := weight_of(layer))]
     size = sum(part.nbytes for weight in found for part in weight if isinstance(part, mx.array))
     count = sum(w.matrix.size * (32 if w.bits else 1) // (w.bits or 1) for w in found)
-    return size, count, found[0].bits > 0
+    dense = "multiply_bfloat16" if found[0].matrix.dtype == mx.bfloat16 else "multiply_floats"
+    return size, count, "multiply_bytes" if found[0].bits else dense
 
 
 def _rate(loop: str, shares: list[np.ndarray], count: int) -> float:
