@@ -33,13 +33,13 @@ INLINE Words broadcast_quad(const void* words) {
 #endif
 }
 
-// Keeps a running sum in a register. GCC would otherwise regroup the integer additions so that
-// all products are live at once, and spill them.
-template <class T> INLINE T pinned(T sum) {
+// Keeps a value in a register. GCC would otherwise load a weight again for each token, or regroup
+// the integer additions so that all products are live at once, and spill them.
+template <class T> INLINE T pinned(T value) {
 #if defined(__x86_64__)
-  asm("" : "+v"(sum));
+  asm("" : "+v"(value));
 #endif
-  return sum;
+  return value;
 }
 
 #if defined(__AVX512VNNI__)
@@ -126,7 +126,7 @@ template <int bits, int COUNT, int M> INLINE std::array<Ints, M> byte_products(a
   UNROLL for (int first = 0; first < COUNT; first += RUN) {
     ByteSums runs[M][OWN] = {};
     UNROLL for (int k = first; k < first + RUN; k++) {
-      const Words w = weights(k);
+      const Words w = pinned(weights(k));
       UNROLL for (int m = 0; m < M; m++) runs[m][k % OWN] = add_byte_products(runs[m][k % OWN], w, x(m), k);
     }
     UNROLL for (int m = 0; m < M; m++)

@@ -74,7 +74,7 @@ template <int SIZE> struct ShortBlock {
     constexpr int OWN = CHAINS / M;
     Ints sums[M][OWN] = {};
     UNROLL for (int k = 0; k < SIZE / 2; k++) {
-      const Words w = weights(k);
+      const Words w = pinned(weights(k));
       UNROLL for (int m = 0; m < M; m++)
         sums[m][k % OWN] = add_short_products(sums[m][k % OWN], w, x[m].values + 2 * k);
     }
@@ -215,8 +215,6 @@ template <Type type> INLINE void read_by_group(const char* from, int64_t groups,
   }
 }
 
-template <int n> constexpr std::integral_constant<int, n> COUNT;
-
 // Goes along a panel's rows, BYTES at a time. Rows that are a multiple of 4,096 bytes apart all fall
 // into one set of the first-level cache and evict each other, so those are copied in strips.
 template <int BYTES> class Rows {
@@ -229,7 +227,7 @@ template <int BYTES> class Rows {
   }
 
   INLINE void fill() {
-    if (at != end_) return;
+    if (LANES <= CACHE_WAYS || at != end_) return;
     for (int row = 0; row < LANES; row++)
       UNROLL for (int i = 0; i < STRIP; i += sizeof(Words)) store(strip_[row] + i, pinned(load<Words>(next_ + row * row_bytes_ + i)));
     at = strip_[0], next_ += STRIP;
@@ -248,52 +246,84 @@ struct Panel {
   int group_shift;  // from a place in the row to its group
 };
 
-template <class Block, int bits> void multiply_panel(const Encoded& x, Panel panel, float* out) {
-  constexpr int WORDS = Block::size * bits / 32, VECTORS = Block::size / Block::PER_LANE;
-  const int64_t tokens = x.tokens, width = x.width, row_bytes = width * bits / 8;
-  const Block* block = static_cast<const Block*>(x.data);
-  Rows<4 * WORDS> rows(panel.weights, row_bytes);
-  // The hardware prefetcher follows rows read side by side badly, so the next panel is fetched in order.
-  const char* ahead = panel.weights + LANES * row_bytes + 1024;
-  for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
+// One panel times the encoded tokens. `out` has CHUNK numbers for each token.
+template <class Block, int bits> class Product {
+ public:
+  static void run(const Encoded& x, Panel panel, float* out) {
+    const int64_t row_bytes = x.width * bits / 8;
+    Rows<BYTES> rows(panel.weights, row_bytes);
+    // The hardware prefetcher follows rows read side by side badly, so the next panel is fetched in order.
+    const char* ahead = panel.weights + LANES * row_bytes + 1024;
+    if (x.tokens == 1) store(out, one_token(x, panel, rows, ahead));
+    else several_tokens(x, panel, rows, ahead, out);
+  }
 
-  for (int64_t input = 0; input < width; input += Block::size, rows.at += 4 * WORDS, ahead += LANES * 4 * WORDS) {
-    rows.fill();
-    UNROLL for (int line = 0; line < LANES * 4 * WORDS; line += 64) prefetch(ahead + line);
-    const Floats scale = panel.scales[input >> panel.group_shift], bias = panel.biases[input >> panel.group_shift];
-    float* sums = out;
-    auto add_token = [&](Floats dot) LAMBDA_INLINE {
-      Floats& total = *reinterpret_cast<Floats*>(sums);
-      total = (total + bias * block->total) + dot * (scale * block->step);
-      block++, sums += CHUNK;
-    };
-    if constexpr (SPAN<bits, Block::PER_LANE> > 1)
-      if (tokens == 1) {
-        add_token(block->dot_rows(rows.at, rows.stride));
-        continue;
+ private:
+  static constexpr int WORDS = Block::size * bits / 32, BYTES = 4 * WORDS, VECTORS = Block::size / Block::PER_LANE;
+  static constexpr int STRIP = 4;  // blocks
+  typedef Words Unpacked[VECTORS];
+
+  static INLINE void fetch(const char*& ahead) {
+    UNROLL for (int line = 0; line < LANES * BYTES; line += 64) prefetch(ahead + line);
+    ahead += LANES * BYTES;
+  }
+
+  static INLINE Floats add(Floats total, const Panel& panel, int64_t block, const Block& x, Floats dot) {
+    const int64_t group = block * Block::size >> panel.group_shift;
+    return (total + panel.biases[group] * x.total) + dot * (panel.scales[group] * x.step);
+  }
+
+  // Each vector of weights is used as it is unpacked.
+  static INLINE Floats one_token(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, const char* ahead) {
+    const Block* x = static_cast<const Block*>(encoded.data);
+    Floats total = {}, dot;
+    for (int64_t block = 0, blocks = encoded.width / Block::size; block < blocks; block++, rows.at += BYTES) {
+      rows.fill(), fetch(ahead);
+      if constexpr (SPAN<bits, Block::PER_LANE> > 1) {
+        dot = x[block].dot_rows(rows.at, rows.stride);
+      } else {
+        Words words[WORDS + 3], kept[VECTORS];
+        load_columns<WORDS>(rows.at, rows.stride, words);
+        auto weights = [&](int k) LAMBDA_INLINE { return kept[k] = unpack<bits, Block::PER_LANE>(words, k); };
+        Block::template dots<bits, 1>(x + block, weights, kept, &dot);
+      }
+      total = add(total, panel, block, x[block], dot);
+    }
+    return total;
+  }
+
+  // A strip of blocks is unpacked first, so that the products never wait for a transposition.
+  static INLINE void several_tokens(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, const char* ahead, float* out) {
+    const int64_t tokens = encoded.tokens, blocks = encoded.width / Block::size;
+    for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
+    for (int64_t first = 0; first < blocks; first += STRIP) {
+      const int count = std::min<int64_t>(STRIP, blocks - first);
+      Unpacked strip[STRIP];
+      NO_UNROLL for (int i = 0; i < count; i++, rows.at += BYTES) {
+        Words words[WORDS + 3];
+        rows.fill(), load_columns<WORDS>(rows.at, rows.stride, words);
+        UNROLL for (int k = 0; k < VECTORS; k++) strip[i][k] = unpack<bits, Block::PER_LANE>(words, k);
       }
 
-    Words words[WORDS + 3], kept[VECTORS];
-    load_columns<WORDS>(rows.at, rows.stride, words);
-    auto add_tokens = [&]<int M>(std::integral_constant<int, M>, auto weights) LAMBDA_INLINE {
-      Floats dots[M];
-      Block::template dots<bits, M>(block, weights, kept, dots);
-      UNROLL for (const Floats dot : dots) add_token(dot);
-    };
-    auto unpacked = [&](int k) LAMBDA_INLINE { return unpack<bits, Block::PER_LANE>(words, k); };
-    if (tokens == 1) {
-      if (Block::PER_LANE == 4) add_tokens(COUNT<1>, [&](int k) LAMBDA_INLINE { return kept[k] = unpacked(k); });
-      else add_tokens(COUNT<1>, unpacked);
-      continue;
+      int64_t m = 0;
+      auto tile = [&]<int M>() LAMBDA_INLINE {
+        const Block* x = static_cast<const Block*>(encoded.data) + first * tokens + m;
+        Floats totals[M], dots[M];
+        UNROLL for (int t = 0; t < M; t++) totals[t] = load(out + (m + t) * CHUNK);
+        NO_UNROLL for (int i = 0; i < count; i++, x += tokens) {
+          if (m == 0) fetch(ahead);
+          Block::template dots<bits, M>(x, [&](int k) LAMBDA_INLINE { return strip[i][k]; }, strip[i], dots);
+          UNROLL for (int t = 0; t < M; t++) totals[t] = add(totals[t], panel, first + i, x[t], dots[t]);
+        }
+        UNROLL for (int t = 0; t < M; t++) store(out + (m + t) * CHUNK, totals[t]);
+        m += M;
+      };
+      while (tokens - m >= 4 && tokens - m != 5) tile.template operator()<4>();
+      if ((tokens - m) % 2) tile.template operator()<3>();
+      if (m < tokens) tile.template operator()<2>();
     }
-    UNROLL for (int k = 0; k < VECTORS; k++) kept[k] = unpacked(k);
-    auto stored = [&](int k) { return kept[k]; };
-    if (LANES == 8) asm("" : "+m"(kept));  // or GCC copies those that 16 registers cannot hold
-    for (int64_t left = tokens; left >= 4; left -= 4) add_tokens(COUNT<4>, stored);
-    if (tokens & 2) add_tokens(COUNT<2>, stored);
-    if (tokens & 1) add_tokens(COUNT<1>, stored);
   }
-}
+};
 
 // Calls `kernel` with each panel of a chunk. `uneven` says that its blocks are no multiple of 16 bytes.
 void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, const Encoded& x, const Weight& w,
@@ -323,7 +353,7 @@ void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, 
 template <class Block, int bits> Matmul matmul() {
   return {encode<Block, STRIDE<bits, Block::PER_LANE>, SPAN<bits, Block::PER_LANE>>,
           [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
-            for_each_panel(multiply_panel<Block, bits>, Block::size * bits % 128, x, w, first, count, out[0]);
+            for_each_panel(Product<Block, bits>::run, Block::size * bits % 128, x, w, first, count, out[0]);
           }};
 }
 

@@ -17,6 +17,7 @@
 #define LAMBDA_INLINE __attribute__((always_inline))
 #define INLINE inline LAMBDA_INLINE
 #define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 #if defined(__AVX512BW__)
 constexpr int LANES = 16;
