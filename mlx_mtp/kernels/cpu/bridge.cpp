@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <future>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
@@ -56,6 +57,8 @@ struct Job {
   std::vector<std::shared_ptr<mx::array::Data>> known;
 };
 
+thread_local std::shared_future<void> last_queued;  // ready when the last job that this thread queued has run
+
 class CpuKernel : public mx::Primitive {
  public:
   using Primitive::Primitive;
@@ -63,6 +66,7 @@ class CpuKernel : public mx::Primitive {
   std::shared_ptr<Job> job = std::make_shared<Job>();
   std::vector<int> in_graph;  // the slot of each of the graph's inputs
   int updates;                // so many first outputs are the first inputs, with some of each overwritten
+  std::shared_future<void> previous_pass = last_queued;
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     auto& encoder = mx::cpu::get_command_encoder(stream());
@@ -76,8 +80,7 @@ class CpuKernel : public mx::Primitive {
     for (size_t i = 0; i < inputs.size(); i++) {
       const mx::array& a = inputs[i];
       if (const int slot = in_graph[i]; slot < updates) {
-        // The previous pass holds a buffer until it has run. Waiting costs less than a long copy.
-        if (a.data_shared_ptr().use_count() > 1 && a.nbytes() > SHORT_COPY) mx::synchronize(stream());
+        if (a.nbytes() > SHORT_COPY) await_release(a);
         if (a.is_donatable() && a.flags().row_contiguous) outputs[slot].copy_shared_buffer(a);
         else queue_copy(a, outputs[slot], encoder);
       } else if (a.flags().row_contiguous) {
@@ -93,9 +96,12 @@ class CpuKernel : public mx::Primitive {
       if (i >= updates) outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
       job->tensors.push_back(describe(outputs[i]));
     }
-    encoder.dispatch([job = job] {
+    auto done = std::make_shared<std::promise<void>>();
+    last_queued = done->get_future();
+    encoder.dispatch([job = job, done] {
       const Tensor* tensors = job->tensors.data();
       job->kernel({tensors, tensors + job->slots, int(job->tensors.size()) - job->slots, job->args.data(), job->threads});
+      done->set_value();
     });
   }
 
@@ -103,6 +109,15 @@ class CpuKernel : public mx::Primitive {
     throw std::runtime_error("mlx_mtp's CPU kernels cannot run on a GPU stream");
   }
   const char* name() const override { return "CpuKernel"; }
+
+ private:
+  // The previous pass holds a buffer until it has run, and waiting costs less than a long copy.
+  // The first layer waits even if its own buffer is free. Otherwise a later one would wait, each
+  // step would end later in its pass than the last did, and plain decoding would seem slower than it is.
+  void await_release(const mx::array& buffer) {
+    if (previous_pass.valid()) previous_pass.wait();
+    if (buffer.data_shared_ptr().use_count() > 1) mx::synchronize(stream());
+  }
 };
 
 using Outputs = std::vector<std::pair<std::vector<int>, mx::Dtype>>;
