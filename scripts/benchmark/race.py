@@ -108,7 +108,7 @@ class Field(NamedTuple):
 
 def prompts(tokenizer: Any, kind: str, length: int) -> Iterator[list[int]]:
     """Endless. Those shorter than `length` tokens get unrelated text in front."""
-    filler = tokenizer.encode(f"{FILE}\n{LOG}\n" * (1 + length // 1000))
+    filler = tokenizer.encode(f"{FILE}\n{LOG}\n" * (1 + length // 1000), verbose=False)
     for number, text in enumerate(cycle(KINDS[kind])):
         if (missing := length - len(encode(tokenizer, text))) > 0:
             # Each begins elsewhere, so that no two clients share the work of a long prefix.

@@ -199,3 +199,17 @@ def test_a_batch_that_keeps_its_timings_to_itself_still_tells_which_drafter_wins
     for _ in range(400):
         controller.observe([Candidates({"model": Acceptance()}, {"model": 4})], [PLAIN], [0], 1.0)
     assert history.shares["model"] < 0.04 and not history.costs
+
+
+@pytest.mark.parametrize("at_first", [1.6, 2, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_start_does_not_make_useless_drafts_seem_free(seed, at_first):
+    """A fresh process's first passes are slow, and those are the ones that time plain decoding."""
+    draw, curve, spent = random.Random(seed), Curve({1: 14.0, 2: 15.5, 4: 18.0}), 0.0
+    controller, batch = controller_with(), [candidates(mtp=Acceptance())]
+    for cycle in range(128):
+        [choice] = controller.choose(batch)
+        spent += (cost := curve.cost(choice.depth))
+        slowness = 1 + (at_first - 1) * min(1, max(0, (7 - cycle) / 4))
+        controller.observe(batch, [choice], [0], 0.014 * cost * slowness * draw.gauss(1, 0.05))
+    assert 128 / spent >= 0.98

@@ -13,6 +13,9 @@ MOST = 12.0  # of savings; more would let good text pay for a long stretch of ba
 LEAST_INHERITED, MOST_INHERITED = 0.2, 1.5
 # After so many cycles in a row without one draft accepted, probing gets only a share of the above.
 HOPELESS, HOPELESS_SHARE = 16, 0.25
+# From so many on, a cycle costs at least its first estimate. Plain decoding may have been timed
+# while the machine was slow, as in a fresh process, and then drafts seem to cost nothing.
+DOUBTFUL = 3
 RETURN_COST = 0.2  # a first plain pass has none before it to overlap with
 
 
@@ -26,7 +29,14 @@ class Budget:
 
     @property
     def balance(self) -> float:
-        return self._credit - float(self._cycles @ self._costs.relative)
+        measured = self._costs.relative
+        surcharge = self._doubtful @ np.maximum(0, self._costs.prior - measured)
+        return self._credit - float(self._cycles @ measured + surcharge)
+
+    def prices(self, estimates: np.ndarray) -> np.ndarray:
+        """What the next cycle may be charged, by choice."""
+        doubtful = self._failures >= DOUBTFUL
+        return np.maximum(estimates, self._costs.prior) if doubtful else estimates
 
     def inherited(self) -> "Budget":
         """A later batch's own budget. This one stays as it is, for a batch that still runs."""
@@ -40,6 +50,7 @@ class Budget:
             self._failures = self._failures + 1 if tokens == 1 else 0
         self._credit += tokens * (1 + ALLOWANCE * self._share) - RETURN_COST * returning
         self._cycles[index] += 1
+        self._doubtful[index] += self._failures >= DOUBTFUL
         if index and self.balance > MOST:
             self._reset(MOST)
 
@@ -48,4 +59,5 @@ class Budget:
         return HOPELESS_SHARE if self._failures >= HOPELESS else 1.0
 
     def _reset(self, credit: float) -> None:
-        self._credit, self._cycles = credit, np.zeros_like(self._costs.relative)
+        self._credit = credit
+        self._cycles, self._doubtful = np.zeros((2, len(self._costs.relative)))

@@ -39,7 +39,7 @@ class Costs:
             self.relative += own * (per_step + per_token * drafts / batch_size)
             if per_step or per_token:
                 factors += max(0.03, per_step / 2) * own, max(0.04, per_token / 2) * own * slope
-        self._mean = np.log(self.relative)
+        self.prior, self._mean = self.relative, np.log(self.relative)
         steps = np.minimum.outer(np.log1p(depth), np.log1p(depth))
         self._shape = np.array(factors).T @ np.array(factors) + 0.1**2 * steps
         self._drift = LEVEL_DRIFT**2 + self._shape / SHAPE_MEMORY

@@ -114,7 +114,7 @@ class Controller:
         room = costs.max_drafts - sum(choice.depth for choice in choices)
         deviation = costs.deviation(self._last)
         lower = costs.relative * np.exp(-OPTIMISM * deviation)
-        upper = costs.relative * np.exp(CAUTION * costs.deviation(0))
+        upper = budget.prices(costs.relative * np.exp(CAUTION * costs.deviation(0)))
         best, best_speed = list[tuple[int, str]](), np.exp(PLAIN_OPTIMISM * deviation[0])
         for name in self._drafters:
             drafts, likely, cautious = self._ranked_drafts(free, name, room)
