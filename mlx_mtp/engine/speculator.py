@@ -22,7 +22,7 @@ log = logging.getLogger("mlx_mtp")
 # long pause spoils a timing. Pauses in every cycle are this batch's real conditions.
 MAX_CONSUMER_SHARE, LASTING_PAUSES = 0.25, 4
 
-MISFIT_DRAFTS, MISFIT_RATE = 20, 0.04
+MISFIT_DRAFTS, MISFIT_RATE = 16, 0.04
 
 
 @dataclass
