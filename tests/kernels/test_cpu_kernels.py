@@ -51,7 +51,7 @@ def test_quantised_products_stay_near_the_results_own_rounding(target, bits, dty
 @pytest.mark.parametrize(("bits", "width"), [(4, 8192), (8, 4096), (6, 16384)])
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
 def test_rows_that_are_whole_pages_apart(bits, width, dtype):
-    """AVX-512 copies such rows in strips. Seven tokens take a tile of each size."""
+    """AVX-512 copies such rows a piece at a time, if a piece holds whole blocks."""
     x, matrix = normal(0, (7, width), dtype), weight(1, 40, width, dtype, bits, 64)
     ours, exact = our_product(x, matrix), exact_product(x, matrix)
     assert mx.linalg.norm(ours - exact) <= 8e-3 * mx.linalg.norm(exact)
@@ -103,9 +103,8 @@ def test_more_threads_than_cores_and_several_callers(monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 @pytest.mark.parametrize("chip", ["skylake-avx512", "cooperlake", "alderlake"])
 def test_the_sources_compile_for_avx512_and_vnni(chip):
-    sources = build.KERNEL_SOURCES
     command = ["c++", *build.COMMON_FLAGS, f"-march={chip}", "-fsyntax-only"]
-    done = subprocess.run([*command, *sources], capture_output=True, text=True)
+    done = subprocess.run([*command, *build.KERNEL_SOURCES], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -77,17 +77,6 @@ struct Matrix {
   int64_t width;
 };
 
-// A tile reads N rows side by side, which the hardware prefetcher follows badly.
-struct Prefetcher {
-  const char* next;
-  int64_t pace;  // bytes fetched for each 64 that are multiplied
-
-  template <int BYTES> INLINE void advance() {
-    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next + line / 64 * pace);
-    next += BYTES * uint64_t(pace) / 64;
-  }
-};
-
 template <class Format, int M, int N>
 INLINE void tile(const typename Format::Number* x, const Matrix& w, int64_t first, Prefetcher& prefetcher, float* out, int64_t out_stride) {
   constexpr int block_bytes = BLOCK * Format::bits / 8;

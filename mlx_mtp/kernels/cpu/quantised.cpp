@@ -202,9 +202,9 @@ INLINE Floats widen_halves(Words lows) {
 template <Type type> INLINE void read_by_group(const char* from, int64_t groups, Floats* to) {
   constexpr int bytes = type == Type::f32 ? 4 : 2;
   const int64_t row_bytes = groups * bytes;
-  const char* ahead = from + LANES * row_bytes + 512;
-  for (const char* end = from + row_bytes; from < end; from += 16, ahead += 16 * LANES) {
-    UNROLL for (int line = 0; line < 16 * LANES; line += 64) prefetch(ahead + line);
+  Prefetcher ahead = {from + LANES * row_bytes + 512};
+  for (const char* end = from + row_bytes; from < end; from += 16) {
+    ahead.advance<16 * LANES>();
     Words columns[4];
     load_columns<4>(from, row_bytes, columns);
     UNROLL for (const Words column : columns) {
@@ -216,28 +216,28 @@ template <Type type> INLINE void read_by_group(const char* from, int64_t groups,
 }
 
 // Goes along a panel's rows, BYTES at a time. Rows that are a multiple of 4,096 bytes apart all fall
-// into one set of the first-level cache and evict each other, so those are copied in strips.
+// into one set of the first-level cache and evict each other, so those are copied a piece at a time.
 template <int BYTES> class Rows {
  public:
   const char* at;
   int64_t stride;
 
   Rows(const char* first, int64_t row_bytes) : at(first), stride(row_bytes), next_(first), row_bytes_(row_bytes) {
-    if (LANES > CACHE_WAYS && STRIP % BYTES == 0 && row_bytes % 4096 == 0) stride = sizeof strip_[0], at = end_ = strip_[0] + STRIP;
+    if (LANES > CACHE_WAYS && PIECE % BYTES == 0 && row_bytes % 4096 == 0) stride = sizeof copy_[0], at = end_ = copy_[0] + PIECE;
   }
 
   INLINE void fill() {
     if (LANES <= CACHE_WAYS || at != end_) return;
     for (int row = 0; row < LANES; row++)
-      UNROLL for (int i = 0; i < STRIP; i += sizeof(Words)) store(strip_[row] + i, pinned(load<Words>(next_ + row * row_bytes_ + i)));
-    at = strip_[0], next_ += STRIP;
+      UNROLL for (int i = 0; i < PIECE; i += sizeof(Words)) store(copy_[row] + i, pinned(load<Words>(next_ + row * row_bytes_ + i)));
+    at = copy_[0], next_ += PIECE;
   }
 
  private:
-  static constexpr int CACHE_WAYS = 8, STRIP = 256;
+  static constexpr int CACHE_WAYS = 8, PIECE = 256;
   const char *next_, *end_ = nullptr;
   int64_t row_bytes_;
-  alignas(64) char strip_[LANES][STRIP + 64];
+  alignas(64) char copy_[LANES][PIECE + 64];
 };
 
 struct Panel {
@@ -252,8 +252,7 @@ template <class Block, int bits> class Product {
   static void run(const Encoded& x, Panel panel, float* out) {
     const int64_t row_bytes = x.width * bits / 8;
     Rows<BYTES> rows(panel.weights, row_bytes);
-    // The hardware prefetcher follows rows read side by side badly, so the next panel is fetched in order.
-    const char* ahead = panel.weights + LANES * row_bytes + 1024;
+    const Prefetcher ahead = {panel.weights + LANES * row_bytes + 1024};  // the next panel
     if (x.tokens == 1) store(out, one_token(x, panel, rows, ahead));
     else several_tokens(x, panel, rows, ahead, out);
   }
@@ -263,22 +262,17 @@ template <class Block, int bits> class Product {
   static constexpr int STRIP = 4;  // blocks
   typedef Words Unpacked[VECTORS];
 
-  static INLINE void fetch(const char*& ahead) {
-    UNROLL for (int line = 0; line < LANES * BYTES; line += 64) prefetch(ahead + line);
-    ahead += LANES * BYTES;
-  }
-
   static INLINE Floats add(Floats total, const Panel& panel, int64_t block, const Block& x, Floats dot) {
     const int64_t group = block * Block::size >> panel.group_shift;
     return (total + panel.biases[group] * x.total) + dot * (panel.scales[group] * x.step);
   }
 
   // Each vector of weights is used as it is unpacked.
-  static INLINE Floats one_token(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, const char* ahead) {
+  static INLINE Floats one_token(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, Prefetcher ahead) {
     const Block* x = static_cast<const Block*>(encoded.data);
     Floats total = {}, dot;
     for (int64_t block = 0, blocks = encoded.width / Block::size; block < blocks; block++, rows.at += BYTES) {
-      rows.fill(), fetch(ahead);
+      rows.fill(), ahead.advance<LANES * BYTES>();
       if constexpr (SPAN<bits, Block::PER_LANE> > 1) {
         dot = x[block].dot_rows(rows.at, rows.stride);
       } else {
@@ -293,7 +287,7 @@ template <class Block, int bits> class Product {
   }
 
   // A strip of blocks is unpacked first, so that the products never wait for a transposition.
-  static INLINE void several_tokens(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, const char* ahead, float* out) {
+  static INLINE void several_tokens(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, Prefetcher ahead, float* out) {
     const int64_t tokens = encoded.tokens, blocks = encoded.width / Block::size;
     for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
     for (int64_t first = 0; first < blocks; first += STRIP) {
@@ -311,7 +305,7 @@ template <class Block, int bits> class Product {
         Floats totals[M], dots[M];
         UNROLL for (int t = 0; t < M; t++) totals[t] = load(out + (m + t) * CHUNK);
         NO_UNROLL for (int i = 0; i < count; i++, x += tokens) {
-          if (m == 0) fetch(ahead);
+          if (m == 0) ahead.advance<LANES * BYTES>();
           Block::template dots<bits, M>(x, [&](int k) LAMBDA_INLINE { return strip[i][k]; }, strip[i], dots);
           UNROLL for (int t = 0; t < M; t++) totals[t] = add(totals[t], panel, first + i, x[t], dots[t]);
         }

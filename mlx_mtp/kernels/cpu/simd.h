@@ -165,6 +165,17 @@ inline std::pair<float, float> exponentiate(float* x, int64_t count) {
   return {top, sum(totals)};
 }
 
+// Fetches memory in order for a kernel that reads rows side by side, which the hardware prefetcher follows badly.
+struct Prefetcher {
+  const char* next;
+  int64_t pace = 64;  // bytes fetched for each 64 that are multiplied
+
+  template <int BYTES> INLINE void advance() {
+    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next + line / 64 * pace);
+    next += BYTES * uint64_t(pace) / 64;
+  }
+};
+
 // Working memory that is aligned for vectors and kept between calls.
 class Scratch {
  public:
