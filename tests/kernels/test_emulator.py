@@ -82,6 +82,17 @@ def test_catches_faults(message, source, threads):
         snippet(source, threads=threads)
 
 
+def test_a_read_far_outside_a_buffer_is_not_taken_for_a_read_of_another():
+    size, names = 2**14, list("abcdefg")
+    spec = {"input_names": [*names, "at"], "output_names": ["out"]}
+    kernel = EmulatedKernel(name="stray", source="out[0] = d[at];", **spec)
+    call = {"output_shapes": [(1,)], "output_dtypes": [mx.float32]}
+    for at in (size * half // 2 for half in (*range(-16, 0), *range(2, 18))):
+        inputs = [*(mx.zeros(size) for _ in names), at]
+        with pytest.raises(KernelFault, match=f"out-of-bounds read .* at byte {4 * at} of d "):
+            kernel(inputs=inputs, grid=(1, 1, 1), threadgroup=(1, 1, 1), **call)
+
+
 def test_a_barrier_of_one_launch_does_not_hide_a_race_in_the_next():
     source = """
         threadgroup float shared[2];

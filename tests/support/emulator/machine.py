@@ -2,10 +2,12 @@
 
 import ctypes
 import math
+import mmap
 import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ from . import toolchain
 from .errors import KernelFault
 from .translation import ENTRY
 
-GAP = 4096  # around each buffer, so that a near miss is blamed on the right one
+# The checks go by address, so a stray access that lands in another buffer would pass for a
+# good one. Buffers therefore lie far apart, in pages that cost nothing until they are touched.
+GAP = 64 << 20
 
 
 class Binding(NamedTuple):
@@ -40,13 +44,21 @@ class _Report(ctypes.Structure):
     _fields_ = (("message", ctypes.c_char * 256), ("pc", ctypes.c_size_t))
 
 
-def _isolated(memory: np.ndarray, shifted: bool) -> np.ndarray:
-    """A copy that is aligned like a GPU buffer, with NaN on both sides."""
-    block = np.full(memory.nbytes + 2 * GAP + 256, 0xFF, np.uint8)
-    start = GAP + -block.ctypes.data % 256 + shifted * memory.itemsize
-    copy = block[start:][: memory.nbytes].view(memory.dtype)
-    copy[:] = memory
-    return copy
+def _isolated(bindings: Sequence[Binding]) -> list[np.ndarray]:
+    """Copies that are aligned like GPU buffers, `GAP` apart, with a page of NaN on both sides."""
+    page = mmap.PAGESIZE
+    spans = [GAP + math.ceil(binding.memory.nbytes / page) * page for binding in bindings]
+    pages = mmap.mmap(-1, GAP + sum(spans), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages refuses the advice
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    space, start, copies = np.frombuffer(pages, np.uint8), GAP, []
+    for (_, memory, _, shifted), span in zip(bindings, spans, strict=True):
+        space[start - page : start + memory.nbytes + page] = 0xFF
+        copy = space[start + shifted * memory.itemsize :][: memory.nbytes].view(memory.dtype)
+        copy[:] = memory
+        copies.append(copy)
+        start += span
+    return copies
 
 
 def _source_line(library: ctypes.CDLL, pc: int) -> str:
@@ -69,7 +81,7 @@ def run(
     """Fill the outputs in place. Returns the bytes read from each input, if `checked`."""
     if math.prod(threadgroup) > 1024:
         raise KernelFault(f"threadgroup {threadgroup} exceeds 1024 threads")
-    copies = [_isolated(binding.memory, binding.shifted) for binding in bindings]
+    copies = _isolated(bindings)
     buffers = (_Buffer * len(bindings))()
     for i, ((name, _, output, _), copy) in enumerate(zip(bindings, copies, strict=True)):
         place = (copy.ctypes.data, copy.nbytes, copy.itemsize)
