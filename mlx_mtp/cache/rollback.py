@@ -126,6 +126,9 @@ class Caches:
     """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
 
     layers: list[Any]
+    # The model's decoder as prepared for these caches. It lasts no longer than they do, so that the
+    # next generation sees any change to the weights.
+    decoder: Any = None
 
     def __init__(self, stock: list[Any], layers: list[Any], replays: bool = False) -> None:
         """`replays` says that the model's recurrent layers note their calls for a `Replay`."""
@@ -208,7 +211,9 @@ class Caches:
             if is_trimmable(cache)
         )
         states = iter(self.states())
-        return Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
+        fork = Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
+        fork.decoder = self.decoder
+        return fork
 
     def evaluate(self, by_layer: bool = False) -> None:
         """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""

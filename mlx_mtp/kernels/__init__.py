@@ -1,6 +1,8 @@
 """A few operations behind one interface, with a backend per device. Knows no model."""
 
 from .operands import (
+    DecoderLayer,
+    DecoderLayers,
     DeltaInputs,
     DeltaWeights,
     DeltaWrites,
@@ -21,6 +23,8 @@ from .sampling import filtered
 from .select import select_kernels
 
 __all__ = [
+    "DecoderLayer",
+    "DecoderLayers",
     "DeltaInputs",
     "DeltaWeights",
     "DeltaWrites",

@@ -181,6 +181,22 @@ def unshifted(rope: Any) -> tuple[Any, int]:
     return (rope.rope, rope.shift) if type(rope) is ShiftedRope else (rope, 0)
 
 
+class DecoderLayer(NamedTuple):
+    """A Llama layer's parameters."""
+
+    norms: tuple[Norm, Norm]
+    weights: Sequence[Weight]  # the query, key, value, output, gate, up and down ones
+    head_size: int
+    rope: Rope
+    scale: float
+
+
+class DecoderLayers(tuple[DecoderLayer, ...]):
+    """Consecutive layers. While this is kept, a backend need not look at their arrays again."""
+
+    derived: Any = None  # what the backend has made of them
+
+
 class Placement:
     """How one request's tokens attend in a pass. This is for text, and images override it."""
 

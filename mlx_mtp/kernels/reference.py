@@ -10,6 +10,7 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 from .moe import gather_matmul
 from .operands import (
+    DecoderLayers,
     DeltaInputs,
     DeltaWeights,
     DeltaWrites,
@@ -54,6 +55,12 @@ class Kernels:
         So it may depend on its arguments alone, and change none. `x` is `(..., width)`.
         """
         return function(self, x, *operands)
+
+    def embed(self, tokens: mx.array, weight: Weight) -> mx.array:
+        """These rows of a quantised matrix, as numbers."""
+        matrix, _, scales, biases, bits, group_size, mode = weight.rows(tokens)
+        assert scales is not None
+        return mx.dequantize(matrix, scales, biases, group_size, bits, mode)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(x, norm.gain, norm.eps)
@@ -188,22 +195,16 @@ class Kernels:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
         return scaled_dot_product_attention(queries, keys, values, cache, scale, stock_mask(mask))
 
-    def decoder_layer(
-        self,
-        x: mx.array,
-        norms: tuple[Norm, Norm],
-        weights: Sequence[Weight],
-        cache: Any,
-        head_size: int,
-        rope: Rope,
-        scale: float,
-        mask: Any,
+    def decoder_layers(
+        self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
     ) -> mx.array:
-        """A Llama layer. `weights` are the query, key, value, output, gate, up and down ones."""
-        queries, keys, values = self.linear(x, weights[:3], norms[0])
-        out = self.attention(queries, keys, values, cache, head_size, rope, scale, mask)
-        [x] = self.linear(out, weights[3:4], None, x)
-        return self.add_feed_forward(x, norms[1], *weights[4:])
+        """Llama layers, one after another, each with its cache."""
+        for (norms, weights, head_size, rope, scale), cache in zip(layers, caches, strict=True):
+            queries, keys, values = self.linear(x, weights[:3], norms[0])
+            out = self.attention(queries, keys, values, cache, head_size, rope, scale, mask)
+            [x] = self.linear(out, weights[3:4], None, x)
+            x = self.add_feed_forward(x, norms[1], *weights[4:])
+        return x
 
     def add_feed_forward(
         self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight

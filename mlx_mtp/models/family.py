@@ -21,6 +21,8 @@ class Family:
     windows: bool = False
     # Whether the layers take a `PackedCache`, so that one pass serves several requests.
     packs: bool = False
+    # Given the decoder, what one generation calls in its place. It may keep the present weights.
+    prepared: Callable[[nn.Module], Callable[..., mx.array]] = lambda decoder: decoder
     # What the text model does to its output matrix's product.
     final_logits: Callable[[nn.Module, mx.array], mx.array] = lambda _, logits: logits
     # Prefixes of the `Head`'s parameters, and what the checkpoints have in their place.

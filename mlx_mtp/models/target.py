@@ -211,7 +211,7 @@ class Target:
             return [self._forward_unknown(segment) for segment in segments]
         if len(segments) == 1 and segments[0].placement is None:
             [(tokens, caches, needs_logits, _, _)] = segments
-            final, hidden = self._decode(tokens, caches.layers, layers)
+            final, hidden = self._decode(tokens, caches, caches.layers, layers)
             return [Forward(self.final_logits(final.squeeze(0)) if needs_logits else None, hidden)]
         if len(segments) > 1 and not self.packs:
             return [self.forward([segment], layers)[0] for segment in segments]
@@ -221,7 +221,7 @@ class Target:
         placements, inputs = self._image_inputs(segments)
         packed = [PackedCache(own, lengths, placements) for own in by_layer]
         tokens = mx.concatenate([segment.tokens for segment in segments])
-        final, hidden = self._decode(tokens, packed, layers, **inputs)
+        final, hidden = self._decode(tokens, segments[-1].caches, packed, layers, **inputs)
         starts = list(accumulate(lengths[:-1]))
         parts: dict[int, Any]
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
@@ -248,8 +248,14 @@ class Target:
         return Forward(logits if segment.needs_logits else None, {})
 
     def _decode(
-        self, tokens: mx.array, caches: list[Any], layers: Collection[int], **inputs: Any
+        self,
+        tokens: mx.array,
+        owner: Caches,
+        caches: list[Any],
+        layers: Collection[int],
+        **inputs: Any,
     ) -> tuple[mx.array, Hidden]:
+        assert self._family is not None
         decoder, hidden = self._text.model, Hidden()
         every = self.kernels.submit_every(len(tokens))
         submits = range(every - 1, len(decoder.layers) - 1, every) if every else ()
@@ -262,6 +268,8 @@ class Target:
 
         if taps := {*layers, *submits} - {FINAL}:
             decoder = tapped(decoder, taps, listener)
+        elif not inputs:
+            decoder = owner.decoder = owner.decoder or self._family.prepared(decoder)
         listener(FINAL, final := decoder(tokens[None], cache=caches, **inputs))
         return final, hidden
 

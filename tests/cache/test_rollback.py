@@ -3,6 +3,7 @@
 import random
 import signal
 import sys
+from contextlib import contextmanager
 from itertools import count, islice
 from pathlib import Path
 from unittest.mock import patch
@@ -22,6 +23,7 @@ from scripted import assert_cache_holds, run, run_mlx_lm, scripted, stream
 from tiny import PROMPT
 
 import mlx_mtp
+from mlx_mtp.kernels import DecoderLayers
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen", "window"])
@@ -78,23 +80,39 @@ def test_rejected_tokens_change_no_bit_of_later_logits(pair, right):
     np.testing.assert_array_equal(runs[0].logprobs, runs[1].logprobs)
 
 
+@contextmanager
+def failing_last_layer(model, failing, error):
+    """In pass number `failing`, all the layers but the last have run when `error` is raised."""
+    passes, last, kernels = count(), model.layers[-1], model.mtp.kernels
+    call, run = type(last).__call__, kernels.decoder_layers
+
+    def failing_call(layer, *args, **kwargs):
+        if layer is last and next(passes) == failing:
+            raise error
+        return call(layer, *args, **kwargs)
+
+    def failing_run(x, layers, caches, mask):
+        if len(layers) > 1 and next(passes) == failing:
+            run(x, DecoderLayers(layers[:-1]), caches[:-1], mask)
+            raise error
+        return run(x, layers, caches, mask)
+
+    with (
+        patch.object(type(last), "__call__", failing_call),
+        patch.object(kernels, "decoder_layers", failing_run),
+    ):
+        yield
+
+
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("depth", [0, 3])
 def test_an_error_in_mid_pass(pair, depth, error):
     loaded, stock, plain = pair
-    last = loaded[0].layers[-1]
-    call = type(last).__call__
     # Passes 0 and 1 read the prompt in chunks, and pass 2 its last token.
     for failing, prompt_read in enumerate([0, 20, len(PROMPT) - 1, *[len(PROMPT)] * 3]):
-        passes, seen, caches = count(), [], make_prompt_cache(loaded[0])
-
-        def failing_call(layer, *args, passes=passes, failing=failing, **kwargs):
-            if layer is last and next(passes) == failing:
-                raise error
-            return call(layer, *args, **kwargs)
-
+        seen, caches = [], make_prompt_cache(loaded[0])
         options = {"depth": depth, "prompt_cache": caches, "prefill_step_size": 20}
-        failure = patch.object(type(last), "__call__", failing_call)
+        failure = failing_last_layer(loaded[0], failing, error)
         with scripted(plain, right=2), failure, pytest.raises(error):
             seen.extend(response.token for response in stream(loaded, 20, **options))
         assert len(seen) == max(0, failing - 3) * (3 if depth else 1)

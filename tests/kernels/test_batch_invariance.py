@@ -11,6 +11,8 @@ from emulator.calls import normal, weight
 from mlx_lm.models.cache import KVCache
 
 from mlx_mtp.kernels import (
+    DecoderLayer,
+    DecoderLayers,
     DeltaInputs,
     Kernels,
     Norm,
@@ -100,24 +102,30 @@ def test_attention_in_a_sliding_window(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS, ids=str)
-def test_a_fused_layer_matches_its_parts(dtype, bits, group):
-    kernels, x = CpuKernels(), normal(0, (1, 90, 128), dtype)
-    shapes = (128, 128), (64, 128), (64, 128), (128, 128), (256, 128), (256, 128), (128, 256)
-    weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
-    norms = [Norm(normal(seed, (128,), dtype), 10.0**-seed) for seed in (1, 2)]
+def test_fused_layers_match_their_parts(dtype, bits, group):
+    kernels, x, layers = CpuKernels(), normal(0, (1, 90, 128), dtype), []
+    for seed, width in enumerate((64, 128, 64)):  # the layers differ in all that they may
+        shapes = (128, 128), *[(width, 128)] * 2, (128, 128), (256, 128), (256, 128), (128, 256)
+        weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes, seed)]
+        norms = [Norm(normal(n, (128,), dtype), 10.0**-n) for n in (seed + 1, seed + 2)]
+        if seed:  # those of the first stay lazy
+            mx.eval(weights, norms)
+        layers.append(DecoderLayer(norms, weights, 64, nn.RoPE(64, base=10.0 + seed), 0.1 * seed))
+    layers = DecoderLayers(layers)
 
-    def layer(x, cache, mask="causal"):
-        return kernels.decoder_layer(x, norms, weights, cache, *ATTENTION[:3], mask)
+    def run(x, caches, mask="causal"):
+        return kernels.decoder_layers(x, layers, caches, mask)
 
     # So many tokens run on the parts, as does the first call with each smaller count.
-    cache, expected = KVCache(), layer(x, KVCache())
-    found = [layer(x[:, chunk], cache) for chunk in chunks([1, 4, 16, 24] * 2)]
+    caches, expected = [KVCache() for _ in layers], run(x, [KVCache() for _ in layers])
+    found = [run(x[:, chunk], caches) for chunk in chunks([1, 4, 16, 24] * 2)]
     assert len(kernels.plan.derived) == 4
     assert mx.array_equal(mx.concatenate(found, axis=1), expected)
 
-    lengths = [1, 3] * 7  # requests with the same text
+    lengths = [1, 4] * 4  # requests with the same text, so many that the layers take two operations
     packed = mx.concatenate([x[:, :length] for length in lengths], axis=1)
-    found = layer(packed, PackedCache([KVCache() for _ in lengths], lengths), ["causal"] * 14)
+    caches = [PackedCache([KVCache() for _ in lengths], lengths) for _ in layers]
+    found = run(packed, caches, ["causal"] * 8)
     assert len(kernels.plan.derived) == 5
     assert mx.array_equal(found, mx.concatenate([expected[:, :n] for n in lengths], axis=1))
 

@@ -15,7 +15,7 @@ from emulator.log import Log, Record
 from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
-from mlx_mtp.kernels import Kernels, Norm, SamplingParams, TailCache
+from mlx_mtp.kernels import DecoderLayer, DecoderLayers, Kernels, Norm, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
 from mlx_mtp.kernels.tuning.examples import renewed, widened
 
@@ -212,20 +212,34 @@ def test_attention_over_a_batch(backend):
         assert mx.allclose(found, expected, atol=1e-4)
 
 
+@only("cpu")
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize(("bits", "group"), [(3, 32), (4, 64), (5, 128), (6, 64), (8, 32)])
+def test_embed_has_the_bits_of_mlx(backend, dtype, bits, group):
+    matrix = weight(1, 37, 384, dtype, bits, group)
+    stock = nn.QuantizedEmbedding(37, 384, group, bits)
+    stock.update({"weight": matrix.matrix, "scales": matrix.scales, "biases": matrix.biases})
+    for tokens in (mx.array([[36, 0, 7], [7, 20, 1]], mx.uint32), mx.array([5, -1])):
+        found = launched(backend, "embed", tokens, matrix)
+        assert found.dtype == dtype
+        assert mx.array_equal(found, stock(tokens))
+
+
 @pytest.mark.parametrize(("dtype", "bits", "group"), FORMATS[::3], ids=str)
-def test_decoder_layer(backend, dtype, bits, group):
+def test_decoder_layers(backend, dtype, bits, group):
     """A backend may join its parts once it has chosen each, so the calls are repeated."""
     shapes = (256, 128), (64, 128), (64, 128), (128, 256), (192, 128), (192, 128), (128, 192)
     weights = [weight(n, *shape, dtype, bits, group) for n, shape in enumerate(shapes)]
     ours, theirs, gain = cache_of(253, 1, 64, dtype), cache_of(253, 1, 64, dtype), norm(128, dtype)
+    layers = DecoderLayers([DecoderLayer((gain, gain), weights, 64, nn.RoPE(64), 0.125)])
     for step in range(3):  # past the end of the cache's buffer
-        x, settings = normal(step, (1, 2, 128), dtype), (64, nn.RoPE(64), 0.125, "causal")
+        x = normal(step, (1, 2, 128), dtype)
         found, expected = (
-            kernels.decoder_layer(x, (gain, gain), weights, cache, *settings)
+            kernels.decoder_layers(x, layers, [cache], "causal")
             for kernels, cache in ((backend, ours), (Kernels(), theirs))
         )
         assert mx.abs(found - expected).max() <= 2 * TOLERANCE[dtype] * mx.abs(expected).max()
-    assert ("decoder_layer" if backend.name == "cpu" else "swiglu") in backend.log.kernels
+    assert ("decoder_layers" if backend.name == "cpu" else "swiglu") in backend.log.kernels
     half = x, gain, *weights[4:]
     assert_close([launched(backend, "add_feed_forward", *half)], "add_feed_forward", half)
     for a, b in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):

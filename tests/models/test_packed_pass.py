@@ -45,12 +45,13 @@ def test_the_other_families(name):
 
 def test_the_weights_are_read_once(llama, monkeypatch):
     target, seen = Target(llama[0]), []
-    layer = type(target.kernels).decoder_layer
-    monkeypatch.setattr(
-        type(target.kernels),
-        "decoder_layer",
-        lambda kernels, x, *rest: seen.append(x.shape[1]) or layer(kernels, x, *rest),
-    )
+    run = type(target.kernels).decoder_layers
+
+    def counted(kernels, x, layers, *rest):
+        seen.extend([x.shape[1]] * len(layers))
+        return run(kernels, x, layers, *rest)
+
+    monkeypatch.setattr(type(target.kernels), "decoder_layers", counted)
     target.forward([Segment(mx.zeros(n, mx.uint32), target.fresh_caches()) for n in (1, 4, 9)])
     assert seen == [14] * len(llama[0].layers)
 

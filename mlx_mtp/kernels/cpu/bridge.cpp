@@ -45,16 +45,41 @@ void queue_copy(const mx::array& from, mx::array& to, mx::cpu::CommandEncoder& e
   });
 }
 
+// Whether an input has been computed, as weights have. Such inputs stay out of the graph, where MLX
+// would visit each of them several times in every pass.
+bool is_known(const mx::array& a) { return a.status() == mx::array::available && a.flags().row_contiguous && !a.is_tracer(); }
+
+// Consecutive input slots that are all known, described once for many calls.
+struct Bound {
+  std::vector<Tensor> tensors;
+  std::shared_ptr<void> buffers;
+};
+
+// What may stand for `slots` among a call's: one `Bound` if they are all known, or else themselves.
+nanobind::list bind(nanobind::list slots) {
+  Bound bound;
+  auto buffers = std::make_shared<std::vector<std::shared_ptr<mx::array::Data>>>();
+  for (const nanobind::handle given : slots) {
+    bound.tensors.emplace_back();
+    if (given.is_none()) continue;
+    const mx::array& a = nanobind::cast<const mx::array&>(given);
+    if (!is_known(a)) return slots;
+    bound.tensors.back() = describe(a);
+    buffers->push_back(a.data_shared_ptr());
+  }
+  bound.buffers = buffers;
+  nanobind::list one;
+  one.append(std::move(bound));
+  return one;
+}
+
 // A call, shared by the graph and the stream's task.
 struct Job {
   Kernel kernel;
   std::vector<double> args;
   int threads, slots;
-  std::vector<Tensor> tensors;  // the input slots, then the outputs
-
-  // Inputs that were computed already, which most are: weights. They stay out of the graph, where
-  // MLX would visit each of them several times in every pass.
-  std::vector<std::shared_ptr<mx::array::Data>> known;
+  std::vector<Tensor> tensors;               // the input slots, then the outputs
+  std::vector<std::shared_ptr<void>> known;  // keeps alive the inputs that are not in the graph
 };
 
 thread_local std::shared_future<void> last_queued;  // ready when the last job that this thread queued has run
@@ -122,31 +147,33 @@ class CpuKernel : public mx::Primitive {
 
 using Outputs = std::vector<std::pair<std::vector<int>, mx::Dtype>>;
 
-// The input slots are arrays or None. The kernel also updates the first `updates` of them: in place when
-// nothing else holds them.
+// The input slots are arrays, None or from `bind`. The kernel also updates the first `updates` of them: in
+// place when nothing else holds them.
 std::vector<mx::array> call(uintptr_t kernel, int threads, nanobind::sequence sequence, const Outputs& outputs,
                             std::vector<double> args, int updates) {
-  const nanobind::tuple slots(sequence);
   auto op = std::make_shared<CpuKernel>(mx::to_stream(mx::Device(mx::Device::cpu)));
-  Job& job = *op->job = {reinterpret_cast<Kernel>(kernel), std::move(args), threads, int(slots.size())};
+  Job& job = *op->job = {reinterpret_cast<Kernel>(kernel), std::move(args), threads};
   op->updates = updates;
-  job.tensors.reserve(slots.size() + updates + outputs.size());
-  job.tensors.resize(slots.size());
-  job.known.reserve(slots.size());
 
   std::vector<mx::array> inputs;
-  for (int slot = 0; slot < job.slots; slot++) {
-    const nanobind::handle given = slots[slot];
-    if (given.is_none()) continue;
-    const mx::array& a = nanobind::cast<const mx::array&>(given);
-    if (slot >= updates && a.status() == mx::array::available && a.flags().row_contiguous && !a.is_tracer()) {
-      job.tensors[slot] = describe(a);
-      job.known.push_back(a.data_shared_ptr());
+  for (const nanobind::handle given : nanobind::tuple(sequence)) {
+    const int slot = job.tensors.size();
+    if (given.is_none()) {
+      job.tensors.emplace_back();
+    } else if (const mx::array* a; !nanobind::try_cast(given, a, false)) {
+      const Bound& bound = nanobind::cast<const Bound&>(given);
+      job.tensors.insert(job.tensors.end(), bound.tensors.begin(), bound.tensors.end());
+      job.known.push_back(bound.buffers);
+    } else if (slot >= updates && is_known(*a)) {
+      job.tensors.push_back(describe(*a));
+      job.known.push_back(a->data_shared_ptr());
     } else {
+      job.tensors.emplace_back();
       op->in_graph.push_back(slot);
-      inputs.push_back(a);
+      inputs.push_back(*a);
     }
   }
+  job.slots = job.tensors.size();
   std::vector<mx::Shape> shapes;
   std::vector<mx::Dtype> dtypes;
   for (int i = 0; i < updates; i++) {
@@ -165,5 +192,7 @@ std::vector<mx::array> call(uintptr_t kernel, int threads, nanobind::sequence se
 
 NB_MODULE(mlx_mtp_bridge, module) {
   using nanobind::arg;
+  nanobind::class_<Bound>(module, "Bound");
+  module.def("bind", &bind);
   module.def("call", &call, arg(), arg(), arg(), arg(), arg(), arg("updates") = 0);
 }

@@ -56,8 +56,8 @@ def load_kernels(
 
 
 @functools.cache
-def load_bridge() -> Callable[..., list[mx.array]]:
-    """The bridge's `call`, built against the installed MLX."""
+def load_bridge() -> ModuleType:
+    """The bridge, built against the installed MLX."""
     try:
         import nanobind
     except ImportError:
@@ -81,14 +81,14 @@ def load_bridge() -> Callable[..., list[mx.array]]:
         [*flags, *(f"-isystem{folder}" for folder in includes)],
         [f"-L{mlx / 'lib'}", "-lmlx"],
     )
-    call: Callable[..., list[mx.array]] = _opened(path, _import_bridge).call
+    bridge = _opened(path, _import_bridge)
     try:
-        call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
+        bridge.call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
     except (TypeError, RuntimeError):  # the array's type is not known to this nanobind
         raise BuildError(
             'this nanobind does not match this MLX; run pip install ".[cpu]" in the checkout'
         ) from None
-    return call
+    return bridge
 
 
 def _import_bridge(path: str) -> ModuleType:

@@ -44,16 +44,22 @@ def attend_case(queries: mx.array, keys: Any, values: Any, prefix: Any, mask: Ma
     return Case("attend", shape, token_bucket(tokens)) if taken else None
 
 
-def takes_cache(dtype: mx.Dtype, rope: Any, cache: Any, tokens: int, mask: Any) -> bool:
-    """What attention needs besides its case: a plain cache, a causal mask and a usual rope."""
-    kind, (rope, _) = type(cache), unshifted(rope)
-    return (
-        (kind is KVCache or (kind is TailCache and _holds(cache.prefix, dtype)))
-        and _holds(cache, dtype)
-        and (isinstance(mask, str) or (mask is None and tokens == 1))
-        and type(rope) in (nn.RoPE, Llama3RoPE)
-        and not rope.traditional
-    )
+# Besides its case, attention needs the next three to hold.
+
+
+def is_plain_cache(cache: Any, dtype: mx.Dtype) -> bool:
+    kind = type(cache)
+    plain = kind is KVCache or (kind is TailCache and _holds(cache.prefix, dtype))
+    return plain and _holds(cache, dtype)
+
+
+def is_causal(mask: Any, tokens: int) -> bool:
+    return isinstance(mask, str) or (mask is None and tokens == 1)
+
+
+def is_usual_rope(rope: Any) -> bool:
+    rope, _ = unshifted(rope)
+    return type(rope) in (nn.RoPE, Llama3RoPE) and not rope.traditional
 
 
 def _holds(cache: Any, dtype: mx.Dtype) -> bool:
@@ -82,6 +88,12 @@ def _takes_weight(dtype: mx.Dtype, width: int, weight: Layout) -> bool:
     return kind is not None and _promotes_to(dtype, kind) and packing and shape[1:] == (width,)
 
 
+def _takes_embedding(ids: mx.Dtype, weight: Layout) -> bool:
+    kind, bits, _, shape = weight
+    fits = kind is not None and bits > 0 and _takes_weight(kind, shape[-1], weight)
+    return fits and ids in (mx.uint32, mx.int32)
+
+
 def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values: int) -> bool:
     fits = size % BLOCK == 0 and size <= MAX_HEAD_SIZE
     return dtype in FLOATS and fits and keys == values and queries % keys == keys % size == 0
@@ -101,6 +113,7 @@ def _takes_experts(dtype: mx.Dtype, top_k: int, gate: Layout, down: Layout, fits
 
 
 TAKES: dict[str, Callable[..., bool]] = {
+    "embed": _takes_embedding,
     "rms_norm": _takes_norm,
     "linear": _takes_linear,
     "swiglu": lambda *shape: _takes_linear(*shape) and shape[3] == shape[4],

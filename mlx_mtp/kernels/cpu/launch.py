@@ -4,16 +4,17 @@ import ctypes
 import math
 import os
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache
-from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ...errors import MTPError
 from ..backend import TOKEN_BUCKETS, Backend, Case, Launch, token_bucket
 from ..moe import experts_shape
 from ..operands import (
+    DecoderLayer,
+    DecoderLayers,
     DeltaInputs,
     DeltaWeights,
     Mask,
@@ -24,14 +25,24 @@ from ..operands import (
     TailCache,
     Weight,
     WindowMask,
-    unshifted,
 )
 from ..sampling import split_key
 from .build import NATIVE, load_bridge, load_kernels
-from .cases import TAKES, attend_case, attention_case, linear_case, takes_cache
+from .cases import (
+    TAKES,
+    attend_case,
+    attention_case,
+    is_causal,
+    is_plain_cache,
+    is_usual_rope,
+    linear_case,
+)
+from .slots import NO_PREFIX, BoundLayers, advance, rope_operands, weight_slots
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_TOKENS = 32
+# In one operation. MLX's work on one grows with the square of its outputs.
+MAX_JOINED_CACHES = 16
 MAX_THREADS = 16  # memory, not arithmetic, is the limit beyond this
 
 
@@ -44,7 +55,8 @@ class CpuKernels(Backend):
     def __init__(self, target: str = NATIVE) -> None:
         super().__init__()
         self.threads = _thread_count()
-        self._call = load_bridge()
+        bridge = load_bridge()
+        self._call, self._bind = bridge.call, bridge.bind
         library, version = load_kernels(target)
         self.version = f"{version}-{self.threads}"
         names = (*TAKES, *_UNTUNED)
@@ -68,6 +80,13 @@ class CpuKernels(Backend):
             if not launch and any(self.decide(case._replace(tokens=n)) for n in TOKEN_BUCKETS):
                 launch = (self.threads,)
             return self.plan.setdefault(case, launch)
+
+    def embed(self, tokens: mx.array, weight: Weight) -> mx.array:
+        dtype, _, _, (*_, width) = layout = weight.layout
+        if not (tokens.ndim and self.choose(Case("embed", (tokens.dtype, layout), 1))):
+            return super().embed(tokens, weight)
+        outputs = (((*tokens.shape, width), dtype),)
+        return self._call(self._kernel["embed"], 1, (tokens, *weight[:4]), outputs, ())[0]
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         shape = (x.dtype, x.shape[-1], norm.gain.dtype, norm.gain.shape)
@@ -114,7 +133,7 @@ class CpuKernels(Backend):
         launch = self.choose(linear_case(op, x.dtype, x.size // (width or 1), width, norm, weights))
         if not launch:
             return None
-        inputs = [x, gain, *extra, *_slots(weights)]
+        inputs = [x, gain, *extra, *weight_slots(weights)]
         return self._call(self._kernel[op], *launch, inputs, outputs, (eps,))
 
     def attention(
@@ -137,13 +156,16 @@ class CpuKernels(Backend):
         batch, tokens, width = queries.shape
         dtype, widths = queries.dtype, (width, keys.shape[-1], values.shape[-1])
         alike = dtype == keys.dtype == values.dtype
-        taken = alike and takes_cache(dtype, rope, cache, tokens, mask)
+        taken = alike and is_usual_rope(rope) and is_plain_cache(cache, dtype)
+        taken = taken and is_causal(mask, tokens)
         launch = taken and self.choose(attention_case(dtype, tokens, head_size, *widths))
         if not launch:
             return super().attention(queries, keys, values, cache, head_size, rope, scale, mask)
 
         cached, shape = cache.offset, (batch, keys.shape[-1] // head_size, tokens, head_size)
-        (periods, *prefix), args = _advance(cache, shape, keys.dtype, rope, scale)
+        prefix, (periods, shift, *turning) = advance(cache, shape, dtype), rope_operands(rope)
+        lengths = prefix.offset, cache.offset
+        args = prefix.offset + cached + shift, *turning, batch, *lengths, shape[1], scale
         append, rotated, plain = (
             self._kernel["append"],
             (*args[:5], cached),
@@ -151,14 +173,14 @@ class CpuKernels(Backend):
         )
         [cache.keys] = self._call(append, 1, (cache.keys, keys, periods), (), rotated, 1)
         [cache.values] = self._call(append, 1, (cache.values, values, None), (), plain, 1)
-        inputs = queries, periods, *prefix, cache.keys, cache.values
+        inputs = queries, periods, prefix.keys, prefix.values, cache.keys, cache.values
         outputs = ((queries.shape, queries.dtype),)
         return self._call(self._kernel["attention"], *launch, inputs, outputs, args)[0]
 
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
     ) -> mx.array:
-        prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
+        prefix = cache.prefix if type(cache) is TailCache else NO_PREFIX
         case = attend_case(queries, keys, values, prefix, mask)
         if not (case and (launch := self.choose(case))):
             return super().attend(queries, keys, values, cache, scale, mask)
@@ -172,59 +194,53 @@ class CpuKernels(Backend):
 
     # The next two join kernels that were each chosen already, so they need no check of their own.
 
-    def decoder_layer(
-        self,
-        x: mx.array,
-        norms: tuple[Norm, Norm],
-        weights: Sequence[Weight],
-        cache: Any,
-        head_size: int,
-        rope: Rope,
-        scale: float,
-        mask: Any,
+    def decoder_layers(
+        self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
     ) -> mx.array:
-        (batch, tokens, _), dtype = (shape := x.shape), x.dtype
-        requests = [(cache, tokens, mask)]
-        if type(cache) is PackedCache:
-            requests = [*zip(cache.caches, cache.lengths, mask, strict=True)]
-        (gain, eps), (second_gain, second_eps) = norms
-        layouts = [weight.layout for weight in weights]
+        if layers.derived is None:
+            layers.derived = BoundLayers(layers, self._bind)
+        bound, shape, dtype = layers.derived, x.shape, x.dtype
+        lengths, masks, by_layer = shape[1:2], [mask], [(cache,) for cache in caches]
+        if type(caches[0]) is PackedCache:
+            lengths, masks, by_layer = tuple(caches[0].lengths), mask, [c.caches for c in caches]
         # Finding five cases in the plan would take longer than all the rest of this call.
-        gains = gain.dtype, gain.shape, second_gain.dtype, second_gain.shape
-        launch = self.plan.derived.get(key := (dtype, shape, head_size, *gains, *layouts))
-        if not launch and (launch := self._layer_launch(x, norms, weights, head_size, requests)):
-            self.plan.derived[key] = launch
-        if not (launch and all(takes_cache(dtype, rope, *request) for request in requests)):
-            return super().decoder_layer(x, norms, weights, cache, head_size, rope, scale, mask)
+        launch = self.plan.derived.get(key := (dtype, shape, bound.kinds))
+        if not launch and all(self._layer_launch(x, own, lengths[0]) for own in layers):
+            launch = self.plan.derived[key] = self._layer_launch(x, layers[0], lengths[0])
+        if not (
+            launch
+            and bound.usual_ropes
+            and all(map(is_causal, masks, lengths))
+            and all(is_plain_cache(cache, dtype) for own in by_layer for cache in own)
+        ):
+            return super().decoder_layers(x, layers, caches, mask)
 
-        buffers: list[mx.array] = []
-        prefixes, args, heads = [], [eps, second_eps], layouts[1].shape[0] // head_size
-        for own, length, _ in requests:
-            added = batch, heads, length, head_size
-            (periods, *prefix), own_args = _advance(own, added, dtype, rope, scale)
-            buffers += own.keys, own.values
-            prefixes += prefix
-            args += length, *own_args
-        inputs = [*buffers, *prefixes, periods, x, gain, second_gain, *_slots(weights)]
-        kernel, outputs = self._kernel["decoder_layer"], ((shape, dtype),)
-        *buffers, y = self._call(kernel, *launch, inputs, outputs, args, len(buffers))
-        for index, (own, _, _) in enumerate(requests):
-            own.keys, own.values = buffers[2 * index : 2 * index + 2]
-        return y
+        kernel, step = self._kernel["decoder_layers"], max(1, MAX_JOINED_CACHES // len(lengths))
+        for first in range(0, len(layers), step):
+            run, updated = slice(first, first + step), list[Any]()
+            buffers, prefixes, args = list[Any](), list[Any](), [shape[0], len(lengths), *lengths]
+            for (heads, size), own_args, own in zip(
+                bound.heads[run], bound.args[run], by_layer[run], strict=True
+            ):
+                args += own_args
+                for cache, length in zip(own, lengths, strict=True):
+                    prefix = advance(cache, (shape[0], heads, length, size), dtype)
+                    buffers += cache.keys, cache.values
+                    prefixes += prefix.keys, prefix.values
+                    args += prefix.offset, cache.offset
+                updated += own
+            inputs = [*buffers, *prefixes, x, *chain.from_iterable(bound.inputs[run])]
+            *buffers, x = self._call(kernel, *launch, inputs, ((shape, dtype),), args, len(buffers))
+            for cache, keys, values in zip(updated, buffers[::2], buffers[1::2], strict=True):
+                cache.keys, cache.values = keys, values
+        return x
 
-    def _layer_launch(
-        self,
-        x: mx.array,
-        norms: tuple[Norm, Norm],
-        weights: Sequence[Weight],
-        head_size: int,
-        requests: Sequence[tuple[Any, int, Any]],
-    ) -> Launch | None:
-        (batch, length, width), dtype = x.shape, x.dtype
+    def _layer_launch(self, x: mx.array, layer: DecoderLayer, query_length: int) -> Launch | None:
+        (batch, length, width), dtype, (norms, weights, head_size, _, _) = x.shape, x.dtype, layer
         *sizes, last = (len(weight.matrix) for weight in weights[:4])
         parts = (
             linear_case("linear", dtype, batch * length, width, norms[0], weights[:3]),
-            attention_case(dtype, requests[0][1], head_size, *sizes),
+            attention_case(dtype, query_length, head_size, *sizes),
             linear_case("linear", dtype, batch * length, sizes[0], None, weights[3:4]),
         )
         chosen = last == width and all(map(self.plan.get, parts))
@@ -235,7 +251,8 @@ class CpuKernels(Backend):
     ) -> mx.array:
         if not (launch := self._feed_forward_launch(x, norm, gate, up, down)):
             return super().add_feed_forward(x, norm, gate, up, down)
-        kernel, inputs = self._kernel["add_feed_forward"], [x, norm.gain, *_slots((gate, up, down))]
+        kernel = self._kernel["add_feed_forward"]
+        inputs = x, norm.gain, *weight_slots((gate, up, down))
         return self._call(kernel, *launch, inputs, ((x.shape, x.dtype),), (norm.eps,))[0]
 
     def _feed_forward_launch(
@@ -268,7 +285,7 @@ class CpuKernels(Backend):
         launch = self.choose(Case("experts", shape, token_bucket(x.size // x.shape[-1])))
         if not launch:
             return super().experts(x, indices, scores, gate, up, down)
-        inputs = x, indices, scores, *_slots((gate, up, down))
+        inputs = x, indices, scores, *weight_slots((gate, up, down))
         return self._call(self._kernel["experts"], *launch, inputs, ((x.shape, x.dtype),), ())[0]
 
     def gated_delta_layer(
@@ -337,8 +354,7 @@ class CpuKernels(Backend):
         return self._call(self._kernel[op], self.threads, (x,), ((x.shape, x.dtype),), ())[0]
 
 
-_NO_PREFIX = KVCache()
-_UNTUNED = ("append", "decoder_layer", "add_feed_forward", "product", "softmax", "sigmoid")
+_UNTUNED = ("append", "decoder_layers", "add_feed_forward", "product", "softmax", "sigmoid")
 
 
 def _thread_count() -> int:
@@ -348,33 +364,6 @@ def _thread_count() -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 64:
         raise MTPError(f"MLX_MTP_THREADS is {text!r}; set it to a number from 1 to 64")
     return int(text)
-
-
-def _slots(weights: Sequence[Weight]) -> list[Any]:
-    return [part for weight in weights for part in weight[:4]]
-
-
-def _advance(
-    cache: Any, shape: tuple[int, ...], dtype: mx.Dtype, rope: Any, scale: float
-) -> tuple[tuple[Any, ...], tuple[float, ...]]:
-    """Count the new tokens of `shape` into `cache`, which grows in its own way if they do not fit.
-
-    Returns the attention kernel's periods and prefix buffers, and its arguments.
-    """
-    batch, heads, tokens, _ = shape
-    prefix = cache.prefix if type(cache) is TailCache else _NO_PREFIX
-    rope, shift = unshifted(rope)
-    position = prefix.offset + cache.offset + shift
-    if cache.keys is None or cache.offset + tokens > cache.keys.shape[2]:
-        blank = mx.zeros(shape, dtype)
-        cache.update_and_fetch(blank, blank)
-    else:
-        cache.offset += tokens
-    periods, *frequencies = (
-        (rope._freqs, 1, 1) if type(rope) is Llama3RoPE else (None, rope.base, rope.scale)
-    )
-    args = position, rope.dims, *frequencies, batch, prefix.offset, cache.offset, heads, scale
-    return (periods, prefix.keys, prefix.values), args
 
 
 def _is_dense(x: mx.array) -> bool:

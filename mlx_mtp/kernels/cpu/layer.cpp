@@ -1,4 +1,4 @@
-// A decoder layer, and its second half alone, each as one operation made of the other kernels.
+// Decoder layers, and the second half of one alone, each as one operation made of the other kernels.
 // For a small model, MLX takes nearly as long to schedule an operation as a kernel takes to run.
 #include "simd.h"
 #include "tensor.h"
@@ -29,38 +29,67 @@ KERNEL add_feed_forward(const Call& call) {
   add_projection(call, x, call.in + 10, hidden, call.out[0]);
 }
 
-// A Llama layer. The requests' tokens lie end to end in x. The projections take them all, and each
+namespace {
+
+// A Llama layer's input slots and arguments.
+struct Layer { Tensor periods, gains[2], weights[7][4]; };
+struct Settings { double eps[2], shift, dims, base, rope_scale, kv_heads, scale; };
+
+// One request's cache in one layer: its key and value buffers, its prefix's, and their two lengths.
+struct Cache {
+  const Tensor *buffers, *prefix;
+  const double* lengths;
+};
+
+// `qkv` and `out` hold one request's tokens, which `cache` counts already.
+void attend_alone(const Call& call, const Layer& layer, const Settings& s, double batch, const Tensor* qkv, Cache cache, const Tensor& out) {
+  const double before = cache.lengths[0], after = cache.lengths[1], cached = after - out.rows / batch;
+  const double position = before + cached + s.shift;
+  const double rotated[] = {position, s.dims, s.base, s.rope_scale, batch, cached}, plain[] = {0, 0, 1, 1, batch, cached};
+  const Tensor keys[] = {{}, qkv[1], layer.periods}, values[] = {{}, qkv[2], {}};
+  append({keys, cache.buffers, 1, rotated, 1});
+  append({values, cache.buffers + 1, 1, plain, 1});
+
+  const double args[] = {position, s.dims, s.base, s.rope_scale, batch, before, after, s.kv_heads, s.scale};
+  const Tensor in[] = {qkv[0], layer.periods, cache.prefix[0], cache.prefix[1], cache.buffers[0], cache.buffers[1]};
+  attention({in, &out, 1, args, call.threads});
+}
+
+}  // namespace
+
+// Llama layers. The requests' tokens lie end to end in x. The projections take them all, and each
 // request attends alone.
-// In: each request's key and value buffers to update, each one's prefix keys? and values?, periods?,
-// x, the two gains, then the query, key, value, output, gate, up and down weights.
-// Arguments: the two eps, then for each request its query length and `attention`'s nine.
-KERNEL decoder_layer(const Call& call) {
+// In: the key and value buffers to update, by layer and then by request; their prefixes' keys? and
+// values?; x; each `Layer`.
+// Arguments: the batch, the number of requests and each one's query length; then for each layer its
+// `Settings`, and each request's two cache lengths.
+KERNEL decoder_layers(const Call& call) {
   thread_local Scratch scratch[5];
-  const int requests = call.outputs / 2;
-  const Tensor *shared = call.in + 4 * requests, &periods = shared[0], &x = shared[1], *gains = shared + 2, *weights = shared + 4;
-  Tensor projecting[15] = {x, gains[0]}, qkv[3];
-  std::copy_n(weights, 12, projecting + 3);
-  for (int i = 0; i < 3; i++) qkv[i] = like(x, weights[4 * i].rows, scratch[i]);
-  linear({projecting, qkv, 3, call.args, call.threads});
+  const int buffers = call.outputs - 1, batch = call.args[0], requests = call.args[1];
+  const double* query_lengths = call.args + 2;
+  const Tensor *x = call.in + 2 * buffers, *y = call.out + buffers;
+  Cache cache = {call.out, call.in + buffers, query_lengths + requests};
+  for (auto* layer = reinterpret_cast<const Layer*>(x + 1); cache.buffers < y; layer++, x = y) {
+    const Settings& settings = *reinterpret_cast<const Settings*>(cache.lengths);
+    cache.lengths += sizeof settings / sizeof(double);
 
-  const Tensor attended = like(x, qkv[0].cols, scratch[3]);
-  for (int64_t request = 0, first = 0; request < requests; request++) {
-    const double *args = call.args + 3 + 10 * request, length = args[-1], batch = args[4], cached = args[6] - length;
-    const int64_t rows = batch * length;
-    const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
-    const Tensor *buffers = call.out + 2 * request, *prefix = call.in + 2 * (requests + request);
-    const double rotated[] = {args[0], args[1], args[2], args[3], batch, cached}, plain[] = {0, 0, 1, 1, batch, cached};
-    const Tensor keys[] = {{}, own(qkv[1]), periods}, values[] = {{}, own(qkv[2]), {}};
-    append({keys, buffers, 1, rotated, 1});
-    append({values, buffers + 1, 1, plain, 1});
+    Tensor projecting[15] = {*x, layer->gains[0]}, qkv[3];
+    std::memcpy(projecting + 3, layer->weights, 12 * sizeof(Tensor));
+    for (int i = 0; i < 3; i++) qkv[i] = like(*x, layer->weights[i][0].rows, scratch[i]);
+    linear({projecting, qkv, 3, settings.eps, call.threads});
 
-    const Tensor in[] = {own(qkv[0]), periods, prefix[0], prefix[1], buffers[0], buffers[1]}, out = own(attended);
-    attention({in, &out, 1, args, call.threads});
-    first += rows;
+    const Tensor attended = like(*x, qkv[0].cols, scratch[3]);
+    for (int64_t request = 0, first = 0; request < requests; request++) {
+      const int64_t rows = batch * query_lengths[request];
+      const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
+      const Tensor parts[] = {own(qkv[0]), own(qkv[1]), own(qkv[2])};
+      attend_alone(call, *layer, settings, batch, parts, cache, own(attended));
+      first += rows, cache = {cache.buffers + 2, cache.prefix + 2, cache.lengths + 2};
+    }
+
+    Tensor feeding[14] = {like(*x, x->cols, scratch[4]), layer->gains[1]};
+    std::memcpy(feeding + 2, layer->weights + 4, 12 * sizeof(Tensor));
+    add_projection(call, *x, layer->weights[3], attended, feeding[0]);
+    add_feed_forward({feeding, y, 1, settings.eps + 1, call.threads});
   }
-
-  Tensor feeding[14] = {like(x, x.cols, scratch[4]), gains[1]};
-  std::copy_n(weights + 16, 12, feeding + 2);
-  add_projection(call, x, weights + 12, attended, feeding[0]);
-  add_feed_forward({feeding, call.out + 2 * requests, 1, call.args + 1, call.threads});
 }

@@ -40,6 +40,8 @@ def example(op: str, args: Arguments) -> Arguments:
         return _gated_delta(first, *rest[2:4])
     if op == "gated_delta_layer":
         return _gated_delta_layer(first, rest[0], *rest[3:5])
+    if op == "embed":
+        return sample_of(len(rest[0].matrix), 8).astype(first.dtype), *rest
     x = noise(first.shape, first.dtype)
     if op == "linear" and len(rest) == 3 and rest[2] is not None:
         rest[2] = noise(rest[2].shape, rest[2].dtype, 1)

@@ -46,6 +46,8 @@ class Trial:
             return bool((tokens != outputs[0]).sum() <= len(tokens) // 8) and _close(
                 outputs[1], logprobs
             )
+        if op == "embed":
+            return _close(outputs[0], stock.embed(*args))
         if op in ("linear", "matmul", "swiglu"):
             outputs = [_sampled(y) for y in outputs]
             if len(args) == 4 and isinstance(args[3], mx.array):  # a residual
@@ -72,7 +74,7 @@ class Trial:
         began, last = time.perf_counter(), None
         for step in range(length):
             x, *rest = renewed(examples[step % len(examples)])
-            if last is not None:
+            if last is not None and self._op != "embed":  # whose ids must stay in range
                 x = x + last[0][(0,) * last[0].ndim].astype(x.dtype)
             last = self._call(launch, (x, *rest))
         if self._backend.name != "cpu":

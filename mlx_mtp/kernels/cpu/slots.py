@@ -1,0 +1,56 @@
+"""Turns weights, ropes and caches into the input slots and arguments of the C++ kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache
+from mlx_lm.models.rope_utils import Llama3RoPE
+
+from ..operands import DecoderLayers, TailCache, Weight, unshifted
+from .cases import is_usual_rope
+
+NO_PREFIX = KVCache()
+
+
+def weight_slots(weights: Sequence[Weight]) -> list[Any]:
+    return [part for weight in weights for part in weight[:4]]
+
+
+def advance(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
+    """Count the new tokens of `shape` into `cache`, which grows in its own way if they do not fit.
+
+    Returns the cache of the tokens that come before its own.
+    """
+    end = cache.offset + shape[2]
+    if cache.keys is None or end > cache.keys.shape[2]:
+        blank = mx.zeros(shape, dtype)
+        cache.update_and_fetch(blank, blank)
+    else:
+        cache.offset = end
+    return cache.prefix if type(cache) is TailCache else NO_PREFIX
+
+
+def rope_operands(rope: Any) -> tuple[Any, ...]:
+    """Its periods if it has them, its shift, and the kernels' other three arguments."""
+    rope, shift = unshifted(rope)
+    if type(rope) is Llama3RoPE:
+        return rope._freqs, shift, rope.dims, 1, 1
+    return None, shift, rope.dims, rope.base, rope.scale
+
+
+class BoundLayers:
+    """What the `decoder_layers` kernel is given for each layer, in every pass alike."""
+
+    def __init__(self, layers: DecoderLayers, bind: Callable[[list[Any]], list[Any]]) -> None:
+        self.usual_ropes = all(is_usual_rope(layer.rope) for layer in layers)
+        self.heads, self.inputs, self.args, kinds = [], [], [], set()
+        for norms, weights, size, rope, scale in layers if self.usual_ropes else ():
+            gains, (periods, *turning) = [norm.gain for norm in norms], rope_operands(rope)
+            layouts = [weight.layout for weight in weights]
+            heads = layouts[1].shape[0] // size
+            kinds.add((size, *[(gain.dtype, gain.shape) for gain in gains], *layouts))
+            self.heads.append((heads, size))
+            self.inputs.append(bind([periods, *gains, *weight_slots(weights)]))
+            self.args.append((norms[0].eps, norms[1].eps, *turning, heads, scale))
+        self.kinds = frozenset(kinds)
