@@ -202,9 +202,7 @@ INLINE Floats widen_halves(Words lows) {
 template <Type type> INLINE void read_by_group(const char* from, int64_t groups, Floats* to) {
   constexpr int bytes = type == Type::f32 ? 4 : 2;
   const int64_t row_bytes = groups * bytes;
-  Prefetcher ahead = {from + LANES * row_bytes + 512};
   for (const char* end = from + row_bytes; from < end; from += 16) {
-    ahead.advance<16 * LANES>();
     Words columns[4];
     load_columns<4>(from, row_bytes, columns);
     UNROLL for (const Words column : columns) {
@@ -244,6 +242,25 @@ struct Panel {
   const char* weights;
   const Floats *scales, *biases;
   int group_shift;  // from a place in the row to its group
+  const char *next_scales, *next_biases;
+  int64_t scale_bytes;  // of those, for each block
+};
+
+// Fetches the next panel a block at a time. Its scales and biases, fetched in one burst, would stall the products.
+template <int BYTES> class NextPanel {
+ public:
+  NextPanel(const Panel& panel, int64_t row_bytes) : panel_(panel), weights_{panel.weights + LANES * row_bytes + 1024} {}
+
+  INLINE void advance() {
+    weights_.advance<LANES * BYTES>();
+    prefetch(panel_.next_scales + done_), prefetch(panel_.next_biases + done_);
+    done_ += panel_.scale_bytes;
+  }
+
+ private:
+  const Panel& panel_;
+  Prefetcher weights_;
+  int64_t done_ = 256;
 };
 
 // One panel times the encoded tokens. `out` has CHUNK numbers for each token.
@@ -252,7 +269,7 @@ template <class Block, int bits> class Product {
   static void run(const Encoded& x, Panel panel, float* out) {
     const int64_t row_bytes = x.width * bits / 8;
     Rows<BYTES> rows(panel.weights, row_bytes);
-    const Prefetcher ahead = {panel.weights + LANES * row_bytes + 1024};  // the next panel
+    const NextPanel<BYTES> ahead(panel, row_bytes);
     if (x.tokens == 1) store(out, one_token(x, panel, rows, ahead));
     else several_tokens(x, panel, rows, ahead, out);
   }
@@ -268,11 +285,11 @@ template <class Block, int bits> class Product {
   }
 
   // Each vector of weights is used as it is unpacked.
-  static INLINE Floats one_token(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, Prefetcher ahead) {
+  static INLINE Floats one_token(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, NextPanel<BYTES> ahead) {
     const Block* x = static_cast<const Block*>(encoded.data);
     Floats total = {}, dot;
     for (int64_t block = 0, blocks = encoded.width / Block::size; block < blocks; block++, rows.at += BYTES) {
-      rows.fill(), ahead.advance<LANES * BYTES>();
+      rows.fill(), ahead.advance();
       if constexpr (SPAN<bits, Block::PER_LANE> > 1) {
         dot = x[block].dot_rows(rows.at, rows.stride);
       } else {
@@ -287,7 +304,7 @@ template <class Block, int bits> class Product {
   }
 
   // A strip of blocks is unpacked first, so that the products never wait for a transposition.
-  static INLINE void several_tokens(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, Prefetcher ahead, float* out) {
+  static INLINE void several_tokens(const Encoded& encoded, const Panel& panel, Rows<BYTES>& rows, NextPanel<BYTES> ahead, float* out) {
     const int64_t tokens = encoded.tokens, blocks = encoded.width / Block::size;
     for (int64_t m = 0; m < tokens; m++) store(out + m * CHUNK, Floats{});
     for (int64_t first = 0; first < blocks; first += STRIP) {
@@ -305,7 +322,7 @@ template <class Block, int bits> class Product {
         Floats totals[M], dots[M];
         UNROLL for (int t = 0; t < M; t++) totals[t] = load(out + (m + t) * CHUNK);
         NO_UNROLL for (int i = 0; i < count; i++, x += tokens) {
-          if (m == 0) ahead.advance<LANES * BYTES>();
+          if (m == 0) ahead.advance();
           Block::template dots<bits, M>(x, [&](int k) LAMBDA_INLINE { return strip[i][k]; }, strip[i], dots);
           UNROLL for (int t = 0; t < M; t++) totals[t] = add(totals[t], panel, first + i, x[t], dots[t]);
         }
@@ -319,8 +336,8 @@ template <class Block, int bits> class Product {
   }
 };
 
-// Calls `kernel` with each panel of a chunk. `uneven` says that its blocks are no multiple of 16 bytes.
-void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, const Encoded& x, const Weight& w,
+// Calls `kernel` with each panel of a chunk. Its blocks have `block_size` inputs.
+void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), int block_size, int bits, const Encoded& x, const Weight& w,
                     int64_t first, int count, float* out) {
   const int64_t groups = w.scales.cols;
   thread_local Scratch scratch;
@@ -338,16 +355,18 @@ void for_each_panel(void (*kernel)(const Encoded&, Panel, float*), bool uneven, 
     else read_by_group<Type::f32>(rows_of(t, true), groups, to);
   };
   const int group_shift = std::countr_zero(uint32_t(x.width) / uint32_t(groups));
+  const int64_t scale_bytes = LANES * w.scales.item_size() * block_size >> group_shift;
   for (int done = 0; done < count; done += LANES, first += LANES) {
     read(w.scales, scales), read(w.biases, biases);
-    kernel(x, {rows_of(w.matrix, uneven), scales, biases, group_shift}, out + done);
+    const char* weights = rows_of(w.matrix, block_size * bits % 128);
+    kernel(x, {weights, scales, biases, group_shift, w.scales.at(first + LANES), w.biases.at(first + LANES), scale_bytes}, out + done);
   }
 }
 
 template <class Block, int bits> Matmul matmul() {
   return {encode<Block, STRIDE<bits, Block::PER_LANE>, SPAN<bits, Block::PER_LANE>>,
           [](const Encoded& x, const Weight& w, int64_t first, int count, float (*out)[CHUNK]) {
-            for_each_panel(Product<Block, bits>::run, Block::size * bits % 128, x, w, first, count, out[0]);
+            for_each_panel(Product<Block, bits>::run, Block::size, bits, x, w, first, count, out[0]);
           }};
 }
 
