@@ -49,9 +49,12 @@ class Budget:
         if index:
             self._failures = self._failures + 1 if tokens == 1 else 0
         self._credit += tokens * (1 + ALLOWANCE * self._share) - RETURN_COST * returning
+        if not index:
+            self._credit -= 1  # a plain cycle is the unit, so it is never priced anew
+            return
         self._cycles[index] += 1
         self._doubtful[index] += self._failures >= DOUBTFUL
-        if index and self.balance > MOST:
+        if self.balance > MOST:
             self._reset(MOST)
 
     @property
