@@ -24,6 +24,7 @@ from tiny import PROMPT
 
 import mlx_mtp
 from mlx_mtp.kernels import DecoderLayers
+from mlx_mtp.models import Target
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen", "window"])
@@ -83,6 +84,7 @@ def test_rejected_tokens_change_no_bit_of_later_logits(pair, right):
 @contextmanager
 def failing_last_layer(model, failing, error):
     """In pass number `failing`, all the layers but the last have run when `error` is raised."""
+    assert Target(model).vocab_size  # its first use builds a pass, which must not count
     passes, last, kernels = count(), model.layers[-1], model.mtp.kernels
     call, run = type(last).__call__, kernels.decoder_layers
 
