@@ -196,6 +196,10 @@ class DecoderLayers(tuple[DecoderLayer, ...]):
 
     derived: Any = None  # what the backend has made of them
 
+    @cached_property
+    def singles(self) -> list["DecoderLayers"]:
+        return [DecoderLayers([layer]) for layer in self]
+
 
 class Placement:
     """How one request's tokens attend in a pass. This is for text, and images override it."""

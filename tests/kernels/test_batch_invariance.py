@@ -116,17 +116,20 @@ def test_fused_layers_match_their_parts(dtype, bits, group):
     def run(x, caches, mask="causal"):
         return kernels.decoder_layers(x, layers, caches, mask)
 
+    def joined_counts():
+        return {shape[1] for _, shape, kinds in kernels.plan.derived if len(kinds) > 1}
+
     # So many tokens run on the parts, as does the first call with each smaller count.
     caches, expected = [KVCache() for _ in layers], run(x, [KVCache() for _ in layers])
     found = [run(x[:, chunk], caches) for chunk in chunks([1, 4, 16, 24] * 2)]
-    assert len(kernels.plan.derived) == 4
+    assert joined_counts() == {1, 4, 16, 24}
     assert mx.array_equal(mx.concatenate(found, axis=1), expected)
 
     lengths = [1, 4] * 4  # requests with the same text, so many that the layers take two operations
     packed = mx.concatenate([x[:, :length] for length in lengths], axis=1)
     caches = [PackedCache([KVCache() for _ in lengths], lengths) for _ in layers]
     found = run(packed, caches, ["causal"] * 8)
-    assert len(kernels.plan.derived) == 5
+    assert 20 in joined_counts()
     assert mx.array_equal(found, mx.concatenate([expected[:, :n] for n in lengths], axis=1))
 
 

@@ -212,6 +212,29 @@ def test_attention_over_a_batch(backend):
         assert mx.allclose(found, expected, atol=1e-4)
 
 
+def operations_by_step(backend, bits, steps):
+    """How many operations of joined layers each step has, on caches with room for two tokens."""
+    shapes, gain = [(128, 128), (64, 128), (64, 128), *[(128, 128)] * 4], norm(128, F32)
+    weights = ([weight(0, *shape, F32, own, 64) for shape in shapes] for own in bits)
+    layers = DecoderLayers(DecoderLayer((gain, gain), w, 64, nn.RoPE(64), 0.1) for w in weights)
+    caches = [cache_of(254, 1, 64, F32) for _ in layers]
+    for _ in range(steps):
+        backend.log.clear()
+        backend.decoder_layers(normal(0, (1, 1, 128), F32), layers, caches, None)
+        yield backend.log.kernels.count("decoder_layers")
+
+
+@only("cpu")
+def test_layers_stay_apart_while_their_caches_grow(backend):
+    """Joined, all their buffers would be in memory twice."""
+    assert [*operations_by_step(backend, (4, 8, 4), 4)][1:] == [1, 3, 1]
+
+
+@only("cpu")
+def test_a_layer_without_kernels_leaves_the_others_theirs(backend):
+    assert [*operations_by_step(backend, (4, 2, 4), 2)][1] == 2
+
+
 @only("cpu")
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 @pytest.mark.parametrize(("bits", "group"), [(3, 32), (4, 64), (5, 128), (6, 64), (8, 32)])

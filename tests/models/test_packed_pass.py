@@ -47,9 +47,11 @@ def test_the_weights_are_read_once(llama, monkeypatch):
     target, seen = Target(llama[0]), []
     run = type(target.kernels).decoder_layers
 
-    def counted(kernels, x, layers, *rest):
+    def counted(kernels, x, layers, caches, mask):
         seen.extend([x.shape[1]] * len(layers))
-        return run(kernels, x, layers, *rest)
+        with monkeypatch.context() as inside:  # a backend may hand the layers on one by one
+            inside.setattr(type(kernels), "decoder_layers", run)
+            return run(kernels, x, layers, caches, mask)
 
     monkeypatch.setattr(type(target.kernels), "decoder_layers", counted)
     target.forward([Segment(mx.zeros(n, mx.uint32), target.fresh_caches()) for n in (1, 4, 9)])

@@ -37,7 +37,7 @@ from .cases import (
     is_usual_rope,
     linear_case,
 )
-from .slots import NO_PREFIX, BoundLayers, advance, rope_operands, weight_slots
+from .slots import NO_PREFIX, BoundLayers, advance, outgrows, rope_operands, weight_slots
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_TOKENS = 32
@@ -213,9 +213,15 @@ class CpuKernels(Backend):
             and all(map(is_causal, masks, lengths))
             and all(is_plain_cache(cache, dtype) for own in by_layer for cache in own)
         ):
-            return super().decoder_layers(x, layers, caches, mask)
+            if len(layers) == 1:
+                return super().decoder_layers(x, layers, caches, mask)
+            for single, cache in zip(layers.singles, caches, strict=True):
+                x = self.decoder_layers(x, single, [cache], mask)
+            return x
 
         kernel, step = self._kernel["decoder_layers"], max(1, MAX_JOINED_CACHES // len(lengths))
+        if any(map(outgrows, by_layer[0], lengths)):
+            step = 1  # or all the joined layers' buffers would be held twice at once
         for first in range(0, len(layers), step):
             run, updated = slice(first, first + step), list[Any]()
             buffers, prefixes, args = list[Any](), list[Any](), [shape[0], len(lengths), *lengths]

@@ -17,17 +17,21 @@ def weight_slots(weights: Sequence[Weight]) -> list[Any]:
     return [part for weight in weights for part in weight[:4]]
 
 
+def outgrows(cache: Any, tokens: int) -> bool:
+    """Whether so many more tokens make `cache` replace its buffers."""
+    return cache.keys is not None and cache.offset + tokens > cache.keys.shape[2]
+
+
 def advance(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
     """Count the new tokens of `shape` into `cache`, which grows in its own way if they do not fit.
 
     Returns the cache of the tokens that come before its own.
     """
-    end = cache.offset + shape[2]
-    if cache.keys is None or end > cache.keys.shape[2]:
+    if cache.keys is None or outgrows(cache, shape[2]):
         blank = mx.zeros(shape, dtype)
         cache.update_and_fetch(blank, blank)
     else:
-        cache.offset = end
+        cache.offset += shape[2]
     return cache.prefix if type(cache) is TailCache else NO_PREFIX
 
 
