@@ -197,6 +197,8 @@ class CpuKernels(Backend):
     def decoder_layers(
         self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
     ) -> mx.array:
+        if x.shape[0] * x.shape[1] > MAX_JOINED_TOKENS:
+            return super().decoder_layers(x, layers, caches, mask)
         if layers.derived is None:
             layers.derived = BoundLayers(layers, self._bind)
         bound, shape, dtype = layers.derived, x.shape, x.dtype
