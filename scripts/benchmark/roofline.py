@@ -1,6 +1,7 @@
 """The processor's own limits, and the share of them that a pass on the CPU kernels reaches."""
 
 import ctypes
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,13 +34,15 @@ def roofline(folders: dict[str, Path], rounds: int) -> None:
         size, weights, loop = _matrices(target)
         # As much memory as the model has, so that the processor's cache helps both alike.
         shares = np.array_split(np.ones(size, np.uint8), target.kernels.threads)
-        reads = max(_rate("read_bytes", shares, len(shares[-1])) for _ in range(5 * rounds))
-        products = max(_rate(loop, shares, MULTIPLY_STEPS) for _ in range(5 * rounds))
+        seconds, reads, products = pass_timer(target), 0.0, 0.0
+        best = dict.fromkeys(TOKEN_COUNTS, math.inf)
+        for _ in range(5 * rounds):  # in turn, so that the limits and the passes meet the same load
+            reads = max(reads, _rate("read_bytes", shares, len(shares[-1])))
+            products = max(products, _rate(loop, shares, MULTIPLY_STEPS))
+            best = {tokens: min(ours, seconds(tokens)) for tokens, ours in best.items()}
         limits = f"{reads / 1e9:.1f} GB/s read; {products / 1e9:.0f} billion multiply-adds a second"
         print(f"| {name}, the limits of {len(shares)} threads | | {limits} | |", flush=True)
-        seconds = pass_timer(target)
-        for tokens in TOKEN_COUNTS:
-            ours = min(seconds(tokens) for _ in range(max(2, 8 * rounds // tokens)))
+        for tokens, ours in best.items():
             least, by = max((size / reads, "memory"), (tokens * weights / products, "arithmetic"))
             sides = f"{1000 * ours:.1f} ms against {1000 * least:.1f}, bound by {by}"
             measure = f"{name}, share of the limit in a pass over {tokens}"
