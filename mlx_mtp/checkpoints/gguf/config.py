@@ -159,7 +159,8 @@ def _llama3_scaling(file: Gguf, factors: np.ndarray, base: float) -> Config:
     factor, context, low, high = float(factors.max()), 8192, 1.0, 4.0
     turns = context / (2 * np.pi * base ** (np.arange(len(factors)) / len(factors)))
     kept = (factor / factors - 1) / (factor - 1)
-    if len(set(kept[between := (factors > 1) & (factors < factor)])) > 1:  # or they give no line
+    between = (factors > 1) & (factors < factor)
+    if len(set(kept[between])) > 1:  # or they give no line
         span, low = (round(float(n), 4) for n in np.polyfit(kept[between], turns[between], 1))
         high = low + span
     if not np.allclose(kept, ((turns - low) / (high - low)).clip(0, 1), atol=1e-3):
