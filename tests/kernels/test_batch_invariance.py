@@ -129,7 +129,7 @@ def test_fused_layers_match_their_parts(dtype, bits, group):
     packed = mx.concatenate([x[:, :length] for length in lengths], axis=1)
     caches = [PackedCache([KVCache() for _ in lengths], lengths) for _ in layers]
     found = run(packed, caches, ["causal"] * 8)
-    assert 20 in joined_counts()
+    assert joined_counts() == {1, 4, 16, 20, 24}
     assert mx.array_equal(found, mx.concatenate([expected[:, :n] for n in lengths], axis=1))
 
 

@@ -22,7 +22,6 @@ from ..operands import (
     PackedCache,
     Rope,
     SamplingParams,
-    TailCache,
     Weight,
     WindowMask,
 )
@@ -37,7 +36,7 @@ from .cases import (
     is_usual_rope,
     linear_case,
 )
-from .slots import NO_PREFIX, BoundLayers, advance, outgrows, rope_operands, weight_slots
+from .slots import BoundLayers, advance, outgrows, prefix_of, rope_operands, weight_slots
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_TOKENS = 32
@@ -180,7 +179,7 @@ class CpuKernels(Backend):
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
     ) -> mx.array:
-        prefix = cache.prefix if type(cache) is TailCache else NO_PREFIX
+        prefix = prefix_of(cache)
         case = attend_case(queries, keys, values, prefix, mask)
         if not (case and (launch := self.choose(case))):
             return super().attend(queries, keys, values, cache, scale, mask)
@@ -199,34 +198,52 @@ class CpuKernels(Backend):
     ) -> mx.array:
         if x.shape[0] * x.shape[1] > MAX_JOINED_TOKENS:
             return super().decoder_layers(x, layers, caches, mask)
-        if layers.derived is None:
-            layers.derived = BoundLayers(layers, self._bind)
-        bound, shape, dtype = layers.derived, x.shape, x.dtype
-        lengths, masks, by_layer = shape[1:2], [mask], [(cache,) for cache in caches]
+        lengths, masks, by_layer = x.shape[1:2], [mask], [(cache,) for cache in caches]
         if type(caches[0]) is PackedCache:
             lengths, masks, by_layer = tuple(caches[0].lengths), mask, [c.caches for c in caches]
-        # Finding five cases in the plan would take longer than all the rest of this call.
-        launch = self.plan.derived.get(key := (dtype, shape, bound.kinds))
-        if not launch and all(self._layer_launch(x, own, lengths[0]) for own in layers):
-            launch = self.plan.derived[key] = self._layer_launch(x, layers[0], lengths[0])
-        if not (
-            launch
-            and bound.usual_ropes
-            and all(map(is_causal, masks, lengths))
-            and all(is_plain_cache(cache, dtype) for own in by_layer for cache in own)
-        ):
-            if len(layers) == 1:
-                return super().decoder_layers(x, layers, caches, mask)
-            for single, cache in zip(layers.singles, caches, strict=True):
-                x = self.decoder_layers(x, single, [cache], mask)
-            return x
+        dtype, causal = x.dtype, all(map(is_causal, masks, lengths))
+        taken = causal and all(is_plain_cache(c, dtype) for own in by_layer for c in own)
+        if launch := taken and self._joined_launch(x, layers, lengths[0]):
+            return self._run_joined(launch, x, layers.derived, by_layer, lengths)
+        if len(layers) == 1:
+            return super().decoder_layers(x, layers, caches, mask)
+        for single, cache in zip(layers.singles, caches, strict=True):
+            x = self.decoder_layers(x, single, [cache], mask)
+        return x
 
+    def _joined_launch(
+        self, x: mx.array, layers: DecoderLayers, query_length: int
+    ) -> Launch | None:
+        """None unless every layer's parts have kernels. With a launch, the layers are bound."""
+        if layers.derived is None:
+            if not all(is_usual_rope(layer.rope) for layer in layers):
+                return None
+            layers.derived = BoundLayers(layers, self._bind)
+        # Finding five cases a layer in the plan would take longer than all the rest of a call.
+        key = x.dtype, x.shape, layers.derived.kinds
+        if key not in self.plan.derived:
+            launches = (self._layer_launch(x, layer, query_length) for layer in layers)
+            if (first := next(launches)) and all(launches):
+                self.plan.derived[key] = first
+        return self.plan.derived.get(key)
+
+    def _run_joined(
+        self,
+        launch: Launch,
+        x: mx.array,
+        bound: BoundLayers,
+        by_layer: Sequence[Sequence[Any]],
+        lengths: Sequence[int],
+    ) -> mx.array:
+        """`by_layer` has each request's cache for each layer, and `lengths` its new tokens."""
+        shape, dtype = x.shape, x.dtype
         kernel, step = self._kernel["decoder_layers"], max(1, MAX_JOINED_CACHES // len(lengths))
         if any(map(outgrows, by_layer[0], lengths)):
             step = 1  # or all the joined layers' buffers would be held twice at once
-        for first in range(0, len(layers), step):
+        for first in range(0, len(by_layer), step):
             run, updated = slice(first, first + step), list[Any]()
-            buffers, prefixes, args = list[Any](), list[Any](), [shape[0], len(lengths), *lengths]
+            buffers, prefixes = list[Any](), list[Any]()
+            args: list[float] = [shape[0], len(lengths), *lengths]
             for (heads, size), own_args, own in zip(
                 bound.heads[run], bound.args[run], by_layer[run], strict=True
             ):

@@ -8,13 +8,17 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ..operands import DecoderLayers, TailCache, Weight, unshifted
-from .cases import is_usual_rope
 
-NO_PREFIX = KVCache()
+_NO_PREFIX = KVCache()
 
 
 def weight_slots(weights: Sequence[Weight]) -> list[Any]:
     return [part for weight in weights for part in weight[:4]]
+
+
+def prefix_of(cache: Any) -> Any:
+    """The cache of the tokens that come before those of `cache`."""
+    return cache.prefix if type(cache) is TailCache else _NO_PREFIX
 
 
 def outgrows(cache: Any, tokens: int) -> bool:
@@ -25,14 +29,14 @@ def outgrows(cache: Any, tokens: int) -> bool:
 def advance(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
     """Count the new tokens of `shape` into `cache`, which grows in its own way if they do not fit.
 
-    Returns the cache of the tokens that come before its own.
+    Returns its prefix.
     """
     if cache.keys is None or outgrows(cache, shape[2]):
         blank = mx.zeros(shape, dtype)
         cache.update_and_fetch(blank, blank)
     else:
         cache.offset += shape[2]
-    return cache.prefix if type(cache) is TailCache else NO_PREFIX
+    return prefix_of(cache)
 
 
 def rope_operands(rope: Any) -> tuple[Any, ...]:
@@ -47,9 +51,8 @@ class BoundLayers:
     """What the `decoder_layers` kernel is given for each layer, in every pass alike."""
 
     def __init__(self, layers: DecoderLayers, bind: Callable[[list[Any]], list[Any]]) -> None:
-        self.usual_ropes = all(is_usual_rope(layer.rope) for layer in layers)
         self.heads, self.inputs, self.args, kinds = [], [], [], set()
-        for norms, weights, size, rope, scale in layers if self.usual_ropes else ():
+        for norms, weights, size, rope, scale in layers:
             gains, (periods, *turning) = [norm.gain for norm in norms], rope_operands(rope)
             layouts = [weight.layout for weight in weights]
             heads = layouts[1].shape[0] // size
