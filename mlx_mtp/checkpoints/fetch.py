@@ -14,6 +14,7 @@ from huggingface_hub.utils import WeakFileLock, tqdm
 from ..errors import MTPError, first_line
 from ..files import cache_folder, readable_size
 from ..progress import progress_file
+from .downloads import Download, listed
 from .folder import Folder
 from .head_file import PREFIX
 from .header import encode_header
@@ -82,15 +83,12 @@ def _complete(part: Path, header: bytes, repo: Repo, layout: Layout) -> None:
         part.write_bytes(header)
     log.info("Fetching the MTP head (%s) from %s...", readable_size(layout.size), repo)
     done = part.stat().st_size - len(header)
-    bar = tqdm(
-        desc="MTP head",
-        total=layout.size,
-        initial=done,
-        unit="B",
-        unit_scale=True,
-        file=progress_file(),
-    )
-    with bar, part.open("ab") as out:
+    style = {"desc": "MTP head", "unit": "B", "unit_scale": True, "file": progress_file()}
+    with (
+        listed(Download(repo.name, HEAD_FILE, layout.size, done)) as bar_class,
+        bar_class(total=layout.size, initial=done, **style) as bar,
+        part.open("ab") as out,
+    ):
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 _append(out, out.tell() - len(header), repo, layout, bar)

@@ -14,6 +14,7 @@ from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from ..errors import MTPError, first_line
 from .config import Config
+from .downloads import download_file
 from .folder import Folder, check_weights
 from .mtplx import PAIR, bundled_part, model_in
 from .names import SIDE_FILES, is_shard
@@ -151,5 +152,5 @@ def _download(repo: Repo, patterns: Sequence[str], vet: Vet | None) -> Path:
                 config = Folder(Path(str(paths[config_file])).parent).json("config.json")
                 vet(config, sum(model.size(shard) or 0 for shard in model.shards()))
                 vet = None
-            paths[file] = hub.hf_hub_download(repo.name, file, revision=repo.revision)
+            paths[file] = download_file(repo, file)
     return Path(str(paths[files[0]])).parents[files[0].count("/")] / model.prefix

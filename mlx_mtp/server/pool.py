@@ -59,6 +59,7 @@ class Model:
         self.source, self.name = source, source.presets[0].name
         self.loaded: Loaded | None = None
         self.size: Future[int] | None = None  # set from the first request until the load ends
+        self.load_error: str | None = None  # why the last load failed
         self.jobs: list[Job] = []
         self.last_used = 0.0
 
@@ -183,7 +184,8 @@ class ModelPool:
         except Exception as error:
             if not isinstance(error, MTPError):
                 log.error("%s did not load.", model.name, exc_info=error)
-            message = f"{model.name} did not load: {first_line(error)}"
+            model.load_error = first_line(error)
+            message = f"{model.name} did not load: {model.load_error}"
             for job in [job for wanted, job in self.claims if wanted is model]:
                 job.fail(Failure(500, message, "model_not_loaded", "model"))
         model.size = None
@@ -197,6 +199,7 @@ class ModelPool:
         planner = Planner(engine, {each.name: each for each in presets}, self._thinking_budget)
         weights = self.limit - engine.memory.free
         model.loaded = Loaded(planner, engine.scheduler(self.parallel), weights)
+        model.load_error = None
         log.info("Loaded %s in %.1f s.", model.source.path, time.monotonic() - began)
         log.info(
             "  Memory: %s of weights, %s for requests, of which %s for the prefix cache",

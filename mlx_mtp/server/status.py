@@ -1,7 +1,10 @@
 """What `/status` says. Any client may read it, so it has counts and none of a request's content."""
 
+from dataclasses import asdict
+
 import mlx.core as mx
 
+from ..checkpoints.downloads import downloads
 from ..engine import Request
 from .output import OutputProcessor
 from .pool import Model
@@ -18,13 +21,15 @@ def status(worker: Worker) -> Json:
     ]
     memory = {kind: sum(m[f"{kind}_bytes"] for m in models) for kind in ("weights", "prefix_cache")}
     memory |= {"active": mx.get_active_memory(), "limit": pool.limit}
-    return {"models": models, "requests": requests, "memory": memory}
+    files = [*map(asdict, downloads.copy())]
+    return {"models": models, "requests": requests, "downloads": files, "memory": memory}
 
 
 def _model(model: Model) -> Json:
     loaded = model.loaded
     return {
         "names": [preset.name for preset in model.source.presets],
+        "load_error": model.load_error,
         "weights_bytes": loaded.weight_bytes if loaded else 0,
         "prefix_cache_bytes": loaded.engine.cache.nbytes if loaded else 0,
     }

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import huggingface_hub as hub
 
 from ...errors import MTPError
+from ..downloads import download_file
 from ..hub import is_repo_name, repo_of, unstorable
 from ..repo import Repo, Unreachable, explained
 from .file import PART, Gguf, Table, is_gguf, joined, part_names, read_gguf, read_table
@@ -115,7 +116,7 @@ def _is_downloaded(repo: Repo, file: str) -> bool:
 
 
 def _download(repo: Repo, file: str) -> Path:
-    paths = [hub.hf_hub_download(repo.name, f, revision=repo.revision) for f in part_names(file)]
+    paths = [download_file(repo, part) for part in part_names(file)]
     return Path(paths[0])
 
 
