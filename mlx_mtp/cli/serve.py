@@ -172,7 +172,9 @@ def serve(
         flags["cache_ram"] = 0 if prompt_cache_size == 0 else prompt_cache_bytes
     logging.getLogger("mlx_mtp").setLevel(log_level.upper())
     require_mlx()
-    require_extra("server", "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client")
+    require_extra(
+        "server", "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client", "pyromark"
+    )
     from .. import server
     from ..checkpoints import list_models
     from ..machine import wired

@@ -54,6 +54,10 @@ def make_app(worker: Worker) -> Starlette:
 
         return endpoint
 
+    async def markdown(request: Request) -> Response:
+        text = await read_body(request, sees_images=False)
+        return json_response(await asyncio.to_thread(page.parse_markdown, text))
+
     async def props(request: Request) -> Response:
         return json_response(catalog.props(request.query_params.get("model")))
 
@@ -69,6 +73,7 @@ def make_app(worker: Worker) -> Starlette:
         "/v1/messages": _Generation(worker, Messages),
         "/v1/messages/count_tokens": post(partial(count_tokens, Messages)),
         "/v1/responses/input_tokens": post(partial(count_tokens, responses)),
+        "/page/markdown": markdown,
         "/tokenize": post(tokenize),
         "/detokenize": post(detokenize),
     }

@@ -6,6 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from .markdown import parse_markdown
+
+__all__ = ["FILES", "parse_markdown", "routes"]
+
 FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
