@@ -29,6 +29,10 @@ def test_greedy_ids_equal_mlx_lms_and_the_head_is_often_right(smol):
         assert depth in (0, "auto") or (ours.mixed and ours.stats.acceptance[0] > 0.25)
 
 
+def test_text_is_split_as_the_model_was_trained(smol):
+    assert smol[1].tokenize("Steps:\n\n1. Mix") == ["Steps", ":", "ĊĊ", "1", ".", "ĠMix"]
+
+
 def test_stop_strings_inside_an_accepted_run(smol):
     plain = run(smol, 14, "1, 2, 3, 4,", depth=0)
     assert plain.text.lstrip().startswith("5, 6, 7, 8,")

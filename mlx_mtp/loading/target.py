@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import transformers
 from mlx_lm import __version__, utils
 
 from ..checkpoints import (
@@ -161,18 +162,35 @@ def load_tokenizer(
     extra = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
     ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
     source = open_model(folder)
-    with _explained(f"the tokenizer of {folder}"):
+
+    def load(extra: Config) -> Any:
         if isinstance(source, GgufModel):
             return gguf.load_tokenizer(source, extra, ends)
-        return utils.load_tokenizer(folder, _processor_template(source) | extra, eos_token_ids=ends)
+        return utils.load_tokenizer(folder, _as_published(source) | extra, eos_token_ids=ends)
+
+    with _explained(f"the tokenizer of {folder}"):
+        tokenizer = load(extra)
+        if isinstance(named := tokenizer.chat_template, dict) and "tool_use" in named:
+            # mlx-lm infers the style of tool calls only from a template that stands alone.
+            tokenizer = load(extra | {"chat_template": named["tool_use"]})
+            tokenizer.chat_template = {"default": named["tool_use"]} | named
+    return tokenizer
 
 
-def _processor_template(folder: Folder) -> Config:
-    """A multimodal model's processor may hold the only chat template, in a file of its own."""
-    key = "chat_template"
-    if folder.has(f"{key}.jinja") or folder.json("tokenizer_config.json").get(key):
-        return {}
-    return {key: template} if (template := folder.json(f"{key}.json").get(key)) else {}
+def _as_published(folder: Folder) -> Config:
+    """The arguments that make transformers take the tokenizer and the template from the files."""
+    own, arguments = folder.json("tokenizer_config.json"), {}
+    # transformers' classes keep only the vocabulary of tokenizer.json, and split text their own
+    # way. Granite's is the generic class, which runs the file. A repo's own class is left to it.
+    kind = own.get("tokenizer_class") or "PreTrainedTokenizer"
+    if folder.has("tokenizer.json") and hasattr(transformers, kind.removesuffix("Fast")):
+        arguments["tokenizer_type"] = "granite"
+    if not (folder.has("chat_template.jinja") or own.get("chat_template")):
+        # A multimodal model's processor may hold the only template.
+        for file in ("processor_config.json", "chat_template.json"):
+            if template := folder.json(file).get("chat_template"):
+                arguments["chat_template"] = template
+    return arguments
 
 
 def _from_safetensors(folder: Path, overrides: Config, trust: bool) -> tuple[nn.Module, Config]:

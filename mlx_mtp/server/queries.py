@@ -69,7 +69,7 @@ class Catalog:
             own = {
                 "model_path": tokenizer.name_or_path,
                 "modalities": {"vision": loaded.engine.sees_images, "audio": False},
-                "chat_template": tokenizer.chat_template or "",
+                "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else "",
                 "bos_token": tokenizer.bos_token or "",
                 "eos_token": tokenizer.eos_token or "",
             }

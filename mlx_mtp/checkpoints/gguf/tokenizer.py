@@ -30,6 +30,7 @@ GPT2_SPLIT = ("gpt-2",)
 DIGITS_THEN_GPT2_SPLIT = ("smollm", "starcoder", "refact", "command-r")
 # These take a word that is in the vocabulary whole, and begin with BOS unless the file says not to.
 LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
+_TEMPLATE = "tokenizer.chat_template"  # further ones have ".NAME" after it
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -82,8 +83,13 @@ def write_tokenizer(file: Gguf, folder: Path) -> None:
         )
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     config |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    if template := file.metadata.get("tokenizer.chat_template"):
-        config["chat_template"] = template
+    templates = {
+        key.removeprefix(_TEMPLATE).removeprefix(".") or "default": text
+        for key, text in file.metadata.items()
+        if f"{key}.".startswith(f"{_TEMPLATE}.") and text
+    }
+    if templates:
+        config["chat_template"] = templates["default"] if [*templates] == ["default"] else templates
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
