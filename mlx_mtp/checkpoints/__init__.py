@@ -4,9 +4,9 @@ from .block_config import BlockConfig, LayerMask, is_block_drafter
 from .block_files import Published, published_drafter, read_block_drafter
 from .config import context_size, is_head_only
 from .drafter_kinds import sort_drafters
-from .folder import Folder, check_model_folder, target_tensors
+from .folder import Checkpoint, Folder, check_model_folder, target_tensors, weight_files
 from .gguf.file import Gguf, read_gguf
-from .gguf.find import find_gguf, folder_of, names_gguf, preview_gguf
+from .gguf.find import find_gguf, names_gguf, preview_gguf
 from .gguf.model import GgufModel
 from .head_file import COPY_ROWS
 from .heads import (
@@ -17,12 +17,12 @@ from .heads import (
     read_layout,
     write_head,
 )
-from .hub import downloaded, local_path, locate, model_files, repo_of
-from .layouts import Checkpoint, Layout
+from .hub import downloaded, locate, model_files
+from .layouts import Layout
 from .listing import list_models
 from .mtplx import model_in
 from .named import named_head, read_head
-from .names import weight_files
+from .names import folder_of, local_path, repo_of
 from .opening import model_bytes, model_fingerprint, open_model
 from .repo import Repo
 from .search import Found, Search, head_of_repo

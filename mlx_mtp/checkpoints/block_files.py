@@ -11,12 +11,11 @@ from ..files import atomic_path, readable_size
 from .block_config import BlockConfig, read_block_config
 from .config import Config, target_sizes, text_config
 from .fetch import folder_for
-from .folder import Folder, read_tensors
+from .folder import Checkpoint, Folder, read_tensors
 from .gguf.find import model_name
 from .gguf.model import GgufModel
 from .heads import StoredHead
-from .hub import downloaded, locate, repo_of
-from .layouts import Checkpoint
+from .hub import downloaded, locate
 from .lineage import CARD, read_card
 from .repo import Repo
 
@@ -84,13 +83,10 @@ class Published(NamedTuple):
 
 def published_drafter(model: Checkpoint | GgufModel) -> Published | None:
     """By name, since models of one shape differ only in their weights."""
-    if isinstance(model, Repo):
-        names = [model.name]
-    elif isinstance(model, GgufModel):
-        names = [model_name(model.path.name)]
+    if isinstance(model, Folder):
+        names = [model.repo or model.path.resolve().name, *read_card(model.path / CARD).sources]
     else:
-        names = [repo_of(model.path) or model.path.resolve().name]
-        names += read_card(model.path / CARD).sources
+        names = [model_name(model.path.name) if isinstance(model, GgufModel) else str(model)]
     for name in names:
         for trained_for, repo in PUBLISHED.items():
             if re.search(rf"(^|/|Meta-){re.escape(trained_for)}{_FORMATS}$", name, re.I):

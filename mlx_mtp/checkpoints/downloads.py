@@ -24,7 +24,7 @@ downloads: list[Download] = []
 
 def download_file(repo: Repo, file: str) -> str:
     """Its path in the Hub's cache."""
-    with listed(Download(repo.name, file, repo.size(file) or 0)) as bar_class:
+    with listed(Download(repo.name, file, repo.size(file))) as bar_class:
         return hf_hub_download(repo.name, file, revision=repo.revision, tqdm_class=bar_class)
 
 

@@ -8,8 +8,8 @@ from .block_config import is_block_drafter
 from .config import Config, is_head_only, text_config
 from .folder import Folder
 from .gguf.find import names_gguf, preview_gguf
-from .hub import downloaded, local_path
-from .names import is_shard
+from .hub import downloaded
+from .names import is_shard, local_path
 from .repo import Repo
 from .search import first_in, head_of_repo, on_this_machine
 

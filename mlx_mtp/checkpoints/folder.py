@@ -2,25 +2,62 @@
 
 import json
 import os
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import mlx.core as mx
 
 from ..errors import MTPError, first_line
-from .config import Config
+from .config import Config, section
 from .header import Header, parse_header
-from .names import INDEX, head_names, is_shard, side_files, weight_files, weight_map
+from .names import INDEX, head_names, is_shard, repo_of, side_files, stays_inside
+
+
+class Checkpoint(ABC):
+    """A model's or a head's files: a `Folder` here, or a `Repo` on the Hub."""
+
+    @property
+    @abstractmethod
+    def repo(self) -> str | None:
+        """Its name on the Hub, if that is known."""
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Checkpoint": ...
+
+    @abstractmethod
+    def subfolder(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def shards(self) -> list[str]: ...
+
+    @abstractmethod
+    def has(self, file: str) -> bool: ...
+
+    @abstractmethod
+    def size(self, file: str) -> int:
+        """0 if the Hub does not say."""
+
+    @abstractmethod
+    def json(self, file: str) -> Config:
+        """The object in `file`, or an empty one if there is no such file."""
+
+    @abstractmethod
+    def header(self, file: str) -> Header: ...
 
 
 @dataclass(frozen=True)
-class Folder:
-    """A checkpoint on this machine."""
-
+class Folder(Checkpoint):
     path: Path
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @property
+    def repo(self) -> str | None:
+        return repo_of(self.path)
 
     @property
     def parent(self) -> "Folder":
@@ -39,7 +76,6 @@ class Folder:
         return (self.path / file).stat().st_size
 
     def json(self, file: str) -> Config:
-        """The object in `file`, or an empty one if there is no such file."""
         path = self.path / file
         return parse_json(path.read_bytes(), str(path)) if self.has(file) else {}
 
@@ -49,6 +85,20 @@ class Folder:
                 return parse_header(lambda start, end: stream.read(end - start), self.size(file))
             except ValueError:
                 raise _damaged(self.path / file) from None
+
+
+def weight_map(checkpoint: Checkpoint) -> dict[str, str]:
+    """The index's file for each tensor."""
+    listed = section(checkpoint.json(INDEX), "weight_map")
+    listed = {name: file for name, file in listed.items() if stays_inside(file)}
+    # Some conversions carry their source's index, which names none of their own files.
+    return listed if any(map(checkpoint.has, set(listed.values()))) else {}
+
+
+def weight_files(checkpoint: Checkpoint) -> list[str]:
+    """The files that the index names, so that none left by another run is read. Else all shards."""
+    listed = set(weight_map(checkpoint).values())
+    return sorted(filter(checkpoint.has, listed)) or checkpoint.shards()
 
 
 def parse_json(text: bytes, where: str) -> Config:
@@ -85,18 +135,16 @@ def check_weights(folder: Folder) -> None:
     if not folder.shards():
         raise MTPError(f"{path} has no model*.safetensors; download the model's weights")
     present = {name for file in weight_files(folder) for name in folder.header(file).entries}
-    listed = weight_map(folder.json(INDEX))
+    listed = weight_map(folder)
     wanted = listed.keys() - head_names(listed, config).keys() - present  # it runs without a head
-    missing = [file for file in {listed[name] for name in wanted} if not folder.has(file)]
-    # Some conversions carry their source's index, which names none of their own files.
-    if missing and any(folder.has(file) for file in set(listed.values())):
+    if missing := [file for file in {listed[name] for name in wanted} if not folder.has(file)]:
         raise MTPError(f"{path} lacks {min(missing)}; download the model again")
 
 
 def target_tensors(path: Path) -> dict[str, mx.array]:
     """The model's own tensors, without its head's. They are read only when used."""
     folder = Folder(path)
-    config, listed = folder.json("config.json"), weight_map(folder.json(INDEX))
+    config, listed = folder.json("config.json"), weight_map(folder)
     tensors: dict[str, mx.array] = {}
     origins: dict[str, str] = {}
     for file in weight_files(folder):

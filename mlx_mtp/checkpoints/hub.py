@@ -2,14 +2,12 @@
 
 import errno
 import logging
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects, validate_repo_id
+from huggingface_hub.utils import filter_repo_objects
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from ..errors import MTPError, first_line
@@ -17,7 +15,7 @@ from .config import Config
 from .downloads import download_file
 from .folder import Folder, check_weights
 from .mtplx import PAIR, bundled_part, model_in
-from .names import SIDE_FILES, is_shard
+from .names import SIDE_FILES, is_shard, local_path
 from .repo import Repo, explained
 
 log = logging.getLogger("mlx_mtp")
@@ -31,27 +29,6 @@ Vet = Callable[[Config, int], object]
 def model_files() -> list[str]:
     """What to download of a model's repo: what mlx-lm does, and the side files that it skips."""
     return [*DEFAULT_ALLOW_PATTERNS, *SIDE_FILES]
-
-
-def local_path(name: str | Path) -> Path | None:
-    """`name` if it exists here, and None if it is a Hub name."""
-    name = str(name)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
-    if name and path.exists():
-        return path
-    if not is_repo_name(name):
-        raise MTPError(
-            f"{name!r} is neither a folder nor a Hub name; check the path, or write owner/model"
-        )
-    return None
-
-
-def is_repo_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        return False
-    return True
 
 
 def locate(
@@ -119,14 +96,6 @@ def _completeness(path: Path) -> tuple[bool, bool, bool]:
     return folder.has("config.json"), has_tokenizer, any(map(folder.has, SIDE_FILES))
 
 
-def repo_of(folder: Path) -> str | None:
-    """The repo that a folder in the Hub's cache is a copy of."""
-    parent = folder.absolute().parent
-    kind, _, name = parent.parent.name.partition("--")
-    name = name.replace("--", "/")
-    return name if (kind, parent.name) == ("models", "snapshots") and is_repo_name(name) else None
-
-
 def _download(repo: Repo, patterns: Sequence[str], vet: Vet | None) -> Path:
     # File by file: `snapshot_download` needs an endpoint that some mirrors lack.
     model, assistant = model_in(repo), bundled_part(repo, "assistant")
@@ -150,7 +119,7 @@ def _download(repo: Repo, patterns: Sequence[str], vet: Vet | None) -> Path:
         ):
             if vet and file != config_file and config_file in paths:
                 config = Folder(Path(str(paths[config_file])).parent).json("config.json")
-                vet(config, sum(model.size(shard) or 0 for shard in model.shards()))
+                vet(config, sum(map(model.size, model.shards())))
                 vet = None
             paths[file] = download_file(repo, file)
     return Path(str(paths[files[0]])).parents[files[0].count("/")] / model.prefix

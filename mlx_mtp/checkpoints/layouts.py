@@ -4,21 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import MTPError
 from .config import Config, is_assistant, is_head_only, section, target_sizes, text_config
-from .folder import Folder
+from .folder import Checkpoint, Folder, weight_map
 from .gguf.file import read_gguf
 from .gguf.find import heads_beside
 from .gguf.model import GgufModel
 from .head_file import Facts, read_facts
 from .header import Entry, Header
 from .mtplx import bundled_part, check_contract
-from .names import INDEX, head_names, side_files, weight_map
-from .repo import Repo
-
-Checkpoint = Folder | Repo
+from .names import head_names, side_files
 
 # The target model's names that a conversion changes: Qwen3.5's, and Qwen3-Next's.
 UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
@@ -99,16 +95,14 @@ def _in_side_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout |
     return in_file(checkpoint, file, own if is_head_only(own) else config)
 
 
-def _in_bundle(bundle: Any) -> Layout | None:
+def _in_bundle(bundle: Checkpoint) -> Layout | None:
     assistant = bundled_part(bundle, "assistant")
-    return assistant and _in_shards(assistant, assistant.json("config.json"))
+    return _in_shards(assistant, assistant.json("config.json")) if assistant else None
 
 
 def _in_shards(checkpoint: Checkpoint, config: Config) -> Layout | None:
     shards = [file for file in checkpoint.shards() if file not in side_files(config)]
-    listed = weight_map(checkpoint.json(INDEX))
-    if not any(map(checkpoint.has, set(listed.values()))):
-        listed = {}  # some conversions carry their source's index
+    listed = weight_map(checkpoint)
     files = {listed[name] for name, used in head_names(listed, config).items() if used}
     if missing := sorted(file for file in files if not checkpoint.has(file)):
         raise MTPError(f"{checkpoint} lacks {missing[0]}, which holds its head; download it again")

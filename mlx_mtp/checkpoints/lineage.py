@@ -9,7 +9,7 @@ from huggingface_hub import metadata_load
 
 from ..files import read_small_text
 from .config import Config, takes_assistant
-from .hub import is_repo_name
+from .names import is_repo_name
 
 CARD = "README.md"
 MAX_CARD_BYTES = 1_000_000

@@ -4,11 +4,10 @@ from typing import TypeVar
 
 from ..errors import MTPError
 from .config import Config, section
-from .folder import Folder
+from .folder import Checkpoint
 from .names import stays_inside
-from .repo import Repo
 
-AnyCheckpoint = TypeVar("AnyCheckpoint", Folder, Repo)
+AnyCheckpoint = TypeVar("AnyCheckpoint", bound=Checkpoint)
 
 PAIR = "mtplx_pair.json"
 WIRING = {

@@ -7,9 +7,8 @@ from ..errors import MTPError
 from .folder import Folder
 from .gguf.find import find_gguf, names_gguf
 from .heads import StoredHead, read_layout
-from .hub import local_path
 from .layouts import Layout, in_file, in_gguf_file
-from .names import is_shard, side_files
+from .names import is_shard, local_path, side_files
 from .search import first_in, head_of_repo
 
 

@@ -1,15 +1,16 @@
-"""Which files and tensors are a head's, told by their names."""
+"""What the names of paths, repos, files and tensors tell."""
 
+import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from pathlib import Path, PurePosixPath
 
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from ..errors import MTPError
 from .config import Config, is_head_only, section, text_config
-
-if TYPE_CHECKING:
-    from .layouts import Checkpoint
 
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = (
@@ -28,6 +29,40 @@ _SPLIT_PREFIXES = {
     "lm_head.": "shared_head.head.",
     "model.": "",
 }
+
+
+def local_path(name: str | Path) -> Path | None:
+    """`name` if it exists here, and None if it is a Hub name."""
+    name = str(name)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
+    if name and path.exists():
+        return path
+    if not is_repo_name(name):
+        raise MTPError(
+            f"{name!r} is neither a folder nor a Hub name; check the path, or write owner/model"
+        )
+    return None
+
+
+def is_repo_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
+
+
+def repo_of(folder: Path) -> str | None:
+    """The repo that a folder in the Hub's cache is a copy of."""
+    parent = folder.absolute().parent
+    kind, _, name = parent.parent.name.partition("--")
+    name = name.replace("--", "/")
+    return name if (kind, parent.name) == ("models", "snapshots") and is_repo_name(name) else None
+
+
+def folder_of(model: Path) -> Path:
+    """A model's folder. For a GGUF in a subfolder of a downloaded repo, that of the whole repo."""
+    return model if model.is_dir() else next(filter(repo_of, model.parents[:2]), model.parent)
 
 
 def stays_inside(file: object) -> bool:
@@ -50,17 +85,6 @@ def named_side_file(config: Config) -> str | None:
 
 def side_files(config: Config) -> list[str]:
     return list(dict.fromkeys(filter(None, (named_side_file(config), *SIDE_FILES))))
-
-
-def weight_map(index: Config) -> dict[str, str]:
-    return {name: file for name, file in section(index, "weight_map").items() if stays_inside(file)}
-
-
-def weight_files(checkpoint: "Checkpoint") -> list[str]:
-    """The files that the index names, so that none left by another run is read. Else all shards."""
-    listed = set(weight_map(checkpoint.json(INDEX)).values())
-    # Some conversions carry their source's index, which names none of their own files.
-    return sorted(filter(checkpoint.has, listed)) or checkpoint.shards()
 
 
 def head_names(names: Collection[str], config: Config, bare: bool = False) -> dict[str, str | None]:

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from ..files import fingerprint, weights_fingerprint
-from .folder import Folder
+from .folder import Folder, weight_files
 from .gguf.file import read_gguf
 from .gguf.model import GgufModel
-from .names import weight_files
 
 
 def open_model(path: Path) -> Folder | GgufModel:

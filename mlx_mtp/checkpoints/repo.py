@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ..errors import MTPError, first_line
 from .config import Config
-from .folder import parse_json
+from .folder import Checkpoint, parse_json
 from .header import Header, parse_header
 from .names import is_shard, stays_inside
 
@@ -38,12 +38,12 @@ class RangeIgnored(MTPError):
     """The server offers only whole files."""
 
 
-class Repo:
+class Repo(Checkpoint):
     """A checkpoint on the Hub. Making one asks for its list of files."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
-        self.parent, self.prefix = self, ""
+        self._parent, self.prefix = self, ""
         try:
             info = _listing(name, revision)
         except Exception as error:  # the Hub's HTTP client raises kinds of its own
@@ -54,9 +54,17 @@ class Repo:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def repo(self) -> str:
+        return self.name
+
+    @property
+    def parent(self) -> "Repo":
+        return self._parent
+
     def subfolder(self, name: str) -> "Repo":
         inner, start = copy(self), f"{name}/"
-        inner.parent, inner.prefix = self, self.prefix + start
+        inner._parent, inner.prefix = self, self.prefix + start
         inner.files = {
             file.removeprefix(start): size
             for file, size in self.files.items()
@@ -70,8 +78,8 @@ class Repo:
     def has(self, file: str) -> bool:
         return file in self.files
 
-    def size(self, file: str) -> int | None:
-        return self.files[file]
+    def size(self, file: str) -> int:
+        return self.files[file] or 0
 
     def require_weights(self) -> None:
         if not self.shards():

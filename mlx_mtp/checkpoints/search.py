@@ -10,12 +10,11 @@ from ..errors import MTPError, first_line
 from ..files import atomic_path
 from .config import Config, declares_head, section, takes_assistant
 from .fetch import fetched, folder_for, writing_to
-from .folder import Folder
-from .gguf.find import folder_of
+from .folder import Checkpoint, Folder
 from .gguf.model import GgufModel
 from .heads import check_made_for
-from .hub import downloaded, repo_of
-from .layouts import Checkpoint, Layout, in_file, looks
+from .hub import downloaded
+from .layouts import Layout, in_file, looks
 from .lineage import (
     CARD,
     MAX_ANCESTORS,
@@ -42,7 +41,7 @@ class Search:
 
     def __init__(self, model: Checkpoint | GgufModel, config: Config) -> None:
         self.model, self.config = model, config
-        self.repo = model.name if isinstance(model, Repo) else repo_of(folder_of(model.path))
+        self.repo = model.repo
         self._problems: list[MTPError] = []
         self._opened: dict[str, Repo | None] = {}
         self._online = True

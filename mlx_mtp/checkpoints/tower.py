@@ -8,8 +8,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from .config import Config, section
-from .folder import Folder, target_tensors
-from .names import INDEX, weight_files
+from .folder import Folder, target_tensors, weight_files
+from .names import INDEX
 
 TOWER_FILE = "model-vision.safetensors"
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"

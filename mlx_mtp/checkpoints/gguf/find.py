@@ -12,7 +12,8 @@ import huggingface_hub as hub
 
 from ...errors import MTPError
 from ..downloads import download_file
-from ..hub import is_repo_name, repo_of, unstorable
+from ..hub import unstorable
+from ..names import folder_of, is_repo_name, repo_of
 from ..repo import Repo, Unreachable, explained
 from .file import PART, Gguf, Table, is_gguf, joined, part_names, read_gguf, read_table
 
@@ -77,11 +78,6 @@ def heads_beside(path: Path) -> list[Path]:
     found = root.glob("**/*.gguf" if repo_of(root) else "*.gguf")
     files = [file.relative_to(root).as_posix() for file in found]
     return [root / file for file in _heads_for(path.relative_to(root).as_posix(), files)]
-
-
-def folder_of(model: Path) -> Path:
-    """A model's folder. For a GGUF in a subfolder of a downloaded repo, that of the whole repo."""
-    return model if model.is_dir() else next(filter(repo_of, model.parents[:2]), model.parent)
 
 
 def _local(name: str | Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..config import Config
+from ..names import folder_of, repo_of
 from .config import config_of, generation_config_of
 from .file import Gguf
 from .tensors import Plan, plan, planned_bytes, read_planned
@@ -24,6 +25,10 @@ class GgufModel:
     @property
     def path(self) -> Path:
         return self.file.path
+
+    @property
+    def repo(self) -> str | None:
+        return repo_of(folder_of(self.path))
 
     @cached_property
     def config(self) -> Config:
