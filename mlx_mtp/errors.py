@@ -10,6 +10,10 @@ class MTPError(ValueError):
     """A problem that the user can fix. The message is one line: the cause, then the cure."""
 
 
+class ModelFault(MTPError):
+    """A problem with the model rather than with what it was asked."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -1,5 +1,6 @@
 """What this machine is. Nothing here names its user or its files."""
 
+import ctypes
 import os
 import platform
 import re
@@ -38,6 +39,13 @@ def version(package: str) -> str:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def release_memory() -> None:
+    """Give what has been freed back to the system. MLX keeps it, and so does Linux's allocator."""
+    mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @contextmanager

@@ -4,30 +4,34 @@ An entry is a small file that holds a text's tokens and names its data files. A 
 keys and values of a span of tokens, or one snapshot. An entry takes over the files of the entry
 that it has most in common with, so a conversation that grows writes each token once.
 
-All files are NumPy archives, whose checksums show damage. They are written whole and then renamed,
-with the folder locked. Readers take no lock: an entry that loses a file is a damaged one.
+All files are NumPy archives, whose checksums show damage. Nobody takes a lock, so no process waits
+for another. An entry that cannot be read, for whatever reason, is deleted.
 """
 
-import fcntl
 import hashlib
+import io
 import json
 import logging
+import math
 import os
 import secrets
+import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from weakref import WeakValueDictionary
+from zipfile import ZipFile
 
+import mlx.core as mx
 import numpy as np
 
+from ..background import in_background
 from ..errors import MTPError, first_line
-from ..files import atomic_path
-from .copies import DrafterCache, first_tokens
+from ..files import SCRATCH_PREFIX, atomic_path
+from .copies import DrafterCache, arrays_of, first_tokens
 from .entry import MAX_SNAPSHOTS, Prefix, Snapshot, shared_length, thinned
 from .packing import pack, unpack
 from .weights import digest_of
@@ -37,9 +41,8 @@ log = logging.getLogger("mlx_mtp")
 FORMAT_VERSION = 1  # each version has a folder of its own
 SPAN = 2048  # the most tokens in a data file, so that a short hit reads little
 MAX_PENDING = 4  # prefixes that wait to be written, and so stay in memory
+WRITE_SECONDS = 600  # longer than any entry takes to write
 TARGET = ""  # the model's own keys and values, among those of the drafters
-
-_DAMAGE = OSError, BadZipFile, EOFError, ValueError, LookupError, TypeError, AttributeError
 
 Json = dict[str, Any]
 Packed = tuple[Any, list[np.ndarray]]
@@ -52,12 +55,7 @@ class _Entry:
     # its caches, their `spans` as (file, start, end), and the file of any other `states`.
     series: dict[str, Json]
     snapshots: dict[int, str]
-
-    @property
-    def files(self) -> set[str]:
-        spans = {span[0] for series in self.series.values() for span in series["spans"]}
-        states = {series["states"] for series in self.series.values() if series["states"]}
-        return spans | states | set(self.snapshots.values())
+    files: frozenset[str] = frozenset()  # all the data files that it names
 
 
 @dataclass(frozen=True)
@@ -69,43 +67,70 @@ class _Pending:
     series: dict[str, tuple[Json, list[np.ndarray], Packed | None]]
     snapshots: dict[int, Packed]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes for _, arrays in self.snapshots.values() for a in arrays) + sum(
+            array[..., : facts["end"] - facts["first"], :].nbytes
+            for facts, arrays, _ in self.series.values()
+            for array in arrays
+        )
+
 
 class DiskCache:
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.folder, self.max_bytes = path / f"prefixes-v{FORMAT_VERSION}", max_bytes
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            (self.folder / "lock").touch(mode=0o600)
+            self._make_folder()
+            with atomic_path(self.folder / "probe") as probe:
+                probe.touch()
+            self.drop("probe")
         except OSError as error:
             why = error.strerror or first_line(error)
             raise MTPError(f"cannot keep a cache in {path} ({why}); name another folder") from None
         self.written_bytes = 0
         self._entries: dict[str, _Entry] = {}  # by file name; a file never changes
+        self._undeletable: set[str] = set()
         self._digests: dict[int, tuple[object, str]] = {}
         self._pending: deque[_Pending] = deque(maxlen=MAX_PENDING)
+        self._reads = WeakValueDictionary[tuple[str, int], Future[Prefix | None]]()
         self._writer = ThreadPoolExecutor(1, "cache writer")
         self._warned = False
 
     def read(
-        self, kind: tuple[Any, ...], prompt: np.ndarray, least: int, owners: Mapping[str, object]
-    ) -> Prefix | None:
-        """The stored prefix that spares `prompt` the most, if that is at `least` so many tokens."""
-        hits = []
-        for name, entry in self._scan(_kind_name(kind)).items():
-            shared = shared_length(entry.outline.tokens, prompt)
-            hits.append((entry.outline.hit_length(shared, len(prompt)), name, entry))
-        for length, name, entry in sorted(hits, key=lambda hit: -hit[0]):
-            if length < least:
-                break
-            try:
-                prefix = replace(self._load(entry, length, owners), kind=kind)
-                os.utime(self.folder / name)
-                return prefix
-            except _DAMAGE:
-                with suppress(OSError):
-                    (self.folder / name).unlink()
-        return None
+        self, kind: tuple[Any, ...], prompt: np.ndarray, least: int
+    ) -> Future[Prefix | None] | None:
+        """Start reading the entry that spares `prompt` the most, if that is at `least` so much.
+
+        The result is None if it was damaged. Its drafters' owners are digests.
+        """
+        hits = [
+            (
+                entry.outline.hit_length(shared_length(entry.outline.tokens, prompt), len(prompt)),
+                name,
+            )
+            for name, entry in self._scan(_kind_name(kind)).items()
+        ]
+        length, name = max(hits, default=(0, ""))
+        if length < least:
+            return None
+        if not (reading := self._reads.get((name, length))):  # requests that begin alike share it
+            reading = self._reads[name, length] = in_background(
+                lambda: self._load_or_drop(kind, name, length)
+            )
+        return reading
+
+    def drop(self, name: str) -> None:
+        """Delete a file. An entry that cannot be deleted is still not used again."""
+        try:
+            (self.folder / name).unlink(missing_ok=True)
+        except OSError:
+            self._undeletable.add(name)
+
+    def digest(self, owner: object) -> str:
+        """What the files know a drafter's weights by."""
+        if id(owner) not in self._digests:
+            self._digests[id(owner)] = owner, digest_of(owner)
+        return self._digests[id(owner)][1]
 
     def write(self, prefix: Prefix) -> None:
         """Returns at once. If the writer falls behind, the oldest prefix that waits is left out."""
@@ -128,22 +153,26 @@ class DiskCache:
     def _packed(self, cache: DrafterCache) -> tuple[Json, list[np.ndarray], Packed | None]:
         first = cache.length - max((layer.offset for layer in cache.kv), default=0)
         layout, arrays = pack(cache.kv)
-        owner = None if cache.owner is None else self._digest(cache.owner)
+        owner = None if cache.owner is None else self.digest(cache.owner)
         facts = {"owner": owner, "first": first, "end": cache.length, "layout": layout}
         return facts, arrays, pack(cache.states) if cache.states else None
 
-    def _digest(self, owner: object) -> str:
-        if id(owner) not in self._digests:
-            self._digests[id(owner)] = owner, digest_of(owner)
-        return self._digests[id(owner)][1]
+    def _load_or_drop(self, kind: tuple[Any, ...], name: str, length: int) -> Prefix | None:
+        try:
+            prefix = replace(self._load(self._entry(name), length), kind=kind, file=name)
+        except Exception:
+            self.drop(name)
+            return None
+        with suppress(OSError):
+            os.utime(self.folder / name)
+        return prefix
 
-    def _load(self, entry: _Entry, length: int, owners: Mapping[str, object]) -> Prefix:
+    def _load(self, entry: _Entry, length: int) -> Prefix:
         """As much of the entry as a hit of `length` needs."""
         caches = {}
         for name, series in entry.series.items():
-            owner, end = owners.get(name), min(length, series["end"])
-            foreign = name != TARGET and (not owner or self._digest(owner) != series["owner"])
-            if foreign or (series["states"] and end < series["end"]) or end < series["first"]:
+            end = min(length, series["end"])
+            if (series["states"] and end < series["end"]) or end < series["first"]:
                 continue
             parts = [
                 [array[..., : min(stop, end) - start, :] for array in self._open(file)[1]]
@@ -152,72 +181,106 @@ class DiskCache:
             ]
             if parts or not series["spans"]:
                 joined = [np.concatenate(layer, axis=-2) for layer in zip(*parts, strict=True)]
+                if any(array.shape[-2] != end - series["first"] for array in joined):
+                    raise ValueError("the spans do not add up")
+                del parts
                 kv = [
                     first_tokens(c, end - series["first"]) for c in unpack(series["layout"], joined)
                 ]
                 states = unpack(*self._open(series["states"])) if series["states"] else []
-                caches[name] = DrafterCache(owner, end, kv, states)
+                caches[name] = DrafterCache(series["owner"], end, kv, states)
         snapshots = {}
         if entry.snapshots:
             states, hidden = unpack(*self._open(entry.snapshots[length]))
             snapshots[length] = Snapshot(states, dict(hidden))
-        return replace(
-            entry.outline, kv=caches.pop(TARGET).kv, drafters=caches, snapshots=snapshots
-        )
+        kv = caches.pop(TARGET).kv
+        prefix = replace(entry.outline, kv=kv, drafters=caches, snapshots=snapshots)
+        states = [array for own in snapshots.values() for array in arrays_of(own.states)]
+        mx.eval(prefix.kv_arrays, states, [own.hidden for own in snapshots.values()])
+        return prefix
 
     def _scan(self, kind: str = "") -> dict[str, _Entry]:
         """The entries that are there now and can be read, of one kind or of all."""
-        names = [path.name for path in self.folder.glob("*.entry")]
-        known = {name: entry for name in names if (entry := self._entries.get(name))}
-        for name in names:
-            if name not in known and name.startswith(kind):
-                with suppress(*_DAMAGE):
-                    facts, [tokens] = self._open(name)
-                    snapshots = {int(at): file for at, file in facts["snapshots"].items()}
-                    stubs = dict.fromkeys(snapshots, Snapshot([], {}))
-                    outline = Prefix((), tokens, [], {}, stubs, *facts["places"])
-                    known[name] = _Entry(outline, facts["series"], snapshots)
+        names = {name for name in self._names() if name.endswith(".entry")}
+        known = {name: entry for name, entry in self._entries.items() if name in names}
+        for name in names - known.keys():
+            if name.startswith(kind):
+                try:
+                    known[name] = self._entry(name)
+                except Exception:
+                    self.drop(name)
         self._entries = known
         return {name: entry for name, entry in known.items() if name.startswith(kind)}
 
+    def _names(self) -> set[str]:
+        try:
+            names = {file.name for file in os.scandir(self.folder) if file.is_file()}
+        except OSError:
+            return set()
+        return names - self._undeletable
+
+    def _entry(self, name: str) -> _Entry:
+        facts, [tokens] = self._open(name)
+        series, snapshots = facts["series"], {int(at): f for at, f in facts["snapshots"].items()}
+        breakpoints, *others = facts["places"]
+        stubs = dict.fromkeys(snapshots, Snapshot([], {}))
+        places: Any = [*map(int, breakpoints)], *map(int, others)
+        outline = Prefix((), tokens.astype(np.int32).reshape(-1), [], {}, stubs, *places)
+        files = {span[0] for own in series.values() for span in own["spans"]}
+        files |= {own["states"] for own in series.values() if own["states"]}
+        return _Entry(outline, series, snapshots, frozenset(files | {*snapshots.values()}))
+
     def _open(self, name: str) -> Packed:
-        with np.load(self.folder / Path(name).name) as archive:
-            arrays = [archive[f"arr_{index}"] for index in range(len(archive.files) - 1)]
-            return json.loads(archive["facts"].tobytes()), arrays
+        with ZipFile(self.folder / Path(name).name) as archive:
+            # Read whole, since `np.load` would skip the checksum if a damaged shape were smaller.
+            arrays = {key: np.load(io.BytesIO(archive.read(key))) for key in archive.namelist()}
+        facts = json.loads(arrays.pop("facts.npy").tobytes())
+        return facts, [arrays[f"arr_{index}.npy"] for index in range(len(arrays))]
+
+    def _make_folder(self) -> None:
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
 
     # The rest runs on the writer's thread.
 
     def _write_next(self) -> None:
         if not self._pending:
             return
-        pending = self._pending.popleft()
+        new = self._pending.popleft()
         try:
-            with self._locked():
-                try:
-                    self._store(pending)
-                finally:
-                    self._evict()
-        except OSError as error:
+            self._make_folder()  # its owner may have deleted it, to forget the conversations
+            try:
+                if new.nbytes <= self.max_bytes:
+                    self._store(new)
+            finally:
+                self._evict()
+        except Exception as error:
             self._warn(error)
 
     def _store(self, new: _Pending) -> None:
-        tokens, packed = new.outline.tokens, [*new.snapshots.values()]
-        size = sum(a.nbytes for _, arrays in packed for a in arrays)
-        size += sum(
-            a[..., : f["end"] - f["first"], :].nbytes
-            for f, arrays, _ in new.series.values()
-            for a in arrays
-        )
-        if size > self.max_bytes:
-            return
-        entries = self._scan(new.kind)
+        """The entry comes last, so that a kill or a full disk leaves only data that none names."""
+        present, tokens = self._names(), new.outline.tokens
+        entries = {
+            name: entry
+            for name, entry in self._scan(new.kind).items()
+            if entry.outline.quantised_at == new.outline.quantised_at and entry.files <= present
+        }
         shares = {name: shared_length(e.outline.tokens, tokens) for name, e in entries.items()}
-        alike = [
-            n for n, e in entries.items() if e.outline.quantised_at == new.outline.quantised_at
-        ]
         parent, shared = _Entry(new.outline, {}, {}), 0
-        if name := max(alike, key=shares.__getitem__, default=None):
+        if name := max(shares, key=shares.__getitem__, default=None):
             parent, shared = entries[name], shares[name]
+        with atomic_path(self.folder / f"{new.kind}{secrets.token_hex(12)}.entry") as partial:
+            self._save(partial, self._save_arrays(new, parent, shared), [tokens])
+        for name, entry in entries.items():
+            if entry.outline.is_continued(shares[name]):
+                self.drop(name)
+
+    def _save_arrays(self, new: _Pending, parent: _Entry, shared: int) -> Json:
+        """Write what the `parent` lacks. Returns the new entry's facts."""
+
+        def save(layout: Any, arrays: list[np.ndarray]) -> str:
+            self._save(path := self.folder / f"{secrets.token_hex(12)}.data", layout, arrays)
+            return path.name
 
         series = {}
         for name, (facts, arrays, states) in new.series.items():
@@ -226,37 +289,33 @@ class DiskCache:
             for start in range(spans[-1][2] if spans else facts["first"], facts["end"], SPAN):
                 end, first = min(start + SPAN, facts["end"]), facts["first"]
                 part = [array[..., start - first : end - first, :] for array in arrays]
-                spans.append((self._save(".data", None, part), start, end))
-            series[name] = facts | {
-                "spans": spans,
-                "states": states and self._save(".data", *states),
-            }
+                spans.append((save(None, part), start, end))
+            series[name] = facts | {"spans": spans, "states": states and save(*states)}
         snapshots = {at: file for at, file in parent.snapshots.items() if at <= shared}
         for at in new.snapshots.keys() - snapshots.keys():
-            snapshots[at] = self._save(".data", *new.snapshots[at])
+            snapshots[at] = save(*new.snapshots[at])
         while len(snapshots) > MAX_SNAPSHOTS:
             snapshots = thinned(snapshots, new.outline.breakpoints)
         places = [*new.outline.breakpoints], new.outline.continuation, new.outline.quantised_at
-        facts = {"series": series, "snapshots": snapshots, "places": places}
-        self._save(".entry", facts, [tokens], new.kind)
-        for name in alike:
-            if entries[name].outline.is_continued(shares[name]):
-                (self.folder / name).unlink(missing_ok=True)
+        return {"series": series, "snapshots": snapshots, "places": places}
 
-    def _save(self, suffix: str, facts: Any, arrays: list[np.ndarray], kind: str = "") -> str:
-        path = self.folder / f"{kind}{secrets.token_hex(12)}{suffix}"
-        with atomic_path(path) as partial:
-            partial.touch(mode=0o600)
-            with partial.open("wb") as file:
-                text = json.dumps(facts, default=int).encode()
-                np.savez(file, *arrays, facts=np.frombuffer(text, np.uint8))
-                self.written_bytes += file.tell()
-        return path.name
+    def _save(self, path: Path, facts: Any, arrays: list[np.ndarray]) -> None:
+        path.touch(mode=0o600)
+        with path.open("wb") as file:
+            text = json.dumps(facts, default=int).encode()
+            np.savez(file, *arrays, facts=np.frombuffer(text, np.uint8))
+            self.written_bytes += file.tell()
 
     def _evict(self) -> None:
         """Delete the files that no entry names, then the entries that were used longest ago."""
+        stats = {}
+        for name in self._names():
+            with suppress(OSError):
+                stats[name] = (self.folder / name).stat()
+        # Another process may be writing an entry. Then the newest unnamed files may be its data.
+        writing = any(self.folder.glob(f"{SCRATCH_PREFIX}*"))
+        spared_since = time.time() - WRITE_SECONDS if writing else math.inf
         entries = self._scan()
-        stats = {p.name: p.stat() for p in self.folder.iterdir() if p.suffix in (".entry", ".data")}
         names = sorted(entries.keys() & stats.keys(), key=lambda name: stats[name].st_mtime_ns)
         files = {name: {name, *entries[name].files} & stats.keys() for name in names}
         users = Counter(file for own in files.values() for file in own)
@@ -266,15 +325,11 @@ class DiskCache:
                 break
             users.subtract(files[name])
             size -= sum(stats[file].st_size for file in files[name] if not users[file])
-        for file in stats:
-            if not users[file]:
-                (self.folder / file).unlink(missing_ok=True)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with (self.folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        named = {file for entry in entries.values() for file in entry.files}
+        for file, stat in stats.items():
+            unused = file not in named and stat.st_mtime < spared_since and file.endswith(".data")
+            if not users[file] and (file in users or unused):
+                self.drop(file)
 
     def _warn(self, error: Exception) -> None:
         if not self._warned:

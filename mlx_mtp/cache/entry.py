@@ -46,6 +46,7 @@ class Prefix:
     breakpoints: Sequence[int]
     continuation: int  # a prompt that shares so many tokens carries its conversation on
     quantised_at: int = 0  # the entries before this were plain when they were used
+    file: str | None = None  # its name on disk, if it was read from there
 
     @property
     def kv_arrays(self) -> list[mx.array]:

@@ -7,6 +7,8 @@ prompts are expected to part from this one.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,24 +87,18 @@ class PrefixCache:
         best = max(ranks, key=ranks.__getitem__)
         return Hit(best, ranks[best][0], max(shares.values()))
 
-    def take(
-        self,
-        kind: tuple[Any, ...],
-        prompt: np.ndarray,
-        others: Sequence[Prefix],
-        owners: Mapping[str, object],
-    ) -> Hit:
-        """`find`, on disk too. A prefix that the prompt continues leaves, and its memory is reused.
-
-        `owners` has the weights of each drafter whose cache is wanted.
-        """
-        hit = self.find(kind, prompt, others)
-        if self.disk and (stored := self.disk.read(kind, prompt, hit.length + MIN_HIT, owners)):
-            hit = self.find(kind, prompt, [*others, stored])
-        prefix = hit.prefix
+    def take(self, kind: tuple[Any, ...], prompt: np.ndarray, others: Sequence[Prefix]) -> Hit:
+        """`find`. A prefix that the prompt continues leaves, and its memory is reused."""
+        prefix, *_ = hit = self.find(kind, prompt, others)
         if prefix in self._prefixes and prefix.is_continued(shared_length(prefix.tokens, prompt)):
             self._prefixes.remove(prefix)
         return hit
+
+    def drop(self, tokens: np.ndarray, file: str | None) -> None:
+        """Forget the prefix with this very array of tokens, and its file."""
+        self._prefixes = [prefix for prefix in self._prefixes if prefix.tokens is not tokens]
+        if file and self.disk:
+            self.disk.drop(file)
 
     def put(self, prefix: Prefix | None) -> None:
         if prefix and self.disk:
@@ -134,16 +130,47 @@ class PrefixTracker:
         self._breakpoints.append(len(prompt) - 1)
         self._keeps_snapshots = not caches.trimmable and store.keeps_anything
         self._snapshots: dict[int, Snapshot] = {}
+        self._reading: Future[Prefix | None] | None = None
+        self._source: tuple[np.ndarray, str | None] | None = None  # of the prefix that it took
+
+    def fetch(self) -> bool:
+        """Whether `resume` can begin. If the disk has a better prefix, it is read meanwhile."""
+        damaged = self._reading and self._reading.done() and not self._stored
+        if self.store.disk and (damaged or not self._reading):
+            least = self.store.find(self.kind, self.prompt).length + MIN_HIT
+            self._reading = self.store.disk.read(self.kind, self.prompt, least)
+        return self._reading is None or self._stored is not None
+
+    @property
+    def _stored(self) -> Prefix | None:
+        return self._reading.result() if self._reading and self._reading.done() else None
+
+    def distrust(self) -> bool:
+        """Drop the prefix that it resumed from, if there is one."""
+        if self._source:
+            self.store.drop(*self._source)
+        return self._source is not None
 
     def resume(
         self, others: Sequence[Prefix], owners: Mapping[str, object]
     ) -> tuple[int, dict[int, mx.array], Mapping[str, DrafterCache]]:
-        """Fill the caches. Returns their length, the last token's states and the drafters'."""
-        prefix, length, shared = self.store.take(self.kind, self.prompt, others, owners)
+        """Fill the caches. Returns their length, the last token's states and the drafters'.
+
+        `owners` has the weights of each drafter whose cache is wanted.
+        """
+        if (disk := self.store.disk) and (stored := self._stored):
+            drafters = {
+                name: replace(cache, owner=owners[name])
+                for name, cache in stored.drafters.items()
+                if owners.get(name) and disk.digest(owners[name]) == cache.owner
+            }
+            others, self._reading = [*others, replace(stored, drafters=drafters)], None
+        prefix, length, shared = self.store.take(self.kind, self.prompt, others)
         if shared - length >= MIN_HIT:  # where one prompt has parted, others will
             self._breakpoints.append(shared)
         if prefix is None or length <= 0:
             return 0, {}, {}
+        self._source = prefix.tokens, prefix.file
         if self._keeps_snapshots:
             self._snapshots = {at: s for at, s in prefix.snapshots.items() if at <= length}
         snapshot = prefix.snapshots.get(length, Snapshot([], {}))

@@ -66,7 +66,8 @@ class Engine:
         keywords["penalty_start"] = len(prompt.ids)
         if keywords.get("xtc_probability"):
             keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
-        options, sampling = Options.split({"prefix_cache": self.cache} | keywords)
+        own = {"prefix_cache": self.cache, "images": prompt.images}
+        options, sampling = Options.split(own | keywords)
         make_settings(self.vocab_size, **sampling)
         size, length = self.context_size(preset), len(prompt.ids)
         if not length:
@@ -78,8 +79,7 @@ class Engine:
         if not has_limit:
             options.max_tokens = (size or ENDLESS) - length
         self.memory.fit(length, options, has_limit)
-        own = {"prefix_marks": prompt.breakpoints, "images": prompt.images}
-        return sampling | vars(options) | own
+        return sampling | vars(options) | {"prefix_marks": prompt.breakpoints}
 
     def scheduler(self, parallel: int) -> Scheduler:
         return Scheduler(self._target, parallel, step_seconds=STEP_SECONDS, memory=self.memory)

@@ -109,7 +109,7 @@ class _Command(click.Command):
     help="Requests that run together.",
 )
 @click.option(
-    "--max-queue", type=click.IntRange(0), default=32, show_default=True, help="Waiting requests."
+    "--max-queue", type=click.IntRange(0), help="Waiting requests. [default: what memory holds]"
 )
 @click.option(
     "--reasoning-budget",
@@ -145,7 +145,7 @@ def serve(
     allow_origin: tuple[list[str], ...],
     allow_host: tuple[str, ...],
     parallel: int,
-    max_queue: int,
+    max_queue: int | None,
     reasoning_budget: int,
     prompt_cache_bytes: int | None,
     prompt_cache_size: int | None,

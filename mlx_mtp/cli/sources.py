@@ -7,7 +7,7 @@ from pathlib import Path
 from ..chat import Engine
 from ..checkpoints import model_bytes
 from ..errors import MTPError
-from ..loading.target import model_folder
+from ..loading.target import load_target, load_tokenizer, model_folder
 from ..presets import Preset
 from ..server import ModelSource
 from .options import DEFAULT_MODEL
@@ -44,10 +44,18 @@ def model_sources(
             engine.cache.max_prefixes = max_prefixes or engine.cache.max_prefixes
             return engine, opened
 
-        def fetch() -> int:
-            return model_bytes(model_folder(path, None, flags["trust_remote_code"]))
+        trusted = flags["trust_remote_code"]
 
-        return ModelSource(path, group, fetch, load)
+        def fetch() -> int:
+            return model_bytes(model_folder(path, None, trusted))
+
+        def check() -> None:
+            folder = model_folder(path, None, trusted)
+            if folder.is_dir():  # `model_folder` has checked a GGUF's tables
+                config = load_target(folder, trust_remote_code=trusted)[1]
+                load_tokenizer(folder, config, None, trusted)
+
+        return ModelSource(path, group, fetch, load, check)
 
     return [
         source(path, part)

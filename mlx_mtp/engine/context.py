@@ -105,9 +105,7 @@ class Context:
             ends.append(quantising)  # type: ignore[arg-type]
         breakpoint_ = self.tracker.next_breakpoint(self.position) if self.tracker else math.inf
         end, images = int(min(*ends, breakpoint_)), self._options.images
-        if images:
-            images.encode(self.position, end := images.chunk_end(end))
-        return end - self.position
+        return (images.chunk_end(self.position, end) if images else end) - self.position
 
     def max_drafts(self) -> float:
         """Plain decoding quantises the cache between two given tokens, so no pass may span them."""
@@ -156,6 +154,8 @@ class Context:
 
         What is not `sound`, as after a failure of the device, is kept from the prefix cache.
         """
+        if self._options.images:
+            self._options.images.close()
         if not sound:
             self.tracker = None
         if self._options.prompt_cache is not None:

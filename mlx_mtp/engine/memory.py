@@ -10,7 +10,7 @@ from ..cache import PrefixCache, arrays_of, snapshot_limit
 from ..drafters import Drafter
 from ..errors import MTPError
 from ..files import readable_size
-from ..models import Segment, Target
+from ..models import Segment, Target, resident_bytes
 from .options import Options
 from .request import Request
 
@@ -40,7 +40,7 @@ class MemoryBudget:
     def __init__(
         self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int, **disk: Any
     ) -> None:
-        self.free = max(0, limit - mx.get_active_memory())
+        self.free = max(0, limit - resident_bytes(target.model))
         self.reserved = 0  # of `free`, what other models hold for now
         self.prefix_cache = PrefixCache(min(cache_bytes, self.free), **disk)
         caches, layers = target.fresh_caches(), {n for d in drafters for n in d.layers}
@@ -80,9 +80,9 @@ class MemoryBudget:
     def activation_bytes(self, prompt: int, left: int, options: Options) -> int:
         """Of a chunk of the prompt while it runs, when so many tokens are `left` to read."""
         chunk = min(options.prefill_step_size, left)
-        return (
-            chunk and chunk * self._activations + (chunk + self._expansion) * prompt * self._score
-        )
+        own = chunk * self._activations + (chunk + self._expansion) * prompt * self._score
+        tower = options.images.activation_bytes(prompt - left) if options.images else 0
+        return chunk and own + tower
 
     def fit(self, prompt: int, options: Options, has_limit: bool) -> None:
         """Fit the prefill's step to the memory, and `max_tokens` too unless it `has_limit`.

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..cache import Prefix
 from ..drafters import select_drafters
-from ..errors import MTPError
+from ..errors import ModelFault, MTPError
 from ..models import Forward, Segment, Target
 from ..sampling import Sampler, Settings, Token
 from .context import Context
@@ -22,7 +22,7 @@ from .text import TextStream
 Output = Iterator[tuple["Request", Response]]
 
 
-class NonFiniteLogits(MTPError):
+class NonFiniteLogits(ModelFault):
     """The weights or the activations have overflowed."""
 
 
@@ -170,6 +170,8 @@ class Request:
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
+        if not self.generated and self.context.tracker and self.context.tracker.distrust():
+            self.context.tracker = None  # the prefix that it began from may be the cause
         with suppress(Exception):  # a device that has failed may fail again
             self.close(error)
 

@@ -73,6 +73,8 @@ class Scheduler:
         self._admit()
         self._top_up()
         batch, work = self._next_batch()
+        if not batch:
+            time.sleep(0.002)  # all wait for another thread, which reads the disk or an image
         began = time.perf_counter()
         try:
             for output in step(self.target, self._speculator, batch) if batch else ():
@@ -86,7 +88,7 @@ class Scheduler:
         self._fit_prefill_budget(work, seconds := time.perf_counter() - began)
         if work:
             self._stats.prompt_time += seconds
-        else:
+        elif batch:
             self._stats.decode_time += seconds
             self._stats.generation_steps += 1
         failed = [(request, request.error) for request in self.running if request.error]
@@ -115,18 +117,22 @@ class Scheduler:
                 break
             self.waiting.appendleft(self.running.pop())
         self._awaited.clear()
+        fetching: list[Request] = []  # those whose prefix is being read from the disk
         for request in list(self.waiting):
             if len(self.running) >= self._max_requests:
                 break
             if request.finished:
                 self.waiting.remove(request)
                 continue
-            joined = [*self.running, request]
-            if memory and self.running and not memory.holds(joined, ADMISSION_LOOKAHEAD):
+            joined = [*self.running, *fetching, request]
+            if memory and len(joined) > 1 and not memory.holds(joined, ADMISSION_LOOKAHEAD):
                 break
             leader, shared = self._leader(request)
             if leader and leader.context.position < shared and leader.context.prefill_left:
                 self._awaited[leader] = min(shared, self._awaited.get(leader, shared))
+                continue
+            if request.context.tracker and not request.context.tracker.fetch():
+                fetching.append(request)
                 continue
             self.waiting.remove(request)
             self.running.append(request)
@@ -134,7 +140,7 @@ class Scheduler:
             with request.isolated():
                 request.start([leader.context.prefix()] if leader else [])
         if memory:  # only now, or the very prefix that a request needs might go
-            memory.make_way(self.running)
+            memory.make_way([*self.running, *fetching])
 
     def _leader(self, request: Request) -> tuple[Request | None, int]:
         """The running request that spares this one the most prefill, and the tokens they share."""
@@ -176,7 +182,7 @@ class Scheduler:
                 with request.isolated():
                     request.chunk = request.context.next_chunk(int(limit))
                     tokens, work = tokens + request.chunk, work + request.chunk * weight
-                    batch.append(request)
+                    batch += [request] * bool(request.chunk)
         return batch, work
 
     def _fit_prefill_budget(self, work: float, seconds: float) -> None:

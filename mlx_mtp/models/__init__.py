@@ -8,7 +8,16 @@ from .head import COPY_LENGTHS, Head, quantise_head
 from .layers import install, weight_of
 from .output import DraftOutput
 from .taps import EMBEDDING, FINAL
-from .target import Forward, Hidden, Segment, Target, attach, attach_head, can_take_head
+from .target import (
+    Forward,
+    Hidden,
+    Segment,
+    Target,
+    attach,
+    attach_head,
+    can_take_head,
+    resident_bytes,
+)
 
 __all__ = [
     "COPY_LENGTHS",
@@ -30,5 +39,6 @@ __all__ = [
     "install",
     "quantise_block",
     "quantise_head",
+    "resident_bytes",
     "weight_of",
 ]

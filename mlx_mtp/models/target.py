@@ -87,6 +87,15 @@ def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Atta
     return model.mtp
 
 
+def resident_bytes(model: nn.Module) -> int:
+    """Of an attached model's arrays, and its drafters'."""
+    own = model.mtp
+    leaves: Any = tree_flatten([model, own.head, own.block, own.whole_output, own.draft_output])
+    arrays = {id(leaf): leaf for _, leaf in leaves if isinstance(leaf, mx.array)}
+    drafts = resident_bytes(own.draft_model) if own.draft_model else 0
+    return drafts + sum(array.nbytes for array in arrays.values())
+
+
 def put_on_kernels(module: nn.Module, kernels: Kernels, family: Family | None) -> None:
     """Route the layers of a model, or of its head, through the kernels."""
     install(module, kernels, {**REPLAYABLE, **(family.subclasses if family else {})})

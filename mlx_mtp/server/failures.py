@@ -5,7 +5,7 @@ import logging
 from starlette.exceptions import HTTPException
 
 from ..engine import TooLong
-from ..errors import MTPError, first_line
+from ..errors import ModelFault, MTPError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def bad_field(name: str, message: str) -> Failure:
 def as_failure(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
+    if isinstance(error, ModelFault):
+        return Failure(500, str(error))
     if isinstance(error, MTPError):
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         return Failure(400, str(error), code)

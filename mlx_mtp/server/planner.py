@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 from typing import Any
 
 from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
+from ..errors import MTPError
+from ..files import readable_size
 from ..presets import Preset
+from ..vision import PromptImages
 from .constraint import Constraint, Vocabulary
 from .failures import bad_field
 from .fields import Parameters
@@ -37,6 +41,7 @@ class Planner:
     ) -> None:
         self.engine, self.presets, self.vocabulary = engine, presets, Vocabulary(engine)
         self._thinking_budget = thinking_budget
+        self._has_tower, self._tower_lock = False, Lock()
 
     def preset(self, name: str | None) -> Preset:
         return self.presets.get(name or "") or next(iter(self.presets.values()))
@@ -90,6 +95,8 @@ class Planner:
         tools, prompt = _callable(request), self.prompt(request)
         opener = engine.template.encode(style.start) if request.tools and not tools else []
         given = request_keywords(engine, parameters, preset, opener if len(opener) == 1 else [])
+        if prompt.images:
+            self._load_tower(prompt.images)
         keywords = engine.admit(prompt, preset, given)
         keywords["keep_leading_space"] = bool(request.begun) or keeps_leading_space(
             engine.tokenizer
@@ -115,6 +122,17 @@ class Planner:
             Plan(index, preset.name, prompt, own, request.top_logprobs, make_reply())
             for index, own in enumerate(each)
         ]
+
+    def _load_tower(self, images: PromptImages) -> None:
+        """From the first image on, the tower counts among the model's weights."""
+        with self._tower_lock:
+            if not self._has_tower:
+                if (size := images.tower.weight_bytes) >= self.engine.memory.free:
+                    cure = "leave out the images, or raise --memory-limit"
+                    raise MTPError(f"the vision tower needs {readable_size(size)} more; {cure}")
+                images.load()
+                self.engine.memory.free -= size
+                self._has_tower = True
 
     def _template_kwargs(self, request: ChatRequest) -> dict[str, Any]:
         preset = self.preset(request.parameters.model)

@@ -2,8 +2,11 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -19,14 +22,14 @@ from .guard import json_response, log_failure, read_body, refusal
 from .job import Job
 from .protocols import ChatCompletions, Completions, Messages, Protocol, Responses, Store
 from .protocols.base import Json
-from .queries import Catalog, Query, count_tokens, detokenize, tokenize
+from .queries import Catalog, count_tokens, detokenize, tokenize
 from .status import status
 from .worker import Worker
 
 KEEP_ALIVE = 2.0  # seconds of silence, in the queue, a prefill or text that is held back
+PATIENCE = 2.0  # seconds for which a stream's headers wait, so that a refusal can have its status
 GATHER = 0.03  # seconds between writes: each takes Python's lock from the model's thread
 
-Parse = Callable[[bytes], Protocol]
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
@@ -40,23 +43,9 @@ def make_app(worker: Worker) -> Starlette:
 
         return endpoint
 
-    def post(read: Callable[[bytes], Query]) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            try:
-                body = await read_body(request, worker.pool.may_see_images)
-                with worker.job(generates=False) as job:
-                    name, answer = await worker.prepare(job, partial(read, body))
-                    model = await worker.acquire(job, name)
-                    found = await worker.prepare(job, lambda: answer(model.require().planner))
-                return json_response(found)
-            except Exception as error:
-                return await refuse(request, error)
-
-        return endpoint
-
     async def markdown(request: Request) -> Response:
         text = await read_body(request, sees_images=False)
-        return json_response(await asyncio.to_thread(page.parse_markdown, text))
+        return json_response(await worker.plan(partial(page.parse_markdown, text)))
 
     async def props(request: Request) -> Response:
         return json_response(catalog.props(request.query_params.get("model")))
@@ -68,14 +57,14 @@ def make_app(worker: Worker) -> Starlette:
         return refusal(request.scope, as_failure(error))
 
     # Without /v1, llama-server answers the first in a shape of its own, and has no others.
-    posts = {
+    posts: dict[str, Any] = {
         "/v1/completions": _Generation(worker, Completions),
         "/v1/messages": _Generation(worker, Messages),
-        "/v1/messages/count_tokens": post(partial(count_tokens, Messages)),
-        "/v1/responses/input_tokens": post(partial(count_tokens, responses)),
+        "/v1/messages/count_tokens": _Query(worker, partial(count_tokens, Messages)),
+        "/v1/responses/input_tokens": _Query(worker, partial(count_tokens, responses)),
         "/page/markdown": markdown,
-        "/tokenize": post(tokenize),
-        "/detokenize": post(detokenize),
+        "/tokenize": _Query(worker, tokenize),
+        "/detokenize": _Query(worker, detokenize),
     }
     gets = {"/props": props, "/metrics": metrics, "/status": get(partial(status, worker))}
     gets["/v1/responses/{name}"] = get(store.retrieve)
@@ -87,11 +76,12 @@ def make_app(worker: Worker) -> Starlette:
         gets[f"{base}/health"] = get(lambda: {"status": "ok"})
         gets[f"{base}/models"] = get(catalog.models)
         gets[f"{base}/models/{{name:path}}"] = get(catalog.model)
-    routes = [Route(path, app, methods=["POST"]) for path, app in posts.items()]  # type: ignore[arg-type]
+    routes = [Route(path, app, methods=["POST"]) for path, app in posts.items()]
     routes += [Route(path, endpoint) for path, endpoint in gets.items()]
     routes += [Route("/v1/responses/{name}", get(store.delete), methods=["DELETE"])]
     routes += page.routes()
-    return Starlette(routes=routes, exception_handlers={Failure: refuse, HTTPException: refuse})
+    handlers = dict.fromkeys((Failure, HTTPException, Exception), refuse)
+    return Starlette(routes=routes, exception_handlers=handlers)
 
 
 async def _out_of_scope(request: Request) -> Response:
@@ -99,35 +89,64 @@ async def _out_of_scope(request: Request) -> Response:
     raise Failure(501, message, "not_supported")
 
 
-class _Generation:
+class _Post(ABC):
     """Plain ASGI, since a client may leave at any moment, whether or not it asked for a stream."""
 
-    def __init__(self, worker: Worker, parse: Parse) -> None:
-        self._worker, self._parse = worker, parse
+    generates = False
+
+    def __init__(self, worker: Worker, parse: Callable[[bytes], Any]) -> None:
+        self.worker, self.parse = worker, parse
+
+    @abstractmethod
+    async def answer(self, job: Job, body: bytes, scope: Scope, send: Send) -> Json | None:
+        """The reply, unless it has been streamed."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        worker = self._worker
-        body = await read_body(Request(scope, receive), worker.pool.may_see_images)
-        with worker.job() as job:
+        body = await read_body(Request(scope, receive), self.worker.pool.may_see_images)
+        # A stopping server cancels what is still being sent to a client that does not read.
+        with suppress(asyncio.CancelledError), self.worker.job(len(body), self.generates) as job:
             watcher = asyncio.create_task(_watch(receive, job))
             try:
-                protocol = await worker.prepare(job, partial(self._parse, body))
-                request = protocol.request
-                model = await worker.acquire(job, request.parameters.model)
-                plans = await worker.prepare(job, lambda: model.require().planner.plan(request))
-                worker.start(job, model, plans)
-                protocol.begin(plans)
-                if protocol.stream:
-                    return await _stream(job, protocol, scope, send)
-                await job.wait(None)
-                for output in job.take():
-                    protocol.add(output)
-                response = json_response(protocol.whole())
+                reply = await self.answer(job, body, scope, send)
+                response = None if reply is None else json_response(reply)
             except Exception as error:
                 response = refusal(scope, as_failure(error))
             finally:
                 watcher.cancel()
-        return await response(scope, receive, send)
+                job.close()
+            if response:
+                await response(scope, receive, send)
+
+
+class _Query(_Post):
+    async def answer(self, job: Job, body: bytes, scope: Scope, send: Send) -> Json:
+        name, query = await job.unless_failed(self.worker.plan(partial(self.parse, body)))
+        model = await self.worker.acquire(job, name)
+        return await job.unless_failed(self.worker.plan(lambda: query(model.require().planner)))
+
+
+class _Generation(_Post):
+    generates = True
+
+    async def answer(self, job: Job, body: bytes, scope: Scope, send: Send) -> Json | None:
+        protocol: Protocol = await job.unless_failed(self.worker.plan(partial(self.parse, body)))
+        await job.unless_failed(self._start(job, protocol), PATIENCE if protocol.stream else None)
+        if protocol.stream:
+            await _stream(job, protocol, scope, send)
+            return None
+        ended = False
+        while not ended:
+            await job.wait(KEEP_ALIVE)
+            ended = job.ended
+            for output in job.take():
+                protocol.add(output)
+        return protocol.whole()
+
+    async def _start(self, job: Job, protocol: Protocol) -> None:
+        model = await self.worker.acquire(job, protocol.request.parameters.model)
+        plans = await self.worker.plan(lambda: model.require().planner.plan(protocol.request))
+        self.worker.start(job, model, plans)
+        protocol.begin(plans)
 
 
 async def _watch(receive: Receive, job: Job) -> None:

@@ -2,11 +2,15 @@
 
 import ipaddress
 import logging
+import os
+import resource
 import socket
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 
+from .. import background
 from ..errors import MTPError
 from .guard import Access, guarded
 from .pool import ModelPool
@@ -16,6 +20,7 @@ from .worker import Worker
 log = logging.getLogger(__name__)
 
 GRACE = 3  # seconds for clients to take their last bytes
+OPEN_FILES = 10240  # the most that macOS gives, whose default of 256 a burst of requests would pass
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,10 +35,14 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: int) -> None:
+def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: int | None) -> None:
     address, port = listener.getsockname()[:2]
     if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
         log.warning("warning: anyone who can reach this machine can use it; set --api-key")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     worker = Worker(pool, max_queue)
     config = uvicorn.Config(
         guarded(make_app(worker), access),
@@ -48,6 +57,10 @@ def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: i
         _Server(config, worker, greeting).run([listener])
     finally:
         worker.join()
+    if background.unfinished:  # such as a download or a load, for which Python's exit would wait
+        for _, loaded in pool.loaded():
+            loaded.engine.cache.flush()
+        os._exit(0)
 
 
 class _Server(uvicorn.Server):

@@ -16,9 +16,9 @@ def status(worker: Worker) -> Json:
     pool = worker.pool
     models: list[Json] = [_model(model) | {"state": pool.state(model)} for model in pool.models]
     requests = [_request(r, each.model, each.processor) for r, each in worker.generations.items()]
-    requests += [
-        {"model": model.name, "state": "waiting"} for model, job in [*pool.claims] if not job.ended
-    ]
+    waiting = [model for model, job in [*pool.claims] if not job.ended]
+    waiting += [each.model for each in worker.backlog for _ in range(len(each.plans))]
+    requests += [{"model": model.name, "state": "waiting"} for model in waiting]
     memory = {kind: sum(m[f"{kind}_bytes"] for m in models) for kind in ("weights", "prefix_cache")}
     memory |= {"active": mx.get_active_memory(), "limit": pool.limit}
     files = [*map(asdict, downloads.copy())]

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -13,9 +13,11 @@ from typing import NamedTuple, TypeVar
 import mlx.core as mx
 
 from ..api import device_stream
-from ..engine import Request, Response
+from ..background import in_background
+from ..engine import Request, Response, Stats
 from ..errors import first_line
 from ..loading.tuning import resume_check
+from ..machine import memory_bytes, release_memory
 from .failures import STOPPING, Failure, as_failure
 from .job import Job
 from .metrics import Metrics
@@ -26,9 +28,18 @@ from .pool import Model, ModelPool
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 2  # an agent's next request tends to come sooner
-POLL_SECONDS = 0.02  # between looks at a download, or at memory that another model holds
-ARRIVALS_PER_STEP = 8  # each costs time by its prompt, during which the streams stall
+POLL_SECONDS = 0.02  # between looks at a load, or at memory that another model holds
+INTAKE_SECONDS = 0.1  # between two steps, for turning waiting prompts into requests
+PLANNERS = 8  # requests that are parsed, rendered and tokenised at once
+QUEUE_SHARE = 1 / 8  # of the machine's memory, for the requests that are open
+CHOICE_BYTES, BODY_COPIES, TOKEN_BYTES = 2**15, 6, 40  # what such a request holds, roughly
 Result = TypeVar("Result")
+
+
+class Arrival(NamedTuple):
+    job: Job
+    model: Model
+    plans: deque[Plan]  # those that have yet to begin
 
 
 class Generation(NamedTuple):
@@ -40,12 +51,11 @@ class Generation(NamedTuple):
 class Worker:
     """The event loop's side."""
 
-    def __init__(self, pool: ModelPool, max_queue: int) -> None:
+    def __init__(self, pool: ModelPool, max_queue: int | None) -> None:
         self.pool, self.metrics, self._max_queue = pool, Metrics(pool.names), max_queue
-        # Planning has a thread too, so that a refusal waits for no generation and blocks no stream.
-        self._planning = ThreadPoolExecutor(1, "planning")
+        self._planners = asyncio.Semaphore(PLANNERS)
         self._thread = _ModelThread(pool, self.metrics)
-        self._jobs: dict[Job, bool] = {}  # whether each has a place in the queue
+        self._jobs: set[Job] = set()
         self._stopping = False
         self._thread.start()
 
@@ -53,31 +63,44 @@ class Worker:
     def generations(self) -> dict[Request, Generation]:
         return self._thread.generations.copy()
 
+    @property
+    def backlog(self) -> list[Arrival]:
+        return self._thread.backlog.copy()
+
     @contextmanager
-    def job(self, generates: bool = True) -> Iterator[Job]:
-        """One that `generates` takes a place in the queue. Leaving it stops the generation."""
+    def job(self, body_bytes: int, generates: bool) -> Iterator[Job]:
+        """A place in the queue. Leaving it stops the generation."""
         if self._stopping:
             raise Failure(*STOPPING)
-        places = sum(queued and not job.ended for job, queued in self._jobs.items())
-        if generates and places >= self.pool.parallel + self._max_queue:
-            message = f"{self._max_queue} requests are waiting; try again, or raise --max-queue"
-            raise Failure(429, message, "queue_full")
-        self._jobs[job := Job()] = generates
+        job = Job(CHOICE_BYTES + BODY_COPIES * body_bytes, generates)
+        self._require_room(job)
+        self._jobs.add(job)
         try:
             yield job
         finally:
-            del self._jobs[job]
-            job.fail(Failure(499, "the client left"))
+            self._jobs.remove(job)
+            job.close()
 
-    async def prepare(self, job: Job, work: Callable[[], Result]) -> Result:
-        """Runs parsing, rendering or tokenising on the planning thread."""
+    def _require_room(self, job: Job) -> None:
+        others = [other for other in self._jobs if other is not job and not other.ended]
+        if others and sum(each.size for each in (job, *others)) > QUEUE_SHARE * memory_bytes():
+            message = f"{len(others):,} requests fill the queue's memory; try again"
+            raise Failure(429, message, "queue_full")
+        waiting = sum(other.generates for other in others) - self.pool.parallel
+        if job.generates and self._max_queue is not None and waiting >= self._max_queue:
+            message = f"{self._max_queue} requests are waiting; try again, or raise --max-queue"
+            raise Failure(429, message, "queue_full")
 
-        def unless_failed() -> Result:
-            if job.failure:
-                raise job.failure
-            return work()
+    async def plan(self, work: Callable[[], Result]) -> Result:
+        """Run parsing, rendering or tokenising on a thread, so that no other request waits."""
 
-        return await asyncio.wrap_future(self._planning.submit(unless_failed))
+        def release(done: asyncio.Future[Result]) -> None:
+            done.exception()  # or asyncio would log that of a request whose client has left
+            self._planners.release()
+
+        await self._planners.acquire()
+        (future := asyncio.wrap_future(in_background(work))).add_done_callback(release)
+        return await asyncio.shield(future)
 
     async def acquire(self, job: Job, name: str | None) -> Model:
         """The model of that name, which stays loaded until the job ends."""
@@ -88,9 +111,10 @@ class Worker:
         return model
 
     def start(self, job: Job, model: Model, plans: list[Plan]) -> None:
+        prompts = {id(plan.prompt): len(plan.prompt.ids) for plan in plans}
         job.choices = len(plans)
-        for plan in plans:
-            self._thread.arrivals.put((job, model, plan))
+        job.size += CHOICE_BYTES * len(plans) + TOKEN_BYTES * sum(prompts.values())
+        self._thread.arrivals.put(Arrival(job, model, deque(plans)))
 
     def stop(self) -> None:
         self._stopping = True
@@ -98,7 +122,6 @@ class Worker:
             job.fail(Failure(*STOPPING))
 
     def join(self) -> None:
-        self._planning.shutdown()
         self._thread.stop()
         self._thread.join()
 
@@ -108,8 +131,9 @@ class _ModelThread(Thread):
 
     def __init__(self, pool: ModelPool, metrics: Metrics) -> None:
         super().__init__(name="model")
-        self.arrivals: SimpleQueue[tuple[Job, Model, Plan] | None] = SimpleQueue()
-        self.generations: dict[Request, Generation] = {}  # the oldest first
+        self.arrivals: SimpleQueue[Arrival | None] = SimpleQueue()
+        self.backlog: list[Arrival] = []  # the oldest first
+        self.generations: dict[Request, Generation] = {}
         self._pool, self._metrics, self._stopping = pool, metrics, False
 
     def wake(self) -> None:
@@ -124,7 +148,10 @@ class _ModelThread(Thread):
             with mx.stream(device_stream()):
                 while not self._stopping:
                     self._wait()
-                    self._run_until_idle()
+                    try:
+                        self._run_until_idle()
+                    except Exception as error:  # or the server would never answer again
+                        self._fail_all(as_failure(error))
                     mx.clear_cache()
         finally:
             for _, loaded in self._pool.loaded():
@@ -135,9 +162,10 @@ class _ModelThread(Thread):
     def _wait(self) -> None:
         """For an arrival. If none comes soon, the kernels' check goes on until one does."""
         with suppress(Empty):
-            return self._take(self.arrivals.get(timeout=IDLE_SECONDS))
+            return self._queue(self.arrivals.get(timeout=IDLE_SECONDS))
+        release_memory()
         self._resume_checks()
-        return self._take(self.arrivals.get())
+        return self._queue(self.arrivals.get())
 
     def _resume_checks(self) -> None:
         try:
@@ -148,21 +176,29 @@ class _ModelThread(Thread):
 
     def _run_until_idle(self) -> None:
         while not self._stopping:
-            for _ in range(min(self.arrivals.qsize(), ARRIVALS_PER_STEP)):
-                self._take(self.arrivals.get())
+            for _ in range(self.arrivals.qsize()):
+                self._queue(self.arrivals.get())
             self._drop_ended()
+            self._begin_next()
             self._pool.serve_claims()
-            if not (self.generations or self._pool.claims):
+            if not (self.generations or self.backlog or self._pool.busy):
                 return
             if not self._step():
                 time.sleep(POLL_SECONDS)
+
+    def _fail_all(self, failure: Failure) -> None:
+        jobs = [each.job for each in self.generations.values()] + [e.job for e in self.backlog]
+        for job in jobs + [job for _, job in [*self._pool.claims]]:
+            job.fail(failure)
+        self.wake()
 
     def _step(self) -> bool:
         """Returns whether any model could run."""
         busy = [*dict.fromkeys(each.model for each in self.generations.values())]
         ran = sum(map(self._step_model, busy))
         self._pool.step_waits = ran < len(busy)
-        if len(busy) > 1 and not ran:  # each needs the memory of another's weights
+        # Each needs the memory of another's weights.
+        if len(busy) > 1 and not (ran or self._pool.loading):
             message = f"there is no memory for this beside {busy[0].name}'s request; try again"
             for job in busy[-1].jobs:
                 job.fail(Failure(503, message))
@@ -176,18 +212,38 @@ class _ModelThread(Thread):
         model.last_used = time.monotonic()
         return True
 
-    def _take(self, arrival: tuple[Job, Model, Plan] | None) -> None:
-        if arrival:  # one that has ended already is dropped, and logged, before the next step
-            job, model, plan = arrival
-            try:
-                loaded = model.require()
-                processor = OutputProcessor(loaded.planner, plan)
-                own = {"prompt_progress_callback": processor.prefill_callback(job.put)}
-                request = loaded.engine.request(plan.prompt, plan.keywords | own)
-                self.generations[request] = Generation(job, model, processor)
-                loaded.scheduler.add(request)
-            except Exception as error:
-                job.fail(as_failure(error))
+    def _queue(self, arrival: Arrival | None) -> None:
+        if arrival:
+            self.backlog.append(arrival)
+
+    def _begin_next(self) -> None:
+        """A model runs `parallel` jobs. Their further choices take the places that are left."""
+        deadline, parallel = time.monotonic() + INTAKE_SECONDS, self._pool.parallel
+        running = defaultdict[Model, list[Job]](list)
+        for each in self.generations.values():
+            running[each.model].append(each.job)
+        for job, model, plans in self.backlog:
+            jobs = running[model]
+            while plans and len(jobs if job in jobs else set(jobs)) < parallel:
+                if job.ended or time.monotonic() > deadline:
+                    break
+                self._begin(job, model, plans.popleft())
+                jobs.append(job)
+        self.backlog = [arrival for arrival in self.backlog if arrival.plans]
+
+    def _begin(self, job: Job, model: Model, plan: Plan) -> None:
+        try:
+            loaded, images = model.require(), plan.prompt.images
+            processor = OutputProcessor(loaded.planner, plan)
+            own = {
+                "prompt_progress_callback": processor.prefill_callback(job.put),
+                "images": images and images.copy(),
+            }
+            request = loaded.engine.request(plan.prompt, plan.keywords | own)
+            self.generations[request] = Generation(job, model, processor)
+            loaded.scheduler.add(request)
+        except Exception as error:
+            job.fail(as_failure(error))
 
     def _hand_over(self, request: Request, response: Response | Exception) -> None:
         if request not in self.generations:
@@ -207,11 +263,14 @@ class _ModelThread(Thread):
         for request, (job, _, processor) in list(self.generations.items()):
             if job.ended:
                 if not request.error:
-                    said = f"{processor.plan.model}: cancelled after {request.generated} tokens"
-                    log.info("%s %s", time.strftime("%X"), said)
+                    _log_cancelled(processor.plan, request.generated)
                 with request.isolated():
                     request.close()
                 self._forget(request, "error" if request.error else "cancelled")
+        for job, _, plans in self.backlog:
+            while job.ended and plans:
+                _log_cancelled(plan := plans.popleft(), 0)
+                self._metrics.count_request(plan.model, Stats(""), "cancelled")
         for _, loaded in self._pool.loaded():
             if not loaded.scheduler.busy:
                 loaded.scheduler.close()
@@ -219,3 +278,7 @@ class _ModelThread(Thread):
     def _forget(self, request: Request, outcome: str) -> None:
         name = self.generations.pop(request).processor.plan.model
         self._metrics.count_request(name, request.recorder.stats, outcome)
+
+
+def _log_cancelled(plan: Plan, tokens: int) -> None:
+    log.info("%s %s: cancelled after %d tokens", time.strftime("%X"), plan.model, tokens)

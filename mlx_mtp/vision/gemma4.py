@@ -14,7 +14,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import (
 from ..kernels import Mask, Placement
 from ..models import Target
 from .files import ImageFile
-from .tower import Span, Tower
+from .tower import Span, Tower, encoder_bytes
 
 
 class GemmaTower(Tower):
@@ -36,6 +36,15 @@ class GemmaTower(Tower):
 
         config = VisionConfig.from_dict(self.config["vision_config"])
         return {"vision_tower": VisionModel(config), "embed_vision": self._projection(config)}
+
+    def activation_bytes(self, tokens: int) -> int:
+        from mlx_vlm.models.gemma4 import VisionConfig
+
+        config = VisionConfig.from_dict(self.config["vision_config"])
+        patches = tokens * config.pooling_kernel_size**2
+        # Each patch has a row of the mask, and its two coordinates as one-hot rows.
+        rows = 4 * patches * (patches + 4 * config.position_embedding_size)
+        return rows + encoder_bytes(patches, config, config.num_attention_heads, patches)
 
     def encode(self, image: ImageFile, target: Target) -> mx.array:
         inputs = self._processor(image.pixels())
@@ -82,6 +91,9 @@ class UnifiedTower(GemmaTower):
         stated = self.config["vision_config"] | {"model_patch_size": self._side}
         config = VisionConfig.from_dict(stated)
         return {"vision_embedder": VisionEmbedder(config), "embed_vision": self._projection(config)}
+
+    def activation_bytes(self, tokens: int) -> int:
+        return 4 * tokens * 6 * (3 * self._side**2 + self.config["text_config"]["hidden_size"])
 
     def visible(self, causal: mx.array, same_image: mx.array, near: mx.array | None) -> mx.array:
         return (causal if near is None else causal & near) | same_image

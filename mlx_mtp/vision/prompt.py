@@ -2,70 +2,99 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import Future
+from threading import Event
 
 import mlx.core as mx
 import numpy as np
 
+from ..background import in_background
 from ..errors import MTPError, first_line
 from ..kernels import Placement
 from ..models import Segment, Target
 from .families import tower_of
 from .files import ImageSource, read_images
+from .slices import stop_signal
 from .tower import Span, Tower
 
 
 class PromptImages:
-    """An image is encoded when a pass first reaches it, so never if the prefix cache has it."""
+    """One request's images. Each is encoded by another thread, so that the batch goes on.
+
+    That begins when the prefill reaches it, so never if the prefix cache has it.
+    """
 
     def __init__(self, target: Target, tower: Tower, spans: Sequence[Span]) -> None:
-        self._target, self._tower, self.spans = target, tower, spans
-        self._encoded: dict[int, mx.array] = {}  # by its start, while it has been read in part
+        self._target, self.tower, self.spans = target, tower, spans
+        self._encoded: dict[int, Future[mx.array]] = {}  # by its start, until it has been read
+        self._stop = Event()
+
+    def copy(self) -> "PromptImages":
+        """For another request with the same prompt."""
+        return PromptImages(self._target, self.tower, self.spans)
 
     def moved(self, index: int) -> int:
         """Where an index of the prompt lies now that each image has all its tokens."""
-        tower = self._tower
+        tower = self.tower
         for span in self.spans:
             if span.start - len(tower.opening) < index:
                 index += span.end - span.start - 1 + len(tower.opening) + len(tower.closing)
         return index
 
     def load(self) -> None:
-        """Call on the model's thread, before the request joins a batch that it could fail."""
-        _ = self._tower.network
+        """Call before the request joins a batch that it could fail or hold up."""
+        _ = self.tower.digest
+
+    def activation_bytes(self, start: int) -> int:
+        """Of the tower, for the largest image that ends after this token."""
+        sizes = [span.end - span.start for span in self.spans if start < span.end]
+        return self.tower.activation_bytes(max(sizes)) if sizes else 0
 
     def cache_keys(self, tokens: Sequence[int]) -> list[int]:
         """`tokens` for the prefix cache. An image's spell its digest, in numbers that no id is."""
         keys = np.array(tokens, np.int32)
         for span in self.spans:
-            digest = hashlib.sha256(self._tower.digest + span.image.digest).digest()
+            digest = hashlib.sha256(self.tower.digest + span.image.digest).digest()
             own = keys[span.start : span.end]
             own[:] = np.resize(np.frombuffer(digest, "<i4") | np.int32(-(2**31)), len(own))
         return keys.tolist()
 
-    def chunk_end(self, end: int) -> int:
-        """Where a chunk of the prefill ends that would otherwise end at `end`."""
-        spans = self.spans if self._tower.bidirectional else ()
-        return next((span.end for span in spans if span.start < end < span.end), end)
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where a chunk of the prefill ends: at its `start`, while one of its images is encoded."""
+        spans = self.spans if self.tower.bidirectional else ()
+        end = next((span.end for span in spans if span.start < end < span.end), end)
+        for span in self._inside(start, end):  # one at a time, or their activations would pile up
+            if not (encoding := self._encoding(span)).done():
+                return start
+            encoding.result()  # an error that comes before the pass fails no neighbour
+        return end
 
-    def encode(self, start: int, end: int) -> None:
-        """The images among these tokens. Done before their pass, an error fails no neighbour."""
-        for span in self._inside(start, end):
-            if span.start not in self._encoded:
-                features = self._tower.encode(span.image, self._target).astype(self._target.dtype)
-                mx.eval(features)  # or the activations of several images would pile up
-                self._encoded[span.start] = features
+    def close(self) -> None:
+        """Stop encoding. It starts again if the request does."""
+        self._stop.set()
+        self._encoded, self._stop = {}, Event()
+
+    def _encoding(self, span: Span) -> Future[mx.array]:
+        def encode(stop: Event = self._stop) -> mx.array:
+            stop_signal.set(stop)
+            features = self.tower.encode(span.image, self._target).astype(self._target.dtype)
+            mx.eval(features)
+            return features
+
+        if span.start not in self._encoded:
+            self._encoded[span.start] = in_background(encode)
+        return self._encoded[span.start]
 
     def overlay(self, segment: Segment, start: int) -> Segment:
         """A part of a pass that begins at this token, with what the images change in it."""
         end = start + len(segment.tokens)
-        placement = self._tower.placement(self.spans, start, end)
+        placement = self.tower.placement(self.spans, start, end)
         if not (inside := self._inside(start, end)):
             return segment._replace(placement=placement)
-        self.encode(start, end)
-        tokens = self._tower.looked_up(segment.tokens)
+        tokens = self.tower.looked_up(segment.tokens)
         embeddings = self._target.embed(tokens)
         for span in inside:
-            features = self._encoded[span.start]
+            features = self._encoding(span).result()
             if end >= span.end:
                 del self._encoded[span.start]
             low, high = max(start, span.start), min(end, span.end)

@@ -7,6 +7,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_vlm.models.qwen3_5 import VisionConfig, VisionModel
+from mlx_vlm.models.qwen3_vl import vision as stock
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
     Qwen2VLImageProcessorPil,
     smart_resize,
@@ -15,7 +17,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
 from ..kernels import Placement, Rope, ShiftedRope
 from ..models import Target
 from .files import ImageFile
-from .tower import Span, Tower
+from .slices import in_slices, slice_rows
+from .tower import Span, Tower, encoder_bytes
 
 # The published settings allow 16,384 tokens, and the tower's attention grows with their square.
 MAX_IMAGE_TOKENS = 4096
@@ -31,17 +34,23 @@ class QwenTower(Tower):
         text = config["text_config"]
         rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
         self._sections = rope.get("mrope_section", (11, 11, 10))
+        # The network checks the name, which differs among savers and picks nothing.
+        self._vision = VisionConfig.from_dict(config["vision_config"] | {"model_type": "qwen3_5"})
 
     def grid(self, image: ImageFile) -> tuple[int, int]:
         height, width = smart_resize(image.height, image.width, self._side, *self._size.values())
         return height // self._side, width // self._side
 
     def build(self) -> dict[str, nn.Module]:
-        from mlx_vlm.models.qwen3_5 import VisionConfig, VisionModel
+        tower = VisionModel(self._vision)
+        for block in tower.blocks:
+            block.attn.__class__ = _SlicedAttention
+        return {"vision_tower": tower}
 
-        # The network checks the name, which differs among savers and picks nothing.
-        config = self.config["vision_config"] | {"model_type": "qwen3_5"}
-        return {"vision_tower": VisionModel(VisionConfig.from_dict(config))}
+    def activation_bytes(self, tokens: int) -> int:
+        vision, patches = self._vision, tokens * self._processor.merge_size**2
+        pixels = 4 * 3 * vision.temporal_patch_size * tokens * self._side**2
+        return pixels + encoder_bytes(patches, vision, vision.num_heads, slice_rows())
 
     def encode(self, image: ImageFile, target: Target) -> mx.array:
         tower, inputs = self.network.vision_tower, self._processor(image.pixels(), size=self._size)
@@ -54,6 +63,17 @@ class QwenTower(Tower):
         if not any(span.start < end and start < span.end for span in spans):
             return _AfterImage(sum(_shift(span) for span in spans if span.end <= start))
         return _InImage(mx.array(positions(spans, start, end)), self._sections)
+
+
+class _SlicedAttention(stock.Attention):
+    """For one image. All its scores at once could take 17 GB."""
+
+    def __call__(self, x: mx.array, cu_seqlens: mx.array, rotary_pos_emb: mx.array) -> mx.array:
+        q, k, v = self.qkv(x).reshape(len(x), 3, 1, self.num_heads, -1).transpose(1, 2, 0, 3, 4)
+        q, k = (stock.apply_rotary_pos_emb_vision(each, rotary_pos_emb) for each in (q, k))
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))  # [1, heads, patches, width]
+        out = in_slices(lambda queries: stock.ensure_fused_sdpa(queries, k, v, self.scale), q)
+        return self.proj(out.swapaxes(1, 2).reshape(len(x), -1))
 
 
 def positions(spans: Sequence[Span], start: int, end: int) -> np.ndarray:

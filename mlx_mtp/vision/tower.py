@@ -11,10 +11,11 @@ from mlx.utils import tree_flatten
 
 from ..cache import digest_of
 from ..checkpoints import preprocessor_config, tower_tensors
-from ..errors import MTPError, first_line
+from ..errors import ModelFault, MTPError, first_line
 from ..kernels import Placement
 from ..models import Target
 from .files import ImageFile
+from .slices import SlicedLinear
 
 
 class Span(NamedTuple):
@@ -33,8 +34,7 @@ class Span(NamedTuple):
 class Tower:
     """A family fills in the methods that raise here.
 
-    Making one and laying out a prompt use no device, so any thread may. The network is loaded by
-    the first request that runs.
+    Making one and laying out a prompt read no weights. The first request that runs loads them.
     """
 
     # Whether an image's tokens see each other both ways, so that one pass must read them all.
@@ -64,6 +64,10 @@ class Tower:
         """`[tokens, width]`, to take the place of the embeddings of its tokens."""
         raise NotImplementedError
 
+    def activation_bytes(self, tokens: int) -> int:
+        """The most memory that `encode` takes for an image of so many tokens."""
+        raise NotImplementedError
+
     def placement(self, spans: Sequence[Span], start: int, end: int) -> Placement | None:
         """For the pass over these tokens. None if it is like a pass over text."""
         raise NotImplementedError
@@ -82,14 +86,32 @@ class Tower:
                 raise ValueError(f"it lacks {min(missing)}")
             network.load_weights([(name, stored[name]) for name in wanted])
         except (ValueError, TypeError, LookupError) as error:
-            raise MTPError(
+            raise ModelFault(
                 f"the vision tower in {self.folder} does not match its config.json "
                 f"({first_line(error)}); download or convert the model again"
             ) from None
+        for module in network.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = SlicedLinear
         mx.eval(network.eval().parameters())
         return network
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Known before they are read."""
+        return sum(tensor.nbytes for tensor in tower_tensors(self.folder).values())
 
     @cached_property
     def digest(self) -> bytes:
         """The model's own digest, by which a cache on disk is found, leaves the tower out."""
         return f"{digest_of(self.network)} {sorted(self.settings.items())}".encode()
+
+
+def encoder_bytes(patches: int, config: Any, heads: int, queries: int) -> int:
+    """Of a layer of a vision transformer that attends with so many `queries` at a time.
+
+    It assumes float32. Only Metal's attention is sure never to hold the scores.
+    """
+    scores = 0 if mx.metal.is_available() else 2 * heads * min(queries, patches) * patches
+    width = max(config.hidden_size, 64 * heads)  # heads are padded to that
+    return 4 * (patches * (12 * width + 3 * config.intermediate_size) + scores)

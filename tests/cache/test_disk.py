@@ -1,6 +1,9 @@
 """The prefix cache on disk. A new `PrefixCache` and a new load stand for a restart."""
 
 import errno
+import fcntl
+import math
+import shutil
 import stat
 import threading
 
@@ -8,12 +11,14 @@ import families
 import numpy as np
 import pytest
 import tiny
+from batches import Batch
 from command import mlx_mtp as command
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from scripted import run, text
 
 from mlx_mtp import MTPError, PrefixCache, load
 from mlx_mtp.cache import disk
+from mlx_mtp.models import Target
 
 PROMPT = text(0, 90)
 
@@ -77,17 +82,88 @@ def test_another_heads_cache_is_left_out(llama, llama_folder, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["entry", "data"])
-@pytest.mark.parametrize("damage", ["cut", "flipped", "emptied", "deleted"])
+@pytest.mark.parametrize("damage", ["cut", "deleted"])
 def test_a_damaged_entry_is_passed_over_and_replaced(qwen, tmp_path, suffix, damage):
     visit(qwen, tmp_path)
     for file in files(tmp_path, suffix):
-        data = bytearray(file.read_bytes())
-        data[300] ^= 1
-        file.write_bytes({"cut": data[: len(data) // 2], "flipped": data}.get(damage, b""))
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
         if damage == "deleted":
             file.unlink()
     assert [cached(qwen, tmp_path) for _ in range(2)] == [0, len(PROMPT) - 1]
     assert len(files(tmp_path, "entry")) == 1
+
+
+def test_no_flipped_bit_gives_an_error_or_other_keys(llama, tmp_path):
+    """In the archives' own structures, where a checksum does not reach."""
+    visit(llama, tmp_path)
+    kind = Target(llama[0]).weights_version, None, math.inf
+    whole = {file: file.read_bytes() for file in files(tmp_path)}
+
+    def keys():
+        reading = disk.DiskCache(tmp_path, 2**30).read(kind, np.array(PROMPT), 1)
+        return reading and reading.result() and [np.array(a) for a in reading.result().kv_arrays]
+
+    expected, dropped = keys(), 0
+    for file, data in whole.items():
+        for at in {*range(0, 200, 5), *range(len(data) - 200, len(data), 9)}:
+            file.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+            if found := keys():
+                np.testing.assert_equal(found, expected)
+            assert bool(found) == bool(files(tmp_path, "entry"))
+            dropped += not found
+            for own in (file, *[name for name in whole if name.suffix == ".entry"]):
+                own.write_bytes(whole[own])
+    assert dropped > 50
+
+
+def test_an_entry_that_is_whole_but_fails_its_request_is_dropped(llama, tmp_path, monkeypatch):
+    pack = disk.pack
+
+    def spoilt(tree):
+        layout, arrays = pack(tree)
+        return layout, [np.full_like(array, 255) for array in arrays]  # NaN
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "pack", spoilt)
+        visit(llama, tmp_path)
+    with pytest.raises(MTPError, match="not finite"):
+        visit(llama, tmp_path)
+    assert [cached(llama, tmp_path) for _ in range(2)] == [0, len(PROMPT) - 1]
+
+
+@pytest.mark.parametrize("change", ["deleted", "without data", "locked", "littered"])
+def test_saving_and_eviction_go_on_when_the_folder_changes(llama, tmp_path, change):
+    cache = PrefixCache(path=(path := tmp_path / "cache"), max_disk_bytes=400_000)
+    visit(llama, path, cache=cache)
+    with (cache.disk.folder / "lock").open("w") as lock:
+        if change == "deleted":
+            shutil.rmtree(path)
+        elif change == "without data":
+            [file.unlink() for file in files(path, "data")]
+        elif change == "locked":  # as the last release does while it writes
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        else:
+            (cache.disk.folder / "a.entry").mkdir()
+            (cache.disk.folder / "b.data").symlink_to("nowhere")
+        visit(llama, path, PROMPT + text(1, 30), cache)
+        assert cached(llama, path) == len(PROMPT) - 1
+        for seed in (2, 3, 4):
+            visit(llama, path, text(seed, 90), cache)
+    assert sum(file.lstat().st_size for file in files(path)) <= 410_000
+    assert stat.S_IMODE(cache.disk.folder.stat().st_mode) == 0o700
+
+
+def test_a_batch_goes_on_while_an_entry_is_read(llama, tmp_path, monkeypatch):
+    expected, slow, load_entry = visit(llama, tmp_path), threading.Event(), disk.DiskCache._load
+    monkeypatch.setattr(disk.DiskCache, "_load", lambda *a: slow.wait() and load_entry(*a))
+    batch, cache = Batch(llama), PrefixCache(path=tmp_path)
+    warm, other = (batch.add(each, 6, prefix_cache=cache) for each in (PROMPT, text(1, 20)))
+    while not other.finished:
+        batch.step()
+    slow.set()
+    batch.finish()
+    assert [response.token for response in batch.responses[warm]] == expected.tokens
+    assert warm.cached_tokens == len(PROMPT) - 1
 
 
 def test_another_version_and_the_users_own_files_are_left_alone(llama, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from scripted import held_bytes, text
 from mlx_mtp import load
 from mlx_mtp.chat import Engine, Prompt
 from mlx_mtp.engine import Options
+from mlx_mtp.models import resident_bytes
 from mlx_mtp.presets import Preset
 
 
@@ -34,7 +35,7 @@ def test_the_estimate_covers_the_peak(name):
 
 
 def test_the_prefix_cache_makes_way_for_a_request_but_not_its_own_prefix(qwen):
-    engine = Engine(*qwen, 2**30, held_bytes() + 5_000_000)
+    engine = Engine(*qwen, 2**30, resident_bytes(qwen[0]) + 5_000_000)
     for seed in range(6):
         answer(engine, text(seed, 20))
     full = engine.cache.nbytes
@@ -45,7 +46,7 @@ def test_the_prefix_cache_makes_way_for_a_request_but_not_its_own_prefix(qwen):
 
 @pytest.mark.parametrize("given", [{}, {"max_tokens": 2**31 - 1}])
 def test_a_reply_without_a_limit_gets_the_memory_that_is_left(qwen, given):
-    engine = Engine(*qwen, 0, held_bytes() + 2_000_000)
+    engine = Engine(*qwen, 0, resident_bytes(qwen[0]) + 2_000_000)
     assert 100 < engine.admit(Prompt([1]), Preset(), given)["max_tokens"] < 2_000_000 / 1024
 
 

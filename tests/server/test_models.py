@@ -15,7 +15,7 @@ from agent_models import user
 from command import mlx_mtp
 from prometheus_client.parser import text_string_to_metric_families
 from scripted import run_mlx_lm
-from served import SLOW, serving
+from served import HOLD, SLOW, serving
 
 from mlx_mtp.checkpoints import list_models, model_bytes
 
@@ -43,7 +43,8 @@ def root(tmp_path_factory, llama_folder, qwen_folder):
 def server(root):
     limit = 1 + int(2.6 * model_bytes(root / BIG[0])) // 2**20
     flags = "--models-dir", root, "--models-preset", root / "presets.ini", "--memory-limit", limit
-    with serving(root, *flags, "--prefill-step-size", 16, model=False) as running:
+    others = "--models-max", 3, "--cache-dir", root / ".cache"
+    with serving(root, *flags, "--prefill-step-size", 16, *others, model=False) as running:
         yield running
 
 
@@ -81,12 +82,16 @@ def test_each_name_is_answered_by_its_own_weights(server, root, llama_folder, qw
     assert len(set(texts)) == len(texts)
 
 
-def test_the_least_recently_used_model_gives_its_memory_back(server):
+def test_the_least_recently_used_model_gives_its_memory_back(server, root):
     for name in ("big/a", "big/b", "big/a", "big/c"):
         text(server, name)
     assert loaded(server) == ["big/a", "big/c"]
     memory = status(server)["memory"]
     assert memory["active"] < 1.1 * memory["weights"] + memory["prefix_cache"] < memory["limit"]
+    sizes = [
+        model["weights_bytes"] for model in status(server)["models"] if model["names"][0] in BIG
+    ]
+    assert sorted(sizes) == pytest.approx([0, *[model_bytes(root / "big/a")] * 2], rel=0.01)
 
 
 def test_a_busy_model_is_not_unloaded(server):
@@ -119,6 +124,43 @@ def test_a_failed_load_fails_only_its_requests_and_is_tried_again(server, root, 
     shutil.copytree(llama_folder, root / "broken", dirs_exist_ok=True)
     assert server.raw({"model": "broken", "content": "a"}, "/tokenize").status == 200
     assert text(server, "broken") == expected and "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("limit", ["count", "memory, and it shows early", "memory"])
+def test_a_failed_load_costs_no_healthy_model(server, root, limit):
+    name, healthy = ("broken", ["own", *BIG[:2]]) if limit == "count" else (BIG[2], BIG[:2])
+    for other in ("maker/tiny-GGUF", "own", *BIG[:2], *healthy):
+        text(server, other)
+    file = root / name / ("generation_config.json" if limit == "memory" else "tokenizer.json")
+    whole, logged = file.read_text() if file.exists() else "{}", len(server.log.read_text())
+    file.write_text('{"top_p": 7}')
+    with pytest.raises(openai.InternalServerError, match="did not load"):
+        text(server, name)
+    file.write_text(whole)
+    assert ("Unloaded" in server.log.read_text()[logged:]) == (limit == "memory")
+    while loaded(server, BIG[:2]) != BIG[:2]:
+        assert limit == "memory"
+    if limit == "count":
+        text(server, name)
+        assert loaded(server, [name, *healthy]) == [*BIG[:2], name]
+
+
+def test_others_go_on_during_a_load_and_its_streams_are_kept_alive(server, root):
+    for name in ("maker/tiny-GGUF", *BIG[:2], "own"):
+        expected = text(server, name)
+    (hold := root / "broken" / HOLD).touch()
+    fields = {"model": "broken", "stream": True}
+    too_long = server.send({"input": "a" * 5000, **fields}, "/v1/responses")
+    events = server.client.responses.create(input="Hi", **fields)
+    assert [next(events).type for _ in range(3)] == [
+        "response.created",
+        *["response.in_progress"] * 2,
+    ]
+    assert text(server, "own") == expected and not loaded(server, ["broken"])
+    too_long = too_long.getresponse()
+    hold.unlink()
+    assert [*events][-1].response.model == "broken"
+    assert too_long.status == 200 and b'"code":"context_length_exceeded"' in too_long.read()
 
 
 def test_a_load_says_its_memory_drafters_and_context(server):

@@ -2,7 +2,8 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Literal
 
 import agent_models
@@ -15,7 +16,7 @@ import pytest
 from agent_models import ARGUMENTS, END_THINK, READ, XML_CALL, user
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from scripted import run_mlx_lm
-from served import FAIL, SLOW, say, serving
+from served import FAIL, OVERFLOW, SLOW, say, serving
 
 PLAIN = {"reasoning_effort": "none"}
 COLD = {"extra_body": {"cache_prompt": False}}
@@ -390,7 +391,7 @@ def test_four_clients_run_together_and_each_gets_its_own_text(server):
         while len(text) < len(expected):
             text += next(stream).choices[0].text
         assert text.startswith(expected)
-    assert "tokens" not in server.log.read_text()[logged:]  # none has ended, so none had to wait
+    assert "wrote" not in server.log.read_text()[logged:]  # none has ended, so none had to wait
     for stream in streams:
         stream.close()
     server.wait_for(r"(?s)(cancelled after.*){4}", logged)
@@ -409,6 +410,47 @@ def test_sixteen_clients_of_which_a_third_hang_up(server):
     assert together == [None if leaves else ask(i) for i, leaves in enumerate(leaving)]
 
 
+def test_two_hundred_requests_at_once_are_all_answered(server):
+    """They all wait in the queue, behind four that take minutes."""
+    bodies = [{"prompt": SLOW + letter * 8000, "stream": True} for letter in "wxyz"]
+    busy = [server.send(body, "/v1/completions").getresponse() for body in bodies]
+    with ThreadPoolExecutor(200) as clients:
+        replies = [clients.submit(server.complete, "b", max_tokens=1) for _ in range(200)]
+        while server.raw(path="/status").text.count('"waiting"') < 200:
+            assert not wait(replies, 0.2).done
+        for response in busy:
+            response.close()
+    assert len({reply.result().choices[0].text for reply in replies}) == 1
+
+
+def test_a_request_with_many_choices_leaves_room_for_others(server):
+    logged = len(server.log.read_text())
+    body = {"prompt": "a", "stream": True, "n": 9, **ENDLESS}
+    with server.send(body, "/v1/completions").getresponse():
+        assert server.complete("b", max_tokens=2).usage.completion_tokens == 2
+        assert server.log.read_text()[logged:].count("wrote") == 1
+    server.wait_for(r"(?s)(cancelled after.*){9}", logged)
+
+
+def test_a_model_that_overflows_is_the_servers_failure(server):
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        server.chat(OVERFLOW)
+    *_, last = server.client.responses.create(model="", input=OVERFLOW, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+    body = {"messages": [user(OVERFLOW)], "stream": True}
+    assert '"api_error"' in server.raw(body, "/v1/messages").text
+
+
+def test_a_number_beyond_a_float_comes_back_as_valid_json(server):
+    def strictly(response):
+        return json.loads(response.text, parse_constant=pytest.fail)
+
+    body = '{"input": "a", "max_output_tokens": 1, "metadata": {"a": -1e999, "b": "NaN"}}'
+    made = strictly(server.raw(body, "/v1/responses"))
+    assert made["metadata"] == {"a": -sys.float_info.max, "b": "NaN"}
+    assert strictly(server.raw(path=f"/v1/responses/{made['id']}")) == made
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_its_generation(server, stream):
     alone, logged = server.complete("next", max_tokens=9), len(server.log.read_text())
@@ -417,7 +459,8 @@ def test_a_client_that_leaves_stops_its_generation(server, stream):
         with connection.getresponse() as response:
             assert response.readline().strip()
     else:
-        server.raw({"n": 0})  # planned in turn, so the first request has been queued by now
+        while '"decode"' not in server.raw(path="/status").text:
+            pass
     connection.close()
     assert int(server.wait_for(r"cancelled after (\d+) tokens", logged)[1]) < 1000
     assert server.complete("next", max_tokens=9).choices[0].text == alone.choices[0].text

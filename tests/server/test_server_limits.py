@@ -1,5 +1,6 @@
 """A server with a key, presets and tight limits, on a model that writes its calls as JSON."""
 
+import asyncio
 import codecs
 import json
 import signal
@@ -12,8 +13,10 @@ import pytest
 import tiny
 from agent_models import ARGUMENTS, JSON_CALL, READ, user
 from command import mlx_mtp
-from served import SLOW, say, serving
+from served import SLOW, STUCK, say, serving
 
+from mlx_mtp.server import ModelPool, worker
+from mlx_mtp.server.failures import Failure
 from mlx_mtp.server.guard import MAX_BODY
 
 PAGE = "http://localhost:3000"
@@ -153,13 +156,32 @@ def test_a_full_queue_refuses_at_once_and_a_place_that_is_left_is_free(server):
     assert next_in_line.read().endswith(b"data: [DONE]\n\n")
 
 
-def test_sigterm_tells_the_clients_and_ends_cleanly(server):
+def test_the_queue_is_bounded_by_memory_but_one_request_always_fits(monkeypatch):
+    async def fill():
+        queue = worker.Worker(ModelPool([], 0, 0, 1, 1, -1), None)
+        try:
+            with queue.job(2**30, True), pytest.raises(Failure, match="queue's memory") as refused:
+                queue.job(0, True).__enter__()
+            with queue.job(2**20, True), queue.job(2**20, True):
+                return refused.value.status
+        finally:
+            queue.join()
+
+    monkeypatch.setattr(worker, "memory_bytes", lambda: 2**30)
+    assert asyncio.run(fill()) == 429
+
+
+def test_slow_planning_holds_up_nobody_and_sigterm_ends_everything_cleanly(server):
     """The last test of this server."""
-    running, waiting = (server.send(BUSY).getresponse() for _ in range(2))
+    planned = server.send({"messages": [user(STUCK)]})
+    server.wait_for("Held")
+    assert server.raw(HELLO).status == 200
+    running = server.send(BUSY).getresponse()
     halfway = server.send(b"{", headers={"Content-Length": 9})
     server.raw(path="/health")  # by its answer, the other request has arrived too
     server.process.send_signal(signal.SIGTERM)
-    responses = running, waiting, halfway.getresponse()
+    responses = running, planned.getresponse(), halfway.getresponse()
+    assert [response.status for response in responses] == [200, 503, 503]
     assert all(b"shutting down" in response.read() for response in responses)
     assert server.process.wait() == 0 and "Traceback" not in server.log.read_text()
 

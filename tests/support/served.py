@@ -5,6 +5,7 @@ As a script it is the command, with a model that obeys the orders below when a p
 
 import http.client
 import json
+import math
 import re
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 SLOW, FAIL = "@slow@", "@fail@"  # a pause before each chunk of the prompt; an error at token 3
+STUCK, OVERFLOW = "@stuck@", "@overflow@"  # planning that never ends; logits that are not finite
+HOLD = "hold"  # a model does not finish loading while its folder has this file
 
 
 def say(text):
@@ -86,12 +89,26 @@ def _obeying(make_request):
             processors.append(forcing(reply, prompt))
         if FAIL in text:
             processors.append(lambda seen, logits: logits if len(seen) < len(prompt) + 3 else 1 / 0)
+        if OVERFLOW in text:
+            processors.append(lambda seen, logits: logits * math.nan)
         if SLOW in text:
             report = keywords["prompt_progress_callback"]
             keywords["prompt_progress_callback"] = lambda *done: report(*done) or time.sleep(0.1)
         return make_request(target, tokenizer, prompt, keywords)
 
     return obey
+
+
+def _held(admit):
+    def held(engine, prompt, *others):
+        while STUCK in engine.tokenizer.decode(prompt.ids[:99]) or (
+            Path(engine.tokenizer.name_or_path, HOLD).exists()
+        ):
+            print("Held.", file=sys.stderr)
+            time.sleep(0.05)
+        return admit(engine, prompt, *others)
+
+    return held
 
 
 if __name__ == "__main__":
@@ -101,5 +118,6 @@ if __name__ == "__main__":
     from mlx_mtp.server import output, routes
 
     engine.make_request, routes.KEEP_ALIVE = _obeying(engine.make_request), 0.05
+    engine.Engine.admit = _held(engine.Engine.admit)
     output.PROGRESS_SECONDS = 0.05
     main()

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import CancelledError
+from threading import Event
 from unittest.mock import Mock
 
 import mlx.core as mx
@@ -14,10 +16,15 @@ import tiny
 import tiny_vision
 from batches import Batch
 from command import mlx_mtp as command
+from scripted import held_bytes
 from tiny_vision import IMAGE, picture
 
 import mlx_mtp
+from mlx_mtp import background
+from mlx_mtp.chat import Engine, Prompt
+from mlx_mtp.engine import Options
 from mlx_mtp.models import Target
+from mlx_mtp.presets import Preset
 from mlx_mtp.vision import place_images, tower_of
 
 IMAGES = [picture(0), picture(1, (20, 90))]
@@ -72,10 +79,11 @@ def test_the_prompt_and_the_logits_are_those_of_transformers(seeing, name):
 
 
 @BOTH
-def test_drafts_and_chunks_change_nothing(seeing, encoded, name):
+def test_drafts_chunks_and_slices_change_nothing(seeing, encoded, monkeypatch, name):
     _, model, tokenizer = seeing(name)
     prompt = asking(tokenizer, "Is", None, None, "?")
     plain, seen = run(model, tokenizer, prompt, IMAGES, max_tokens=30), encoded(model)
+    monkeypatch.setattr("mlx_mtp.vision.slices.slice_rows", lambda: 50)
     drafted = run(model, tokenizer, prompt, IMAGES, max_tokens=30, depth=3, prefill_step_size=11)
     assert_same(drafted, plain)
     assert any(response.from_draft for response in drafted) and len(seen) == 2
@@ -103,6 +111,38 @@ def test_an_image_that_cannot_be_encoded_fails_no_other_request(seeing, monkeypa
     batch.finish()
     assert [*batch.errors] == [bad]
     assert_same(batch.responses[good], run(model, tokenizer, tiny.PROMPT, None))
+
+
+def test_the_batch_goes_on_during_an_encoding_which_ends_with_its_request(seeing, monkeypatch):
+    _, model, tokenizer = seeing("qwen3_5")
+    tower, closed, futures = tower_of(Target(model)), Event(), set()
+    monkeypatch.setattr(tower, "encode", lambda *a: closed.wait() and type(tower).encode(tower, *a))
+    batch = Batch((model, tokenizer))
+    left, other = batch.add(asking(tokenizer, None), images=IMAGES[:1]), batch.add(tiny.PROMPT)
+    while not other.finished:
+        batch.step()
+        futures |= background.unfinished
+    left.close()
+    closed.set()
+    assert [type(future.exception()) for future in futures] == [CancelledError]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma4_unified"])
+def test_the_estimate_of_memory_covers_the_tower(seeing, monkeypatch, name):
+    _, model, tokenizer = seeing(name)
+    tower = tower_of(Target(model))
+    monkeypatch.setattr(tower, "_size", {"shortest_edge": 1, "longest_edge": 10**6}, raising=False)
+    ids, images = place_images(Target(model), asking(tokenizer, None), [picture(0, (128, 128))])
+    images.load()
+    before = held_bytes()
+    mx.reset_peak_memory()
+    mx.eval(tower.encode(images.spans[0].image, Target(model)))
+    peak, engine = mx.get_peak_memory() - before, Engine(model, tokenizer, 0)
+    assert peak < images.activation_bytes(0) < 8 * peak
+    options = Options(prefill_step_size=1)
+    engine.memory.free = engine.memory.kv_bytes(len(ids), options) + peak
+    with pytest.raises(mlx_mtp.MTPError, match="of memory"):
+        engine.admit(Prompt(ids, images=images), Preset(), {"prefill_step_size": 1})
 
 
 @BOTH

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import secrets
+import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 _PACKED = "mlx_mtp.1."
+_NEAREST_NUMBERS = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
 
 
 class Protocol(ABC):
@@ -64,8 +66,11 @@ class Protocol(ABC):
 
 
 def dumps(data: Any) -> str:
-    # In ASCII, since some clients split lines at characters such as U+2028.
-    return json.dumps(data, separators=(",", ":"))
+    """In ASCII, since some clients split lines at characters such as U+2028."""
+    try:
+        return json.dumps(data, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # a client or a model wrote a number such as 1e999, and JSON has no infinity
+        return dumps(json.loads(json.dumps(data), parse_constant=_NEAREST_NUMBERS.get))
 
 
 def new_id(prefix: str) -> str:

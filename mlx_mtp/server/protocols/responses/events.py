@@ -39,31 +39,34 @@ class Responses(Protocol):
         self._holder: Json = {}  # the open item, or its one content part
         self._custom: CustomInput | None = None
         self._logprobs: list[Json] = []  # of tokens whose text has not been sent yet
-
-    def begin(self, plans: list[Plan]) -> None:
-        fields, keywords = self._fields, plans[0].keywords
+        fields, self._announced = self._fields, False
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": plans[0].model,
+            "model": fields.model or "",
             "output": self._output,
             "error": None,
             "incomplete_details": None,
             "usage": None,
             "max_output_tokens": fields.max_completion_tokens,
             "parallel_tool_calls": fields.parallel_tool_calls is not False,
-            "temperature": keywords.get("temp", 0),
-            "top_p": keywords.get("top_p") or 1,
         }
         echoed = "instructions", "tools", "tool_choice", "previous_response_id", "store", "metadata"
         self._response |= {name: getattr(fields, name) for name in echoed}
-        self._emit("response.created", response=self._response)
+
+    def begin(self, plans: list[Plan]) -> None:
+        keywords = plans[0].keywords
+        sampling = {"temperature": keywords.get("temp", 0), "top_p": keywords.get("top_p") or 1}
+        self._response |= {"model": plans[0].model} | sampling
         self.keep_alive()
 
     def keep_alive(self) -> None:
         """An event, since a comment does not reset the idle timer of a client such as Codex."""
+        if not self._announced:
+            self._announced = True
+            self._emit("response.created", response=self._response)
         self._emit("response.in_progress", response=self._response)
 
     def add(self, output: Output) -> None:
@@ -79,7 +82,8 @@ class Responses(Protocol):
         return self._response
 
     def fail(self, failure: Failure) -> None:
-        code = "server_error" if failure.status >= 500 else "invalid_prompt"
+        self.keep_alive()
+        code = "server_error" if failure.status >= 500 else failure.code or "invalid_prompt"
         self._response |= {"status": "failed", "error": {"code": code, "message": str(failure)}}
         self._emit("response.failed", response=self._response)
 

@@ -16,7 +16,7 @@ class Stored(NamedTuple):
 
 
 class Store:
-    """Requests are read on the planning thread, and responses are added on the event loop."""
+    """Requests are read on other threads, and responses are added on the event loop."""
 
     def __init__(self) -> None:
         self._stored: dict[str, Stored] = {}

@@ -1,0 +1,48 @@
+"""Threads for slow work that must not hold up a running generation.
+
+They are reused and never end, since MLX gives each a stream that it does not take back, and whose
+destructor can abort the interpreter's exit.
+"""
+
+import atexit
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
+from threading import Semaphore, Thread
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+unfinished: set[Future[Any]] = set()
+_tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+_idle = Semaphore(0)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Start `work` at once. Arrays that go in or come out must have been evaluated."""
+    unfinished.add(future := Future[T]())
+    future.set_running_or_notify_cancel()
+    if not _idle.acquire(blocking=False):
+        Thread(target=_serve, name="background", daemon=True).start()
+    _tasks.put((work, future))
+    return future
+
+
+def _serve() -> None:
+    while True:
+        _run(*_tasks.get())
+        _idle.release()
+
+
+def _run(work: Callable[[], T], future: Future[T]) -> None:
+    try:
+        result = work()
+    except BaseException as error:  # a panic in a Rust library is no `Exception`
+        unfinished.remove(future)
+        future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
+    else:
+        unfinished.remove(future)
+        future.set_result(result)
+
+
+atexit.register(lambda: wait([*unfinished]))  # a thread that exit finds in native code would abort
