@@ -101,7 +101,8 @@ class ChatEncoder:
             encode = self._tokenizer.encode
             return [i for piece in pieces for i in encode(piece, add_special_tokens=False)]
         literal, ids = self._literal, list[int]()
-        encoding = literal.encode(text, add_special_tokens=False)
+        # Unlike `encode`, this lets other threads run.
+        (encoding,) = literal.encode_batch([text], add_special_tokens=False)
         # The copy numbers its added tokens without gaps, which the original need not.
         added = {token.content: i for i, token in self._added.items()}
         for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):

@@ -16,8 +16,9 @@ from ..loading.memory import default_memory_limit
 from ..models import Target
 from ..presets import Preset
 from ..sampling import make_settings, spared_by_xtc
-from ..vision import place_images, sees_images, tower_of
-from .images import Message, asks_about_image, take_images, with_notes
+from ..vision import place_images, sees_images, tower_of, usable_images
+from .history import with_paired_results
+from .images import Message, take_images, with_notes
 from .template import Prompt, Template
 from .tools import Tool
 
@@ -52,9 +53,11 @@ class Engine:
 
     def prompt(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
         """`Template.chat`, for messages that may have images."""
-        must_see, (messages, files) = asks_about_image(messages), take_images(messages)
-        if not (files and (must_see or self.sees_images)):
-            return self.template.chat(with_notes(messages) if files else messages, tools, kwargs)
+        if files := take_images(messages)[1]:
+            messages = with_notes(messages, usable_images(self._target, files))
+            messages, files = take_images(with_paired_results(messages))  # in the prompt's order
+        if not files:
+            return self.template.chat(messages, tools, kwargs)
         tower_of(self._target)  # for this refusal, not that of a template which knows no images
         prompt = self.template.chat(messages, tools, kwargs)
         ids, images = place_images(self._target, prompt.ids, files)

@@ -5,7 +5,6 @@ only for the template.
 """
 
 import secrets
-from itertools import takewhile
 from typing import Any
 
 Message = dict[str, Any]  # as templates take it: the content is text, a call's arguments a dict
@@ -14,10 +13,22 @@ IMAGE_MARK = f"{secrets.randbits(64):020}"  # no text can know it in advance
 LEFT_OUT = "[{} left out: the model cannot read it]"
 
 
-def asks_about_image(messages: list[Message]) -> bool:
-    """Whether the user has sent one since the last reply."""
-    newest = takewhile(lambda message: message["role"] != "assistant", reversed(messages))
-    return any(message["role"] == "user" and "images" in message for message in newest)
+def with_notes(messages: list[Message], usable: list[bool]) -> list[Message]:
+    """Each image that is not `usable` becomes a note, since a client sends its history again.
+
+    Those that the user has sent since the last reply stay, to be refused.
+    """
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    noted, verdicts = list[Message](), iter(usable)
+    for index, message in enumerate(messages):
+        is_new = message["role"] == "user" and index > (replies[-1] if replies else -1)
+        (content, *texts), kept = message["content"].split(IMAGE_MARK), []
+        for image, text in zip(message.get("images", ()), texts, strict=True):
+            if stays := next(verdicts) or is_new:
+                kept.append(image)
+            content += (IMAGE_MARK if stays else f"\n{LEFT_OUT.format('image')}\n") + text
+        noted.append(message | {"content": content, "images": kept})
+    return noted
 
 
 def take_images(messages: list[Message]) -> tuple[list[Message], list[bytes]]:
@@ -25,16 +36,8 @@ def take_images(messages: list[Message]) -> tuple[list[Message], list[bytes]]:
     return [{k: v for k, v in message.items() if k != "images"} for message in messages], images
 
 
-def with_notes(messages: list[Message]) -> list[Message]:
-    """For a model that cannot see. A client sends its history again, so that is not refused."""
-    note = f"\n{LEFT_OUT.format('image')}\n"
-    return [m | {"content": m["content"].replace(IMAGE_MARK, note)} for m in messages]
-
-
 def in_parts(message: Message) -> Message:
     """As transformers' templates take a message with images."""
-    if IMAGE_MARK not in message["content"]:
-        return message
     parts = []
     for text in message["content"].split(IMAGE_MARK):
         parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]

@@ -2,8 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -13,13 +11,29 @@ from ..engine import TooLong
 from ..errors import MTPError, first_line
 from ..tokenizing import ChatEncoder, encode_raw, unescaped
 from ..vision import PromptImages
-from .images import Message, in_parts
-from .tools import Tool, ToolStyle, spelt_out
+from .history import History, calls_as_text, fitted, said, with_one_system, with_paired_results
+from .images import IMAGE_MARK, Message, in_parts
+from .tools import Tool, ToolStyle, in_words, with_plain_schema
 
 # These steer the renderer rather than the template. One of them would replace the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_CHARACTERS_PER_TOKEN = 32  # a longer text is refused without the wait for its tokens
+_HUGE, _PIECE = 2**20, 2**15  # characters
+_SPLIT_TOKENS = 32  # the most that a cut between two pieces is taken to add
+
+_QUESTION = said("user", "\a")
+# A tool whose schema has a word at two places that a template may skip.
+_SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "string", "description": "a", "pattern": "innerword"}},
+    "required": ["a"],
+    "$defs": {"rootword": {"type": "string"}},
+}
+_PROBE = {
+    "type": "function",
+    "function": {"name": "probed", "description": "a", "parameters": _SCHEMA},
+}
 
 
 class Prompt(NamedTuple):
@@ -29,45 +43,35 @@ class Prompt(NamedTuple):
     images: PromptImages | None = None
 
 
-def _said(role: str, content: str = "\a") -> Message:
-    return {"role": role, "content": content}
-
-
 class Template:
     def __init__(self, tokenizer: Any, context_size: int | None) -> None:
         self._tokenizer, self._context_size = tokenizer, context_size
         self._encoder = ChatEncoder(tokenizer)
-        probe = {"name": "probed", "description": "", "parameters": {"type": "object"}}
-        self.takes_tools = tokenizer.has_tool_calling and self._shows(
-            "probed", [_said("user")], [{"type": "function", "function": probe}]
-        )
-        turns = [_said("user"), _said("assistant"), _said("system", "probed"), _said("user")]
-        self._takes_system = self._shows("probed", turns[2:], [])
-        self._takes_late_system = self._shows("probed", turns, [])
-        own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
+        offered = self._try([_QUESTION], [_PROBE], {})
+        self.takes_tools = tokenizer.has_tool_calling and "probed" in offered
+        self._shows_schemas = "rootword" in offered and "innerword" in offered
+        pictured = self._try([said("user", f"\a{IMAGE_MARK}\a")], [], {})
+        self._image = pictured.partition("\a")[2].partition("\a")[0].strip()  # as it writes one
         call = {"id": "probed123", "function": {"name": "probed", "arguments": {"a": True}}}
-        called = [_said("user"), _said("assistant") | {"tool_calls": [call]}]
-        python_words = self.takes_tools and self._shows("\nTrue\n", called, [])
-        self.tool_style = ToolStyle(*own, python_words) if self.takes_tools else ToolStyle()
+        called = self._try(
+            [_QUESTION, said("assistant", "") | {"tool_calls": [call]}], [_PROBE], {}
+        )
+        own = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
+        self.tool_style = ToolStyle(*own, "\nTrue\n" in called) if self.takes_tools else ToolStyle()
 
-    def chat(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
+    def chat(self, messages: History, tools: list[Tool], kwargs: dict[str, Any]) -> Prompt:
         """A last message from the assistant is the start of the reply."""
         if not self._tokenizer.has_chat_template:
             raise MTPError("this model has no chat template; use its instruction-tuned form")
         if reserved := _RESERVED & kwargs.keys():
             raise MTPError(f"{min(reserved)!r} is not a variable of the template; leave it out")
-        messages = self._encoder.escape_messages(messages)
-        tools, kwargs = self._encoder.escape([tools, kwargs])
-        if not self.takes_tools:
-            messages, tools = spelt_out(messages, tools), []
-        messages = self._with_one_system(messages)
-        kwargs = self._with_known_effort(kwargs)
+        kwargs = self._with_known_effort(self._encoder.escape(kwargs))
+        messages, tools = self._shaped(messages, tools, kwargs)
         text = self._render(messages, tools, kwargs)
         ids, breakpoints = self.encode(text), []
         for other in _likely_changes(messages):
-            with suppress(MTPError):
-                shared = _common(text, self._render(other, tools, kwargs))
-                breakpoints.append(self._tokens_before(text, len(shared), ids))
+            if changed := self._try(other, tools, kwargs):
+                breakpoints.append(self._tokens_before(text, len(_common(text, changed)), ids))
         opener = self._tokenizer.think_start
         return Prompt(ids, breakpoints, bool(opener) and text.rstrip().endswith(opener))
 
@@ -83,20 +87,63 @@ class Template:
         return self.encode(self._encoder.escape(text))
 
     def _not_too_long(self, text: str) -> str:
-        length = len(unescaped(text))
-        if self._context_size and length > MAX_CHARACTERS_PER_TOKEN * self._context_size:
-            raise TooLong.for_context(f"{length:,} characters", self._context_size)
+        """Tokenising takes much memory, so a huge text is first counted piece by piece."""
+        size, length, tokens = self._context_size, len(unescaped(text)), 0
+        if size and length > MAX_CHARACTERS_PER_TOKEN * size:
+            raise TooLong.for_context(f"{length:,} characters", size)
+        for start in range(0, len(text), _PIECE) if size and length > _HUGE else ():
+            tokens += len(self._encoder.encode(text[start : start + _PIECE])) - _SPLIT_TOKENS
+            if size and tokens > size:
+                raise TooLong.for_context(f"over {size:,} tokens", size)
         return text
 
-    def _render(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> str:
+    def _shaped(
+        self, messages: History, tools: list[Tool], kwargs: dict[str, Any]
+    ) -> tuple[History, list[Tool]]:
+        """The messages and the tools, escaped, in a shape of which the template loses nothing."""
+        escape = self._encoder.escape
+        messages = self._encoder.escape_messages(with_paired_results(messages))
+        messages = [*map(self._with_quoted_markers, messages)]
+        if not self.takes_tools:
+            offer = [said("system", in_words(escape(tools)))] if tools else []
+            messages, tools = [*offer, *calls_as_text(messages)], []
+        elif tools and not (self._shows_schemas and self._try([_QUESTION], tools, kwargs)):
+            tools = [*map(with_plain_schema, tools)]
+
+        def render(outline: History) -> str:
+            text = self._try(outline, [_PROBE] if tools else [], kwargs)
+            images = sum(str(message["content"]).count(IMAGE_MARK) for message in outline)
+            has_tools = "probed" in text or not tools
+            return text if has_tools and text.count(self._image) >= images else ""
+
+        return fitted(with_one_system(messages), render), escape(tools)
+
+    def _with_quoted_markers(self, message: Message) -> Message:
+        """Templates cut an earlier reply at the reasoning's markers, even at quoted ones."""
+        start, end = self._tokenizer.think_start, self._tokenizer.think_end
+        if message["role"] != "assistant" or not start:
+            return message
+        text = message["content"]
+        reasoning, closer, answer = text.partition(end)
+        # A client may send the reasoning back inside the text, less an opener that the prompt had.
+        laid_out = reasoning.endswith("\n") and answer[:1] == "\n" and start not in reasoning
+        inline = text.lstrip().startswith((start, end)) or laid_out
+        if message.get("reasoning_content") or not inline:
+            reasoning, closer, answer = "", "", text
+        for marker in (start, end):
+            answer = answer.replace(marker, self._encoder.escape(marker))
+        return message | {"content": reasoning + closer + answer}
+
+    def _render(self, messages: History, tools: list[Tool], kwargs: dict[str, Any]) -> str:
         last = messages[-1]
         begun = last["role"] == "assistant" and not last.get("tool_calls")
         if begun and not last["content"] and len(messages) > 1:
             messages, begun = messages[:-1], False
         ending = {"continue_final_message" if begun else "add_generation_prompt": True}
+        messages = [in_parts(m) if IMAGE_MARK in m["content"] else m for m in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                [*map(in_parts, messages)], tools=tools or None, tokenize=False, **ending, **kwargs
+                messages, tools=tools or None, tokenize=False, **ending, **kwargs
             )
         except Exception as error:  # a template may raise anything
             cause = unescaped(first_line(error))
@@ -104,11 +151,12 @@ class Template:
                 f"the chat template failed ({cause}); change the messages to suit it"
             ) from None
 
-    def _shows(self, text: str, messages: list[Message], tools: list[Tool]) -> bool:
+    def _try(self, messages: History, tools: list[Tool], kwargs: dict[str, Any]) -> str:
+        """The prompt, or "" if the template fails."""
         try:
-            return text in self._render(messages, tools, {})
+            return self._render(messages, tools, kwargs)
         except MTPError:
-            return False
+            return ""
 
     def _with_known_effort(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Qwen3.8's template refuses all but three efforts. It gets the nearest, or the higher."""
@@ -117,20 +165,9 @@ class Template:
         for other in sorted(
             _EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort) - 0.1)
         ):
-            with suppress(MTPError):
-                self._render([_said("user")], [], changed := kwargs | {"reasoning_effort": other})
+            if self._try([_QUESTION], [], changed := kwargs | {"reasoning_effort": other}):
                 return changed
         return kwargs
-
-    def _with_one_system(self, messages: list[Message]) -> list[Message]:
-        """Agents send several, some late. Qwen3.5's template takes one, and Gemma 2's none."""
-        first = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
-        rest = messages[len(first) :]
-        if not self._takes_late_system:
-            rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
-        if first and not self._takes_system and rest and rest[0]["role"] == "user":
-            return [rest[0] | {"content": "\n\n".join([*first, rest[0]["content"]])}, *rest[1:]]
-        return [_said("system", "\n\n".join(first)), *rest] if first else rest
 
     def _tokens_before(self, text: str, cut: int, ids: list[int]) -> int:
         """Counted from the nearer end, and less one, which may join with what follows it."""
@@ -147,11 +184,11 @@ def _common(one: Any, other: Any) -> Any:
     return commonprefix([one, other])  # noqa: RUF071
 
 
-def _likely_changes(messages: list[Message]) -> list[list[Message]]:
+def _likely_changes(messages: History) -> list[History]:
     """Another conversation, an edited last message, and the next turn."""
     system = messages[:1] if messages[0]["role"] == "system" else []
     return [
-        [*system, _said("user")],
+        [*system, _QUESTION],
         [*messages[:-1], messages[-1] | {"content": "\a"}],
-        [*messages, _said("assistant"), _said("user")],
+        [*messages, said("assistant", "\a"), _QUESTION],
     ]

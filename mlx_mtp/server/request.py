@@ -78,6 +78,9 @@ class Unreadable:
 Part = str | bytes | Unreadable  # the bytes are an image file's
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+# Claude Code opens its system prompt with this line, and some proxies drop its line break. It
+# changes with every request, so that no prefix could be reused, and it says nothing to the model.
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:.*?;(?= ?[A-Z])|.*)\s*")
 
 
 def image_at(url: str, kind: str) -> Part:
@@ -107,6 +110,9 @@ class Conversation:
         self._unanswered: list[Unreadable] = []  # since the last reply
 
     def add(self, role: str, parts: list[Part], **others: str | None) -> None:
+        if role in ("system", "developer"):
+            parts = [_BILLING.sub("", part) if isinstance(part, str) else part for part in parts]
+            parts = [part for part in parts if part != ""]
         if role not in ("user", "tool"):
             elsewhere = Unreadable("image", "put it in a user's message or a tool's result")
             parts = [elsewhere if isinstance(part, bytes) else part for part in parts]

@@ -4,10 +4,12 @@ import hashlib
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from os.path import expanduser
 from typing import TYPE_CHECKING, NamedTuple, Union
+
+import numpy as np
 
 from ..errors import MTPError, first_line
 
@@ -22,6 +24,9 @@ MAX_PIXELS = 80_000_000  # of an image
 MAX_IMAGES, MAX_TOTAL_PIXELS = 1000, 1_000_000_000  # of a prompt
 
 _SHRINK = f"shrink it to {MAX_PIXELS:,} pixels or fewer"
+# By the EXIF orientation.
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 # The sizes of the files that have been decoded, by digest. An agent sends them all in every turn.
 _whole: dict[bytes, tuple[int, int]] = {}
@@ -40,9 +45,7 @@ class ImageFile(NamedTuple):
         """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
         from PIL import Image
 
-        image = _upright(self.name, self.data)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them
-            image = image.point(lambda value: value / 257)
+        image = _decoded(self.name, self.data)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -62,9 +65,19 @@ def read_images(sources: Sequence[ImageSource]) -> list[ImageFile]:
     return [_checked(*file) for file in files]
 
 
+def read_newest(sources: Sequence[bytes]) -> Iterator[tuple[int, ImageFile]]:
+    """The whole images with their indices, from the last one back until a prompt is full."""
+    room = MAX_TOTAL_PIXELS
+    for index in range(len(sources))[::-1][:MAX_IMAGES]:
+        with suppress(MTPError):
+            if (room := room - _pixel_count("", sources[index])) < 0:
+                return
+            yield index, _checked("", sources[index])
+
+
 def _checked(name: str, data: bytes) -> ImageFile:
     digest = hashlib.sha256(data).digest()
-    size = _whole.get(digest) or _upright(name, data).size
+    size = _whole.get(digest) or _decoded(name, data).size
     if len(_whole) > 4 * MAX_IMAGES:
         _whole.clear()
     _whole[digest] = size
@@ -72,7 +85,7 @@ def _checked(name: str, data: bytes) -> ImageFile:
 
 
 def _read(source: ImageSource, name: str) -> tuple[str, bytes]:
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     if isinstance(source, ImageFile):
         return source.name, source.data
@@ -80,8 +93,8 @@ def _read(source: ImageSource, name: str) -> tuple[str, bytes]:
         return name, source
     if isinstance(source, Image.Image):
         with _explained(name):
-            image, file = ImageOps.exif_transpose(source), io.BytesIO()
-            fits_png = image.mode in ("RGB", "RGBA", "L", "P", "I;16")
+            image, file = _in_8_bits(_upright(source)), io.BytesIO()
+            fits_png = image.mode in ("RGB", "RGBA", "L", "P")
             (image if fits_png else image.convert("RGBA")).save(file, "PNG", compress_level=1)
         return name, file.getvalue()
     if not isinstance(source, str | PathLike):
@@ -107,13 +120,46 @@ def _pixel_count(name: str, data: bytes) -> int:
     return width * height
 
 
-def _upright(name: str, data: bytes) -> "Image":
-    from PIL import Image, ImageOps
+def _decoded(name: str, data: bytes) -> "Image":
+    from PIL import Image
 
     with _explained(name):
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-        ImageOps.exif_transpose(image, in_place=True)  # this decodes all of it
+        if image.format == "PNG" and (clear := image.info.get("transparency")) is not None:
+            # Pillow brings these pixels to 8 bits, but not the colour that is transparent.
+            bits = data[24]
+            if image.mode == "L":
+                image.info["transparency"] = clear * 255 // (2**bits - 1)
+            elif image.mode == "RGB":
+                image.info["transparency"] = tuple(value >> (bits - 8) for value in clear)
+        return _in_8_bits(_upright(image))
+
+
+def _upright(image: "Image") -> "Image":
+    """Pillow's own `exif_transpose` writes the other tags back, and fails on an odd one."""
+    from PIL import ExifTags, Image
+
+    image.load()
+    with suppress(Exception):  # viewers show a picture whose tags are unreadable
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+        return image.transpose(Image.Transpose[turn])
     return image
+
+
+def _in_8_bits(image: "Image") -> "Image":
+    """Pillow's `convert` would clip a deeper grey, not scale it."""
+    from PIL import Image
+
+    if not image.mode.startswith(("I", "F")):
+        return image
+    grey = np.asarray(image)
+    # 32 bits say nothing of the range, so white is the first usual one that holds every value.
+    whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+    white = next((each for each in whites if grey.max() <= each), 65535)
+    scaled = Image.fromarray((grey * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        scaled.putalpha(Image.fromarray(grey != clear))
+    return scaled
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from threading import Event
 
 import mlx.core as mx
@@ -12,8 +13,8 @@ from ..background import in_background
 from ..errors import MTPError, first_line
 from ..kernels import Placement
 from ..models import Segment, Target
-from .families import tower_of
-from .files import ImageSource, read_images
+from .families import sees_images, tower_of
+from .files import ImageSource, read_images, read_newest
 from .slices import stop_signal
 from .tower import Span, Tower
 
@@ -105,6 +106,17 @@ class PromptImages:
 
     def _inside(self, start: int, end: int) -> list[Span]:
         return [span for span in self.spans if span.start < end and start < span.end]
+
+
+def usable_images(target: Target, sources: Sequence[bytes]) -> list[bool]:
+    """Which of a conversation's images `place_images` would take together."""
+    usable = [False] * len(sources)
+    if sees_images(target):
+        tower = tower_of(target)
+        for index, image in read_newest(sources):
+            with suppress(ValueError):
+                usable[index] = bool(tower.grid(image))
+    return usable
 
 
 def place_images(

@@ -199,7 +199,7 @@ def test_what_a_grammar_forces_is_drafted_and_accepted(planner):
 def test_a_template_without_tools_is_told_of_them_in_words(planner):
     call = {"function": {"name": "read", "arguments": json.dumps(ARGUMENTS)}}
     turns = [{"role": "system", "content": "Rules."}, user("Hi")]
-    turns += [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    turns += [{"role": "assistant", "content": None, "tool_calls": [call] * 2}]
     turns += [{"role": "tool", "content": result} for result in ("one", "two")]
     text = planner.engine.tokenizer.decode(plan(planner, messages=turns, tools=[READ]).prompt.ids)
     assert json.dumps(READ["function"]["parameters"]) in text and JSON_CALL in text

@@ -1,5 +1,6 @@
 """Images as people save them, and what is refused."""
 
+import io
 import json
 import shutil
 import struct
@@ -10,12 +11,12 @@ import numpy as np
 import pytest
 import tiny
 from mlx_lm.models.cache import make_prompt_cache
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny_vision import IMAGE, picture, saved
 
 import mlx_mtp
 from mlx_mtp.models import Target
-from mlx_mtp.vision import place_images
+from mlx_mtp.vision import files, place_images, usable_images
 from mlx_mtp.vision.files import read_images
 
 UPRIGHT = picture()
@@ -30,8 +31,8 @@ def rotated():
 
 def claiming(width, height):
     """A PNG whose header gives this size."""
-    data, header = saved(UPRIGHT), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    data, header = saved(UPRIGHT), struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return data[:8] + chunk(b"IHDR", header) + data[33:]
 
 
 def shown(source):
@@ -65,9 +66,47 @@ def test_black_ink_on_a_transparent_page_stays_visible(mode):
     assert shown(saved(page.convert(mode))).tolist() == [[[0] * 3, [255] * 3]]
 
 
-def test_sixteen_bits_of_grey_are_scaled():
-    grey = Image.fromarray(np.array([[0, 128 * 257, 65535]], np.uint16))
-    assert shown(saved(grey))[0, :, 0].tolist() == [0, 128, 255]
+@pytest.mark.parametrize(
+    ("kind", "white"), [("<u2", 65535), (">u2", 65535), ("i4", 65535), ("i4", 255), ("f4", 1)]
+)
+def test_deep_greys_are_scaled(kind, white):
+    grey = Image.fromarray(np.array([[0, white * 128 / 255, white]], kind))
+    for source in (grey, saved(grey) if kind == "<u2" else grey):
+        assert shown(source)[0, :, 0].tolist() == [0, 128, 255]
+
+
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+@pytest.mark.parametrize(
+    ("bits", "colours", "row", "clear"),
+    [
+        (2, 0, "90", "0002"),
+        (4, 0, "35", "0003"),
+        (16, 0, "5554 5555", "5554"),
+        (16, 2, "015502550355 555555555555", "015502550355"),
+    ],
+)
+def test_a_pngs_transparent_colour_at_any_depth(bits, colours, row, clear):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, bits, colours, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(bytes.fromhex(f"00{row}")))
+    data = saved(UPRIGHT)[:8] + header + chunk(b"tRNS", bytes.fromhex(clear)) + pixels
+    assert shown(data + chunk(b"IEND", b"")).tolist() == [[[255] * 3, [85] * 3]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_odd_exif_tag_does_not_keep_a_photograph_from_being_turned(orientation):
+    def photograph(*tags):
+        table = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + table + bytes(4)
+        return saved(UPRIGHT, "JPEG", exif=exif)
+
+    turn, resolution_as_text = (0x112, 3, 1, bytes([orientation])), (0x11A, 2, 3, b"72")
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(photograph(turn))))
+    data = photograph(turn, resolution_as_text)
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert shown(source).tolist() == np.asarray(expected).tolist()
 
 
 @pytest.mark.parametrize(
@@ -90,6 +129,12 @@ def test_sixteen_bits_of_grey_are_scaled():
 def test_a_bad_image_is_refused(seeing, images, message):
     with pytest.raises(mlx_mtp.MTPError, match=message):
         mlx_mtp.generate(*seeing("qwen3_5")[1:], [IMAGE] * len(images), images=images)
+
+
+def test_a_history_with_too_many_pixels_keeps_its_newest_images(seeing, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TOTAL_PIXELS", 2 * UPRIGHT.width * UPRIGHT.height)
+    usable = usable_images(Target(seeing("qwen3_5")[1]), [saved(UPRIGHT)] * 3 + [b""])
+    assert usable == [False, True, True, False]
 
 
 def test_a_bad_call_is_refused(seeing, llama, stripped):

@@ -87,6 +87,30 @@ def test_a_screenshot_from_a_tool_is_seen_and_then_cached(server):
     assert usage([block(PNG)], *more)[1] > seen - 20 > usage([block(saved(picture(1)))], *more)[1]
 
 
+def test_a_flawed_image_in_the_history_becomes_a_note(server):
+    def reply(*parts):
+        call = {"id": "a", "function": {"name": "look"}}
+        turns = user(*parts), {"role": "assistant", "tool_calls": [call]}
+        made = chat(server, *turns, {"role": "tool", "content": [*parts, inline(PNG)]})
+        return made.usage.prompt_tokens, made.choices[0].message.content
+
+    expected = reply({"type": "text", "text": "\n[image left out: the model cannot read it]\n"})
+    for data in (PNG[:-200], b"<svg/>", saved(picture(size=(1920, 4)))):
+        assert reply(inline(data)) == expected
+
+
+def test_images_move_with_their_results(server):
+    calls = [{"id": name, "function": {"name": "look"}} for name in "ab"]
+    turns = user(QUESTION), {"role": "assistant", "tool_calls": calls}
+    results = [
+        {"role": "tool", "tool_call_id": name, "content": [inline(data)]}
+        for name, data in (("a", PNG), ("b", saved(picture(1))))
+    ]
+    chat(server, *turns, *results)
+    usage = chat(server, *turns, *results[::-1]).usage
+    assert usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens - 20
+
+
 def test_base64_may_be_wrapped_unpadded_and_large(server):
     expected = chat(server, user(inline(PNG), QUESTION)).choices[0].message.content
     safe = base64.urlsafe_b64encode(PNG).decode().rstrip("=")

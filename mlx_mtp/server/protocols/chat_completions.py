@@ -37,18 +37,21 @@ class _Message(Fields):
     reasoning: str | None = None
     tool_calls: list[_Call] = Field([])
     tool_call_id: str | None = None
+    function_call: _Invocation | None = None  # as calls were written before `tool_calls`
+    refusal: str = ""
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.add(
             self.role.replace("function", "tool"),
-            read_parts(self.content),
+            read_parts(self.content) or [self.refusal],
             name=self.name,
             reasoning_content=self.reasoning
             if self.reasoning_content is None
             else self.reasoning_content,
             tool_call_id=self.tool_call_id,
         )
-        for call in self.tool_calls if self.role == "assistant" else ():
+        calls = self.tool_calls or ([_Call(function=old)] if (old := self.function_call) else [])
+        for call in calls if self.role == "assistant" else ():
             if call.custom:
                 conversation.add_call(call.id, call.custom.name, {"input": call.custom.input})
             else:

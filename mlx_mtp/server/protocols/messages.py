@@ -45,9 +45,6 @@ _ERRORS = {
     500: "api_error",
     503: "overloaded_error",
 }
-# Claude Code opens its system prompt with this block. It changes with every request, so that no
-# prefix could be reused, and it says nothing to the model.
-_BILLING = "x-anthropic-billing-header:"
 
 
 def _as_blocks(content: Any) -> Any:
@@ -77,13 +74,16 @@ class _Block(Fields):
     context: str = ""
     data: str = ""
     url: str = ""
+    tool_name: str = ""
 
     @property
     def parts(self) -> list[Part]:
         source = self.source
         heading: list[Part] = [text for text in (self.title, self.context) if text]
-        if self.type == "text":
+        if self.type == "text" or self.text:
             return [self.text]
+        if self.type == "tool_reference":
+            return [self.tool_name]
         if self.type == "image" and isinstance(source, _Block):
             inline = source.type == "base64"
             return [image_in(source.data, "image") if inline else image_at(source.url, "image")]
@@ -112,6 +112,8 @@ class _Message(Fields):
             for block in self.content:  # those of hosted tools are left out, as the tools are
                 if block.type == "text":
                     conversation.add_to_reply("content", block.text)
+                elif block.type == "compaction":  # it stands for all that came before
+                    conversation.add_to_reply("content", "".join(b.text for b in block.content))
                 elif block.type == "thinking":
                     reasoning = block.thinking or unpack_reasoning(block.signature)
                     conversation.add_to_reply("reasoning_content", reasoning)
@@ -184,8 +186,7 @@ class Messages(Protocol):
         if not fields.messages:
             raise bad_field("messages", "there is none; send at least one")
         for block in fields.system:
-            if not block.text.startswith(_BILLING):
-                conversation.add("system", block.parts)
+            conversation.add("system", block.parts)
         for message in fields.messages:
             message.add_to(conversation)
         log_left_out([tool.type for tool in fields.tools if tool.type != "custom"])
