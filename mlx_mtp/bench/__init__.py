@@ -17,7 +17,7 @@ _HOMES = {"compare": ".sweep.calls", "read_results": ".results.report"}
 
 def require_sweep() -> None:
     require_mlx()
-    require_extra("bench", "gguf", "matplotlib", "psutil", "yaml")
+    require_extra("bench", "markdown_it", "matplotlib", "psutil", "yaml", "starlette", "uvicorn")
 
 
 def __getattr__(name: str) -> Any:

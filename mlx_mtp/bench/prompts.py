@@ -1,5 +1,6 @@
 """The prompts that checks and benchmarks use. The bundled head was trained on none of them."""
 
+from itertools import cycle, islice
 from typing import Any
 
 from ..tokenizing import encode_chat, encode_raw
@@ -57,6 +58,25 @@ LOG = "\n".join(
     for day in range(1, 121)
 )
 
+FUNCTION = """def summarise_orders(orders, start, end):
+    totals = {}
+    for order in orders:
+        if order["date"] < start or order["date"] > end:
+            continue
+        customer = order["customer"]
+        if customer not in totals:
+            totals[customer] = {"count": 0, "amount": 0.0}
+        totals[customer]["count"] += 1
+        totals[customer]["amount"] += order["price"] * order["quantity"]
+    rows = []
+    for customer, total in totals.items():
+        average = total["amount"] / total["count"]
+        rows.append((customer, total["count"], round(average, 2)))
+    rows.sort(key=lambda row: row[2], reverse=True)
+    return rows"""
+# As an agent's tool shows a file. The numbers break every line's match with the reply.
+NUMBERED = "\n".join(f"{n:6}\t{line}" for n, line in enumerate(FUNCTION.splitlines(), 1))
+
 PROMPTS = {
     "code": (
         "Write a Python class for a ring buffer with push, pop and peek methods.",
@@ -74,6 +94,11 @@ PROMPTS = {
     ),
     "edit": (
         f"```python\n{FILE}```\n\nRepeat this file exactly, but rename the class Ledger to Bank.",
+    ),
+    "rewrite": tuple(
+        f"{NUMBERED}\n\nRewrite this function with {old} renamed to {new}. "
+        "Reply with the code alone, without the line numbers."
+        for old, new in (("totals", "by_customer"), ("rows", "summary"))
     ),
     "reasoning": (
         "A tank fills in 6 hours by one pipe and in 9 by another, and a drain empties it in 12. "
@@ -95,3 +120,9 @@ def encode(tokenizer: Any, text: str, **template_kwargs: Any) -> list[int]:
     if not tokenizer.has_chat_template:
         return encode_raw(tokenizer, text)
     return encode_chat(tokenizer, [{"role": "user", "content": text}], **template_kwargs)
+
+
+def padded(tokenizer: Any, text: str, count: int) -> str:
+    """`text` after about `count` tokens of an unrelated file and log."""
+    filler = tokenizer.encode(f"{FILE}\n{LOG}\n", add_special_tokens=False)
+    return f"{tokenizer.decode(list(islice(cycle(filler), count - 1)))}\n\n{text}"

@@ -17,9 +17,13 @@ from .sweeping import as_typed, given, output_options, require_complete, show, s
 @options.drafter_option
 @options.sampling_options
 @click.option("--against-greedy", is_flag=True, help="Pair each sampled run with a greedy one.")
+@click.option("--thorough", is_flag=True, help="Time every setting in full, with restarts.")
 @output_options("mlx_mtp-compare")
 def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
-    """Time mlx-lm, mlx_mtp and llama.cpp on the same tokens, and give a verdict."""
+    """Time mlx-lm, mlx_mtp and llama.cpp on the same tokens, and give a verdict.
+
+    Without --runs or --thorough, it takes a minute for a small model and three for a 27B.
+    """
     from ..bench import compare
 
     flags = given(flags)

@@ -11,10 +11,10 @@ from .sweeping import as_typed, output_options, show
 @click.argument("files", nargs=-1, required=True, type=click.Path(dir_okay=False, path_type=Path))
 @output_options("mlx_mtp-report")
 def report(files: tuple[Path, ...], out: Path, plot: Path | None) -> None:
-    """Merge the CSV files of several machines into a table by chip."""
+    """Merge the CSV files of several machines into tables by race and by chip."""
     from ..bench import read_results
 
     results = read_results(*files)
     results.command = as_typed()
     results.save(out)
-    show(results.by_chip(), results, plot)
+    show(f"{results.overview()}\n\n{results.by_chip()}", results, plot)

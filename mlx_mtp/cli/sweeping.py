@@ -19,13 +19,20 @@ sweep_options = together(
     click.option("--gguf-draft", metavar="FILE|REPO[:QUANT]", help="A drafter, for llama.cpp."),
     click.option("--llama-server", metavar="PATH", help="[default: the one on PATH]"),
     click.option(
+        "--baseline", metavar="PATH", help="Another checkout or environment of mlx_mtp, to race."
+    ),
+    click.option(
         "--engines", metavar="LIST", help="Some of mlx-lm,mlx_mtp,llama.cpp. [default: all]"
     ),
     click.option("--depths", metavar="LIST", help="Such as 0,2,auto."),
     click.option(
         "--prompts", metavar="LIST", help="Tasks or single prompts, such as code,prose-1."
     ),
-    click.option("--runs", type=int, help="Repeats of each prompt."),
+    click.option("--prompt-tokens", type=int, help="Pad each prompt to this many tokens."),
+    click.option("--runs", type=int, help="Repeats of each prompt, however long they take."),
+    click.option(
+        "--restart", is_flag=True, help="Start every engine afresh for each run; show the worst."
+    ),
     click.option(
         "--tokens", type=int, help="The most tokens in a reply. [default: 64, or the matrix's]"
     ),

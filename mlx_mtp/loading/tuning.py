@@ -51,6 +51,8 @@ def resume_check(model: nn.Module, interrupted: Callable[[], bool]) -> None:
 
     It returns at once if nothing is left, else at the end or soon after `interrupted` is true.
     """
+    if os.environ.get("MLX_MTP_CHECK") == "load":
+        return
     target = Target(model)
     check = target.attachment.shared(_Check)
     for form in list(check.unfinished):

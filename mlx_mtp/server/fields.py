@@ -177,6 +177,7 @@ class Parameters(Fields):
     cache_prompt: bool = True
     return_progress: bool = False
     timings_per_token: bool = False
+    return_stats: bool = False
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: dict[str, Any] | None = None
     guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None

@@ -46,6 +46,7 @@ class OutputProcessor:
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self.plan, self._reasoning_tokens = planner, plan, 0
         self.processed, self.speed = 0, 0.0  # tokens of the prompt, and tokens/s of the reply
+        self._tokens = list[int]()
 
     def prefill_callback(self, put: Callable[[Output], None]) -> Callable[[int, int], None]:
         """The request's `prompt_progress_callback`, whose first call says what was cached."""
@@ -70,6 +71,7 @@ class OutputProcessor:
     def process(self, response: Response) -> Output:
         plan, reply, logprobs = self.plan, self.plan.reply, None
         events: list[Event] = [Text(response.text)] if response.text else []
+        self._tokens.append(response.token)
         if reply:
             self._reasoning_tokens += reply.thinking
             events = reply.add(response.text, response.finish_reason)
@@ -91,7 +93,8 @@ class OutputProcessor:
         said = "an incomplete call" if reply and reply.incomplete else reason
         log.info("%s %s: %s; %s", time.strftime("%X"), self.plan.model, summary(last), said)
         counts = last.prompt_tokens, last.cached_tokens, last.generation_tokens
-        return Ending(reason, stop, *counts, self._reasoning_tokens, _timings(last))
+        timings = _timings(last) | (_stats(last, self._tokens) if self.plan.return_stats else {})
+        return Ending(reason, stop, *counts, self._reasoning_tokens, timings)
 
 
 def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:
@@ -116,3 +119,12 @@ def _timings(last: Response) -> dict[str, Any]:
         timings |= {f"{phase}_n": count, f"{phase}_ms": 1000 * count / speed}
         timings |= {f"{phase}_per_token_ms": 1000 / speed, f"{phase}_per_second": speed}
     return timings | {"draft_n": last.stats.drafted, "draft_n_accepted": last.stats.accepted}
+
+
+def _stats(last: Response, tokens: list[int]) -> dict[str, Any]:
+    """What `mlx_mtp compare` records, beyond llama.cpp's timings."""
+    stats = last.stats
+    ms = [(n, np.median([c.ms for c in stats.trace if len(c.drafts) == n])) for n in stats.depths]
+    facts = {"tokens": tokens, "peak_bytes": mx.get_peak_memory(), "backend": stats.backend}
+    drafts = {"draft_by_position": stats.kept_by_position, "cycle_ms": ms, "mtp_off": stats.mtp_off}
+    return facts | drafts

@@ -31,6 +31,7 @@ class Plan:
     reply: Reply | None  # None for a plain completion
     return_progress: bool = False
     timings_per_token: bool = False
+    return_stats: bool = False
 
 
 class Planner:
@@ -48,6 +49,8 @@ class Planner:
 
     def plan(self, request: ChatRequest | CompletionRequest) -> list[Plan]:
         plans = self._chat(request) if isinstance(request, ChatRequest) else self._text(request)
+        for plan in plans:
+            plan.return_stats = request.parameters.return_stats
         for plan in plans if request.parameters.stream else ():
             plan.return_progress = request.parameters.return_progress
             plan.timings_per_token = request.parameters.timings_per_token

@@ -1,12 +1,10 @@
-"""The project's benchmarks. Every ratio comes from interleaved pairs."""
+"""Measures limits and fidelity. `mlx_mtp compare` races the engines."""
 
 import click
 
 from .gguf import gguf
-from .grammar import grammar
 from .launches import launches
 from .limits import limits
-from .race import race
 
 if __name__ == "__main__":
-    click.Group(commands=[race, limits, launches, gguf, grammar], help=__doc__)()
+    click.Group(commands=[limits, launches, gguf], help=__doc__)()

@@ -21,10 +21,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mtp import load
-from mlx_mtp.bench.engines.child import llama_environment
 from mlx_mtp.bench.engines.llama_build import INSTALL, Build, find_build
+from mlx_mtp.bench.engines.llama_settings import llama_server as engine
 from mlx_mtp.bench.engines.server import Server
 from mlx_mtp.bench.sweep.plan import default_threads
+from mlx_mtp.checkpoints import read_gguf
 
 from .paired import this_machine
 
@@ -52,15 +53,13 @@ Top = dict[int, float]  # log-probabilities, by token
 
 def llama_tops(build: Build, path: Path, texts: list[list[int]], skip: int) -> list[Top]:
     """Each request extends the last by a token, which the server's prompt cache makes cheap."""
-    command = [build.server, "--model", path, "--parallel", "1", "--ctx-size", "2048"]
-    command += ["--threads", str(threads)] if (threads := default_threads()) else []
+    flags = ["--parallel", "1", "--ctx-size", "2048"]
+    flags += ["--threads", str(threads)] if (threads := default_threads()) else []
     fields = {"n_predict": 1, "n_probs": TOP, "temperature": 0}
-    server = Server("llama-server", command, llama_environment())
+    server = Server(engine(build, read_gguf(path), flags))
     with closing(server.child):
         prompts = (ids[:end] for ids in texts for end in range(skip, len(ids)))
-        replies = [
-            server.post_together("/completion", [fields | {"prompt": p}])[0][0] for p in prompts
-        ]
+        replies = [server.post(fields | {"prompt": prompt}) for prompt in prompts]
     # It gives no probabilities for a token that is only part of a character.
     steps = [next(iter(reply.get("completion_probabilities", ())), {}) for reply in replies]
     return [{t["id"]: t["logprob"] for t in step.get("top_logprobs", ())} for step in steps]

@@ -1,8 +1,5 @@
-"""Parts that set us beside a limit: memory, Python, numpy's BLAS, and llama.cpp's bare pass."""
+"""Parts that set us beside a limit: memory, arithmetic, float32, Python and numpy's BLAS."""
 
-import json
-import shutil
-import subprocess
 import tempfile
 import time
 from functools import partial
@@ -12,39 +9,23 @@ from unittest.mock import patch
 
 import click
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
-from mlx_lm.models import llama
 
 import mlx_mtp
-from mlx_mtp.bench.engines.gguf_writer import gguf_for
-from mlx_mtp.bench.stand_in import random_like
 from mlx_mtp.cli.options import DEFAULT_MODEL
+from mlx_mtp.converting import convert
+from mlx_mtp.files import cache_folder, weights_fingerprint
 from mlx_mtp.kernels import select_kernels
 from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.loading.target import model_folder
 from mlx_mtp.models import Head, Target
 from tests.support import tiny
 
 from .divergence import divergence
 from .paired import begin_report, interleave, report
 from .roofline import roofline
-from .weights import Weights, store_option
 
 Folders = dict[str, Path]
-
-# Llama 3.2 1B's
-BILLION = {
-    "model_type": "llama",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-}
 
 
 def passes(folders: Folders, rounds: int) -> None:
@@ -105,45 +86,10 @@ def product(folders: Folders, rounds: int) -> None:
     report("training's matrix product against numpy's", runs["ours"], runs["numpy"], "GFLOP/s")
 
 
-def billion(folders: Folders, rounds: int) -> None:
-    """llama-bench scores only the last of its tokens, which favours llama.cpp a little."""
-    if not (tool := shutil.which("llama-bench")):
-        raise click.ClickException("put a native build's llama-bench on PATH")
-    for name, extra in (("16-bit", {}), ("4-bit", {"quantization": {"group_size": 64, "bits": 4}})):
-        with tempfile.TemporaryDirectory() as work, patch.dict("os.environ", MLX_MTP_CACHE=work):
-            folder = _random_llama(Path(work), BILLION | extra)
-            gguf, model = gguf_for(folder, [], Path(tool)), mlx_mtp.load(folder)[0]
-            seconds, threads = pass_timer(Target(model)), model.mtp.kernels.threads
-            command = [
-                tool,
-                "-m",
-                gguf,
-                "-t",
-                str(threads),
-                *["-p", "4", "-n", "0", "-r", "9", "-o", "json"],
-            ]
-
-            def theirs(_, command=command):
-                (result,) = json.loads(subprocess.run(command, capture_output=True).stdout)
-                return median(result["samples_ts"]) / 4
-
-            arms = {
-                "ours": lambda _, f=seconds: 1 / median(f(4) for _ in range(9)),
-                "theirs": theirs,
-            }
-            runs = interleave(arms, [None], 3 * rounds)
-        measure = f"{name}, 4-token passes of a 1B model against llama.cpp"
-        report(measure, runs["ours"], runs["theirs"], "a second")
-
-
-def _random_llama(folder: Path, config: dict) -> Path:
-    model = llama.Model(llama.ModelArgs.from_dict(config))
-    if "quantization" in config:
-        nn.quantize(model, **config["quantization"])
-    weights = dict(tree_flatten(tree_map(random_like, model.parameters())))
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    (folder / "config.json").write_text(json.dumps(config))
-    tiny.write_tokenizer(folder)
+def _in_4_bits(source: Path) -> Path:
+    """Converted once, and then kept."""
+    if not (folder := cache_folder() / "benchmark" / weights_fingerprint(source)).exists():
+        convert(str(source), folder, quantize=True, q_bits=4)
     return folder
 
 
@@ -153,7 +99,6 @@ PARTS = {
     "divergence": divergence,
     "host": host,
     "product": product,
-    "1b": billion,
 }
 
 
@@ -161,9 +106,9 @@ PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--model", default=DEFAULT_MODEL, help="A 16-bit model, also run in 4 bits.")
 @click.option("--rounds", default=3, type=click.IntRange(1), help="Repeats of each part.")
-@store_option
-def limits(parts: tuple[str, ...], model: str, rounds: int, store: Path) -> None:
-    folders = {f"{bits}-bit": Weights(model, bits, store).mlx() for bits in (16, 4)}
+def limits(parts: tuple[str, ...], model: str, rounds: int) -> None:
+    source = model_folder(model, None, False).absolute()
+    folders = {"16-bit": source, "4-bit": _in_4_bits(source)}
     begin_report()
     for part in parts or PARTS:
         PARTS[part](folders, rounds)

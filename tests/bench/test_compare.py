@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,11 +26,7 @@ from nbclient import NotebookClient
 
 from mlx_mtp import MTPError, load
 from mlx_mtp.bench import compare, read_results
-from mlx_mtp.bench.engines import worker
-from mlx_mtp.bench.engines.base import Job, Outcome
-from mlx_mtp.bench.engines.child import Child
 from mlx_mtp.bench.engines.llama_build import Build, find_build
-from mlx_mtp.bench.engines.llama_engine import LlamaEngine
 from mlx_mtp.bench.engines.llama_settings import (
     Drafter,
     common_flags,
@@ -39,11 +34,12 @@ from mlx_mtp.bench.engines.llama_settings import (
     request,
     settings,
 )
-from mlx_mtp.bench.engines.mlx_engine import MlxEngine
+from mlx_mtp.bench.engines.mlx_settings import find_baseline, serving
+from mlx_mtp.bench.engines.server import Job, Server
 from mlx_mtp.bench.prompts import PROMPTS, encode
 from mlx_mtp.bench.results import report
 from mlx_mtp.bench.results.row import UNFAIR
-from mlx_mtp.bench.sweep import arms, plan, runner
+from mlx_mtp.bench.sweep import arms, budget, measure, plan, runner, subject
 from mlx_mtp.bench.sweep.matrix import Matrix, chosen_prompts
 from mlx_mtp.bench.sweep.matrix_file import EXAMPLE, read_matrix
 from mlx_mtp.checkpoints import find_gguf, read_gguf
@@ -82,7 +78,7 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch
     (tmp_path / "random.py").write_text("raise SystemExit('a file of the user')")
     monkeypatch.chdir(tmp_path)
     flags = "--models-preset", ini, "--temp", 0, "--prompts", " code-1, ", "-p", "Sphinx"
-    flags += "--depths", 2, "--device", "cpu"
+    flags += "--depths", 2, "--device", "cpu", "--drafter", "mtp"
     flags += "--tokens", 12, "--runs", 2, "--threads", 1, "--plot", tmp_path / "speed.svg"
     result = mlx_mtp("compare", "--model", llama_folder, "--out", tmp_path, *flags)
     assert result.status == 0, result.err
@@ -95,21 +91,26 @@ def test_every_engine_writes_the_same_tokens(llama_folder, tmp_path, monkeypatch
     texts = {(row.prompt, *row.first_tokens) for row in rows}
     assert len(texts) == 2 and ("1. Sphinx", *greedy(llama_folder, "Sphinx")) not in texts
     turns = [(row.run, row.prompt) for row in rows]
-    assert turns == [turn for turn in dict.fromkeys(turns) for _ in labels] and len(set(turns)) == 4
+    assert turns == sorted(turns, key=turns.index) and len(set(turns)) == 4
     for row in rows:
         assert row.peak_mb > row.weights_mb > 0 and row.tokens == 12
-        assert row.engine != "mlx_mtp" or (row.drafted and len(row.acceptance) == 2)
-        assert row.engine != "llama.cpp" or "--host 127.0.0.1" in row.command
+        assert row.engine != "mlx_mtp" or (len(row.acceptance) == 2 and row.verify_ms[-1][0] == 3)
         assert row.engine != "llama.cpp" or "--device none" in row.command
     assert (tmp_path / "report.html").read_text().count("<img") == 4
-    command, _, heading, _, about, *_ = (tmp_path / "report.md").read_text().splitlines()
+    parts = (tmp_path / "report.md").read_text().split("\n\n")
+    command, heading, about, *_ = (part for part in parts if not part.startswith("- "))
     assert command.startswith("    mlx_mtp compare --model") and "--prompts ' code-1, '" in command
     assert rows[0].chip in heading and re.match(r"20\d\d-\d\d-\d\d; .*, \d+ GB\.", about)
     assert "mlx_mtp depth 2" in (tmp_path / "speed.svg").read_text()
+    for name in ("results.csv", "report.md", "report.html"):
+        text = (tmp_path / name).read_text()
+        assert not any(str(path) in text for path in (tmp_path.parent, ROOT, Path(sys.prefix)))
 
 
 @needs_llama_cpp
-def test_every_engine_has_the_adapters_and_stops_at_the_end_token(llama_folder, tmp_path):
+def test_every_engine_serves_several_clients_with_the_adapters_up_to_the_end_token(
+    llama_folder, tmp_path
+):
     (adapters := tmp_path / "adapters").mkdir()
     lora = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": ["mlp.down_proj"]}
     config = {"num_layers": 1, "lora_parameters": lora}
@@ -120,27 +121,24 @@ def test_every_engine_has_the_adapters_and_stops_at_the_end_token(llama_folder, 
         for name, shape in shapes.items()
     }
     mx.save_safetensors(str(adapters / "adapters.safetensors"), tensors)
-    tokens = greedy(llama_folder, PROMPTS["short"][0], adapter_path=str(adapters))
-    length = next(at for at in range(2, 8) if tokens[at] not in tokens[:at]) + 1
-    assert tokens[:length] != greedy(llama_folder, PROMPTS["short"][0])[:length]
-    model = tiny.write_llama(tmp_path / "model", eos_token_id=[tokens[length - 1], tiny.OTHER_END])
-    options = {"adapter_path": adapters, "runs": 1, "threads": 1, "progress": False}
-    rows = compare(model, prompts="short", depths=2, **options)
-    assert {row.engine for row in rows} == {"mlx-lm", "mlx_mtp", "llama.cpp"}
-    assert all((row.tokens, row.first_tokens) == (length, tokens[:length]) for row in rows)
-
-
-@needs_llama_cpp
-def test_every_engine_serves_several_clients(llama_folder, tmp_path):
-    replies = [greedy(llama_folder, text) for text in PROMPTS["code"][1:]]
-    end = replies[0][3]
+    texts = PROMPTS["code"][1:]
+    replies = [greedy(llama_folder, text, adapter_path=str(adapters)) for text in texts]
+    end = next(
+        token for at, token in enumerate(replies[0]) if at > 1 and token not in replies[0][:at]
+    )
+    replies = [reply[: reply.index(end) + 1] if end in reply else reply for reply in replies]
+    assert replies[0] != greedy(llama_folder, texts[0])[: len(replies[0])] and len(replies[0]) < 8
     model = tiny.write_llama(tmp_path / "model", eos_token_id=[end, tiny.OTHER_END])
-    total = sum(reply.index(end) + 1 if end in reply else 8 for reply in replies)
-    options = {"tokens": 8, "runs": 1, "threads": 1, "progress": False}
-    rows = compare(model, prompts="code-2", depths=0, clients=3, **options)
-    assert [(row.error, row.tokens) for row in rows] == [("", total)] * 3 and total < 24
-    assert "--parallel 3" in rows[-1].command
-    assert "default, 3 clients" in str(rows) and "total tok/s" in str(rows)
+    # A server that took the publisher's sampling would write another text.
+    published = {"temperature": 5.0, "repetition_penalty": 9.0}
+    (model / "generation_config.json").write_text(json.dumps(published))
+    options = {"adapter_path": adapters, "runs": 1, "threads": 1, "progress": False}
+    rows = compare(model, prompts="code-2", depths=2, clients=3, tokens=8, **options)
+    assert {row.engine for row in rows} == {"mlx-lm", "mlx_mtp", "llama.cpp"}
+    expected = sum(map(len, replies)), replies[0]
+    assert [(row.tokens, row.first_tokens) for row in rows] == [expected] * len(rows)
+    assert all("--parallel 3" in row.command for row in rows if row.engine != "mlx-lm")
+    assert "code, 3 clients" in str(rows) and "total tok/s" in str(rows)
 
 
 @needs_llama_cpp
@@ -148,11 +146,11 @@ def test_one_gguf_gives_every_engine_the_same_weights_and_drafter(llama_folder, 
     file = tiny_gguf.write(tmp_path / "tiny.gguf", *tiny_gguf.converted(llama_folder))
     options = {"prompts": "short", "tokens": 8, "runs": 1, "threads": 1, "progress": False}
     rows = compare(gguf=file, gguf_draft=file, depths=2, drafter="model", **options)
-    labels = "mlx-lm", "mlx-lm draft model depth 2", "mlx_mtp depth 2"
-    assert [row.label for row in rows] == [*labels, "llama.cpp draft model depth 2"]
+    labels = "mlx_mtp depth 2", "llama.cpp draft model depth 2", "mlx-lm"
+    assert [row.label for row in rows] == [*labels, "mlx-lm draft model depth 2"]
     expected = greedy(llama_folder, PROMPTS["short"][0])
     assert all((row.model, row.first_tokens) == ("tiny", expected) for row in rows)
-    assert all(row.accepted >= 3 for row in rows[2:])
+    assert all(row.accepted >= 3 for row in rows[:2]) and "drafted by tiny" in str(rows)
 
 
 @needs_llama_cpp
@@ -185,17 +183,19 @@ def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypat
     (tmp_path / "presets.ini").write_text(presets)
     (matrix := tmp_path / "matrix.yml").write_text(MATRIX)
     command = "bench", matrix, "--model", llama_folder, "--out", tmp_path, "--runs"
-    measured, measure = [], runner._measured
+    monkeypatch.setattr(report, "_figures", lambda group: "")
+    measured, run = [], runner._measured
 
     def watched(pool, cell):
         measured.append(cell.row)
         if len(measured) == 7:
             raise KeyboardInterrupt
-        return measure(pool, cell)
+        return run(pool, cell)
 
     monkeypatch.setattr(runner, "_measured", watched)
     stopped = mlx_mtp(*command, 2)
-    assert stopped.status == 130 and "these are 6 of 12 runs" in stopped.err
+    assert stopped.status == 130 and "these are 6 of 12 runs" in stopped.out
+    assert "Interrupted: these are 6" in (tmp_path / "report.md").read_text()
     first = read_results(tmp_path / "results.csv")
     errors = {(row.preset, row.task): row.error for row in first if row.error}
     assert len(first) == 6 and len(errors) == 3 and "ctx-size" in errors["tight", "short"]
@@ -211,35 +211,52 @@ def test_a_sweep_survives_failures_and_resumes(llama_folder, tmp_path, monkeypat
     assert any("--cache-type-k q8_0" in row.command for row in rows)
 
 
-@needs_llama_cpp
-def test_mtp_without_drafts_is_a_failure(llama_folder, tmp_path):
-    compare(llama_folder, prompts="short", depths=0, runs=1, **LLAMA_ONLY)
-    model = read_gguf(next(tmp_path.rglob("*.gguf")))
-    engine = LlamaEngine(find_build(None), [model], ["--alias", "draft-mtp", "--threads", "1"])
-    try:
-        with pytest.raises(MTPError, match="made no drafts"):
-            engine.run(Job([tiny.PROMPT], 8, [], {"seed": 0}))
-    finally:
-        engine.child.close()
+def test_a_baseline_runs_the_code_of_its_own_checkout(tmp_path):
+    (package := tmp_path / "mlx_mtp/cli").mkdir(parents=True)
+    (package.parent / "__init__.py").touch()
+    (package / "__init__.py").write_text("def main(): raise SystemExit('I am the other')")
+    with pytest.raises(MTPError, match=r"baseline ended with status 1 \(I am the other"):
+        Server(serving(find_baseline(tmp_path), {}, 1))
 
 
 @pytest.fixture
 def scripted_runs(monkeypatch):
-    """No process is started. The list gets each job, and `replies` may say what is written."""
+    """Servers that only answer, on a clock that only they move. `seconds` is a token's time."""
 
     class Scripted:
-        def __init__(self, *arguments):
-            self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
-            script.started = arguments
+        def __init__(self, engine):
+            self.engine = engine
+            self.child = SimpleNamespace(process=psutil.Process(), close=lambda: None)
+            script.started.append(engine)
+            script.now += script.load_seconds
 
         def run(self, job):
             script.jobs.append(job)
-            return Outcome([script.reply(job)] * len(job.prompts), 1, 1)
+            tokens, seconds = script.reply(job), script.seconds(self.engine)
+            script.now += seconds * len(tokens)
+            timings = {"prompt_ms": 1000, "predicted_ms": 1000 * seconds * (len(tokens) - 1)}
+            timings |= {"predicted_n": len(tokens), "tokens": tokens, "draft_n": script.drafted}
+            return [{"timings": timings | {"prompt_n": len(ids)}} for ids in job.prompts]
 
-    script = SimpleNamespace(jobs=[], reply=lambda job: [1] * job.max_tokens)
-    monkeypatch.setattr(arms, "MlxEngine", Scripted)
+    script = SimpleNamespace(jobs=[], started=[], now=1.0, load_seconds=0, drafted=1)
+    script.reply, script.seconds = lambda job: [1] * job.max_tokens, lambda engine: 0.01
+    monkeypatch.setattr(runner, "Server", Scripted)
+    monkeypatch.setattr(runner, "memory_budget", lambda: 1e15)
+    for module in (runner, budget, measure):
+        monkeypatch.setattr(module, "monotonic", lambda: script.now)
+    monkeypatch.setattr(measure, "_others_seconds", lambda pid: 0)
     monkeypatch.setattr(report, "_figures", lambda group: "")  # plots take most of a second
     return script
+
+
+@pytest.fixture
+def with_head(scripted_runs, monkeypatch, tmp_path):
+    """A fair llama.cpp, and a GGUF on which it has MTP to try."""
+    monkeypatch.setattr(arms, "find_build", lambda _: build())
+    write_part(
+        path := tmp_path / "a.gguf", "blk.0.ffn_up.weight blk.2.nextn.eh_proj.weight", tiny.WIDTH
+    )
+    return {"gguf": path, "progress": False}
 
 
 OURS_ONLY = {"engines": "mlx_mtp", "depths": 0, "prompts": "short", "progress": False}
@@ -247,7 +264,7 @@ OURS_ONLY = {"engines": "mlx_mtp", "depths": 0, "prompts": "short", "progress": 
 
 @pytest.mark.parametrize(
     "reply, error, speed",
-    [([1, 1, tiny.END], "", 2), ([tiny.END], "ended at once", 0), ([tiny.END, 1], "wrote on", 0)],
+    [([1, 1, tiny.END], "", 100), ([tiny.END], "ended at once", 0), ([tiny.END, 1], "wrote on", 0)],
 )
 def test_only_tokens_up_to_the_end_count(llama_folder, scripted_runs, reply, error, speed):
     scripted_runs.reply = lambda job: reply if len(scripted_runs.jobs) == 2 else [1, 1]
@@ -260,14 +277,14 @@ def test_clients_get_different_prompts_and_their_speed_includes_the_prefill(
 ):
     (row,) = compare(llama_folder, clients=4, tokens=5, runs=1, **OURS_ONLY)
     assert len(set(map(tuple, scripted_runs.jobs[-1].prompts))) == 4
-    assert (row.tokens, row.decode_tps, row.clients) == (20, 10, 4)
+    assert (row.tokens, row.decode_tps, row.clients) == (20, 400, 4)
 
 
 def test_a_loaded_model_is_measured_as_it_was_loaded(llama_folder, qwen_folder, scripted_runs):
     model, _ = load(llama_folder, draft_model=qwen_folder)
     compare(model, **OURS_ONLY | {"depths": 2})
-    _, path, _, _, loading = scripted_runs.started
-    assert (path, loading["draft_model"]) == (llama_folder, str(qwen_folder))
+    command = " ".join(scripted_runs.started[0].command)
+    assert f"--model {llama_folder} " in command and f"--draft-model {qwen_folder} " in command
     model.set_dtype(mx.float16)
     with pytest.raises(MTPError, match="no longer as its files describe"):
         compare(model)
@@ -327,19 +344,91 @@ def test_runs_past_the_end_token_are_kept_apart(llama_folder, tmp_path, scripted
     assert both.by_chip().count("past the end token") == 1
 
 
-@pytest.mark.parametrize("runs, repeats", [(None, 1), (3, 3)])
-def test_an_engine_far_behind_runs_once_unless_runs_are_given(
-    llama_folder, monkeypatch, runs, repeats
-):
-    def measured(pool, cell):
-        speed = {"plain": 1.0, "depth 0": 1.0, "auto": 4.0}[cell.row.setting]
-        return replace(cell.row, decode_tps=speed, prefill_tps=1.0)
+def test_mtp_without_drafts_is_a_failure(llama_folder, scripted_runs, with_head):
+    scripted_runs.drafted = 0
+    rows = compare(llama_folder, engines="llama.cpp", depths="0,2", runs=1, **with_head)
+    assert {(row.setting, "made no drafts" in row.error) for row in rows} == {
+        ("plain", False),
+        ("MTP depth 2", True),
+    }
 
-    monkeypatch.setattr(runner.Pool, "engine", lambda *_: None)
-    monkeypatch.setattr(runner, "_measured", measured)
-    rows = compare(llama_folder, engines="mlx-lm, mlx_mtp", prompts="short", runs=runs)
-    assert Counter(row.setting for row in rows) == {"plain": repeats, "depth 0": 3, "auto": 3}
-    assert ("mlx-lm ran each prompt only once" in str(rows)) == (repeats == 1)
+
+@pytest.mark.parametrize(
+    "gigabytes, load_seconds, tokens_a_second, fit, limit",
+    [(0.27, 3, 80, True, 45), (16, 8, 15, True, 170), (16, 8, 15, False, 170)],
+)
+def test_a_first_answer_comes_in_time_and_says_what_it_left_out(
+    llama_folder,
+    scripted_runs,
+    with_head,
+    monkeypatch,
+    gigabytes,
+    load_seconds,
+    tokens_a_second,
+    fit,
+    limit,
+):
+    monkeypatch.setattr(subject, "_loaded_bytes", lambda path: int(gigabytes * 1e9))
+    monkeypatch.setattr(runner, "memory_budget", lambda: 1e15 * fit)
+    scripted_runs.load_seconds = load_seconds
+    scripted_runs.seconds = lambda engine: 1 / tokens_a_second
+    rows = compare(llama_folder, **with_head)
+    assert scripted_runs.now < limit + load_seconds
+    tried = {row.label for row in rows}
+    assert {"mlx-lm", "mlx_mtp auto", "llama.cpp plain", "llama.cpp MTP depth 3"} <= tried
+    assert ("llama.cpp MTP depth 4" in tried) != ("MTP depth 4" in "".join(rows.notes))
+    assert f"{81 - len(rows)} of 81 runs were left out" in str(rows)
+
+
+@pytest.mark.parametrize(
+    "flags, slow_setting, slow_engine",
+    [({}, 1, 1), ({"prompts": "code"}, 4, 4), ({"runs": 2}, 1, 6), ({"thorough": True}, 9, 9)],
+)
+def test_what_has_clearly_lost_is_timed_no_further(
+    llama_folder, scripted_runs, with_head, flags, slow_setting, slow_engine
+):
+    def seconds(engine):
+        return 0.004 if engine.name == "mlx-lm" or "n-max 4" in " ".join(engine.command) else 0.001
+
+    scripted_runs.seconds = seconds
+    made = Counter(row.label for row in compare(llama_folder, **with_head, **flags))
+    assert (made.pop("llama.cpp MTP depth 4"), made.pop("mlx-lm")) == (slow_setting, slow_engine)
+    assert len(set(made.values())) == 1 and made["mlx_mtp auto"] >= 6
+
+
+@pytest.mark.parametrize("runs", [None, 1])
+def test_an_unfair_build_is_timed_only_on_request(llama_folder, with_head, monkeypatch, runs):
+    monkeypatch.setattr(arms, "find_build", lambda _: build(9222, "CPU : SSE3 = 1 |", ""))
+    rows = compare(llama_folder, runs=runs, **with_head)
+    assert any(row.engine == "llama.cpp" for row in rows) == bool(runs)
+    assert ("llama.cpp was not run" in str(rows)) != bool(runs)
+
+
+def test_restarts_show_the_worst_process_against_a_baseline(llama_folder, scripted_runs):
+    def seconds(engine):
+        starts = scripted_runs.started.count(engine)
+        return 0.02 if engine.name == "mlx_mtp" and starts == 2 else 0.01
+
+    scripted_runs.seconds = seconds
+    rows = compare(llama_folder, baseline=ROOT, restart=True, runs=3, **OURS_ONLY)
+    assert Counter(engine.name for engine in scripted_runs.started) == {"mlx_mtp": 3, "baseline": 3}
+    assert re.search(r"\| depth 0 +\| 0.79x \(3 pairs\) \| 0.50x ", str(rows))
+
+
+def test_a_busy_machine_is_said(llama_folder, scripted_runs, monkeypatch):
+    assert "busy" not in str(compare(llama_folder, **OURS_ONLY))
+    monkeypatch.setattr(measure, "_others_seconds", lambda pid: 1000 * scripted_runs.now)
+    assert "busy with other work in 3 of 3 runs" in str(compare(llama_folder, **OURS_ONLY))
+
+
+def test_prompts_are_padded_and_every_engine_is_sent_the_same_ids(
+    llama_folder, scripted_runs, with_head
+):
+    rows = compare(llama_folder, prompts="short", prompt_tokens=500, runs=1, **with_head)
+    job = scripted_runs.jobs[-1]
+    bodies = [engine.bodies(job)[0] for engine in scripted_runs.started]
+    assert all((body.get("prompts") or [body["prompt"]]) == job.prompts for body in bodies)
+    assert all(abs(row.prompt_tokens - 500) < 3 for row in rows)
 
 
 def test_the_notebook_runs(llama_folder, monkeypatch, tmp_path):
@@ -459,43 +548,6 @@ def test_what_holds_llama_cpp_back_is_said(llama_folder, tmp_path, monkeypatch):
         planned("token_embd.weight", 128)
 
 
-def test_a_first_token_counts_when_it_arrives(llama_folder, monkeypatch):
-    now = [0]
-
-    def stream_generate(*_, prompt_progress_callback, **options):
-        now[0] = 5
-        prompt_progress_callback(1, 1)
-        for token in (1, tiny.END):
-            now[0] += 2
-            yield SimpleNamespace(token=token)
-
-    engine = worker.Worker("mlx-lm", str(llama_folder), 0, trust_remote_code=False)
-    monkeypatch.setattr(mlx_lm, "stream_generate", stream_generate)
-    monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    outcome = Outcome(**engine.run(prompts=[[1]], max_tokens=2, ends=[], options={"seed": 0}))
-    assert (outcome.first_seconds, outcome.rest_seconds) == (7, 4)
-
-
-def test_a_curve_that_fails_spoils_no_run(llama_folder, monkeypatch):
-    class Fragile(MlxEngine):
-        def __init__(self, *_):
-            self.child, self.weight_bytes, self.notes = Child(["/bin/sleep", "60"], {}), 1, []
-            self.ended = False
-
-        def verify_ms(self, options):
-            self.ended = True
-            raise MTPError("out of memory")
-
-        def run(self, job):
-            if self.ended:
-                raise MTPError("it has ended")
-            return Outcome([[1] * job.max_tokens], 1, 1)
-
-    monkeypatch.setattr(arms, "MlxEngine", Fragile)
-    rows = compare(llama_folder, engines="mlx_mtp", depths=0, prompts="short", progress=False)
-    assert [row.error for row in rows] == [""] * 3
-
-
 def test_the_call_takes_a_device_as_the_command_does(llama_folder):
     with pytest.raises(MTPError, match="device is 'tpu'"):
         compare(llama_folder, device="tpu")
@@ -518,8 +570,14 @@ def test_llama_cpp_is_left_none_of_its_own_sampling_defaults():
     assert (body["top_k"], body["top_p"], body["min_p"], body["repeat_last_n"]) == (0, 1, 0, 20)
 
 
-def write_part(path, tensors, width=32, architecture="llama"):
+def test_a_gguf_is_named_as_it_was_quantised(tmp_path):
+    write_part(path := tmp_path / "a.gguf", "output.weight", file_type=15)
+    assert (read_gguf(path).file_type, read_gguf(path).kind) == ("Q4_K_M", "F16")
+
+
+def write_part(path, tensors, width=32, architecture="llama", file_type=1):
     writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(file_type)
     writer.add_embedding_length(width)
     for tensor in tensors.split():
         writer.add_tensor(tensor, np.zeros((2, width), np.float16))
@@ -588,6 +646,7 @@ def test_a_bad_matrix_is_refused(tmp_path, text, cause, cure):
         (["--against-greedy"], "greedy already", "--temp"),
         (["--llama-server", "/bin/echo"], "does not answer as llama-server", "brew install"),
         (["--llama-server", "nowhere"], "not a program", "path"),
+        (["--baseline", "nowhere"], "holds no mlx_mtp", "checkout"),
         (["--plot", "a.gif"], "a.gif", ".svg"),
         (["--prompt", " "], "no text", "give"),
     ],

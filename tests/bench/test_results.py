@@ -7,6 +7,7 @@ import resource
 from base64 import b64decode
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -17,6 +18,7 @@ from mlx_mtp.bench import read_results
 from mlx_mtp.bench.engines.llama_build import Build
 from mlx_mtp.bench.results.csv_file import appending, read_rows
 from mlx_mtp.bench.results.groups import Group
+from mlx_mtp.bench.results.markdown import impersonal
 from mlx_mtp.bench.results.report import Results
 from mlx_mtp.bench.results.row import Row
 from mlx_mtp.bench.results.verdict import warnings
@@ -40,6 +42,12 @@ def rows_of(speeds, runs=6, wobble=0.0, **fields):
     return rows
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    """A report's plots take most of a second."""
+    monkeypatch.setattr("mlx_mtp.bench.results.report._figures", lambda group: "")
+
+
 def written(path, rows):
     with appending(path) as append:
         for row in rows:
@@ -50,11 +58,12 @@ def written(path, rows):
 @pytest.mark.parametrize(
     "theirs, runs, wobble, words",
     [
-        ((40, 50), 6, 0, "faster than llama.cpp at its best (MTP depth 2), at 1.16x"),
-        ((80, 50), 6, 0, "slower than llama.cpp at its best (plain), at 0.73x"),
-        ((40, 56), 6, 0.2, "within noise of llama.cpp at its best (MTP depth 2)"),
+        ((40, 50), 6, 0, "faster than llama.cpp at its best of 2 settings (MTP depth 2), at 1.16x"),
+        ((80, 50), 6, 0, "slower than llama.cpp at its best of 2 settings (plain), at 0.73x"),
+        ((40, 56), 6, 0.2, "within noise of llama.cpp at its best of 2 settings (MTP depth 2)"),
         ((40, 50), 2, 0, "within noise of llama.cpp"),
         ((10, 20), 2, 0, "faster than llama.cpp"),
+        ((10, 20), 1, 0, "2.90x on a single pair of runs"),
     ],
 )
 def test_the_verdict_is_against_their_best_and_admits_loss_and_noise(theirs, runs, wobble, words):
@@ -80,13 +89,15 @@ def test_a_gguf_of_another_model_is_noticed():
     assert "check that the GGUF is the same model" in str(Results(rows))
 
 
-def test_report_merges_machines_by_chip(tmp_path):
+def test_report_merges_machines_by_chip(tmp_path, no_figures):
     gains = written(tmp_path / "a.csv", rows_of(SPEEDS, chip="M5"))
     loses = written(tmp_path / "b.csv", rows_of(SPEEDS | {"mlx_mtp depth 0": 75}, chip="M1 Ultra"))
     plot = tmp_path / "speed.png"
     result = mlx_mtp("report", gains, loses, gains, "--out", tmp_path / "out", "--plot", plot)
-    table = [re.split(r" *\| *", line) for line in result.out.splitlines()[2:]]
-    assert [(row[1], *row[5:8]) for row in table] == [
+    _, by_race, by_chip = result.out.strip().split("\n\n")
+    assert "M5: m, p, code" in by_race
+    table = [re.split(r" *\| *", line) for line in by_chip.splitlines()[2:]]
+    assert [(row[1], *row[4:7]) for row in table] == [
         ("M1 Ultra", "off", "0", "0.80x (0.80-0.80)"),
         ("M5", "on", "2", "1.50x (1.50-1.50)"),
     ]
@@ -94,7 +105,30 @@ def test_report_merges_machines_by_chip(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-def test_no_ratio_is_given_against_a_build_that_is_known_to_be_unfair(tmp_path):
+def test_no_two_races_share_a_label(tmp_path):
+    rows = [row for batch in "ab" for row in rows_of(SPEEDS, batch=batch)]
+    for text in (Results(rows).overview(), Results(rows).by_chip()):
+        assert len(set(text.splitlines()[-2:])) == 2
+
+
+@pytest.mark.parametrize(
+    "text, public",
+    [
+        ("--model {}/m.gguf --out=/no/such/out/ -p a/b", "--model m.gguf --out=out/ -p a/b"),
+        ('{{"model": "{}/gone/m"}} (../ann/x.gguf)', '{{"model": "m"}} (x.gguf)'),
+        (
+            "~ann/m, at 3 GB/s, see https://a.b/c and org/Repo",
+            "m, at 3 GB/s, see https://a.b/c and org/Repo",
+        ),
+        (f"in {Path.home()} or {Path.home()}/a/b", "in ~ or b"),
+    ],
+)
+def test_paths_lose_their_folders(tmp_path, text, public):
+    (folder := tmp_path / "Ann Lee/My Models").mkdir(parents=True)
+    assert impersonal(text.format(folder)) == public.format()
+
+
+def test_no_ratio_is_given_against_a_build_that_is_known_to_be_unfair(tmp_path, no_figures):
     build = Build(None, "", 9222, "abc", "CPU : SSE3 = 1 |", "")
     speeds = SPEEDS | {"llama.cpp plain": 10}
     assert "5.80x" in str(Results(rows_of(speeds)))
@@ -105,7 +139,7 @@ def test_no_ratio_is_given_against_a_build_that_is_known_to_be_unfair(tmp_path):
     assert "an unfair build" in results.plot().svg and "15.6" not in results.plot().svg
 
 
-def test_the_report_sets_depth_against_task_and_counts_the_drafts(tmp_path):
+def test_the_report_sets_depth_against_task_and_counts_the_drafts(tmp_path, no_figures):
     prose = {"task": "prose", "prompt": "prose-1", "acceptance": [(1, 4), (0, 2)]}
     speeds = {"mlx_mtp depth 0": 40, "mlx_mtp depth 2": 60}
     rows = rows_of(speeds, 1) + rows_of(speeds | {"mlx_mtp depth 2": 30}, 1, **prose)
@@ -136,7 +170,7 @@ def test_names_stay_text(tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed((tmp_path / "report.html").read_text() + results._repr_html_())
-    assert HOSTILE in texts and not {"script", "a", "link"} & {tag for tag, _ in tags}
+    assert HOSTILE in "".join(texts) and not {"script", "a", "link"} & {tag for tag, _ in tags}
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     plots = [b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources]
     assert len(plots) == 5 and HOSTILE in "".join(ElementTree.fromstring(plots[1]).itertext())
@@ -198,7 +232,7 @@ def test_a_file_that_is_not_utf8_is_left_as_it_is(tmp_path):
     assert path.read_bytes() == saved
 
 
-def test_only_a_report_as_we_wrote_it_is_replaced(tmp_path):
+def test_only_a_report_as_we_wrote_it_is_replaced(tmp_path, no_figures):
     path, out = written(tmp_path / "a.csv", rows_of({"mlx_mtp auto": 50}, 1)), tmp_path / "out"
     out.mkdir()
     (out / "report.md").write_text("My own report")

@@ -1,1 +1,1 @@
-"""The programs that are compared. Each runs in a process of its own, and is given token ids."""
+"""The engines that are compared. Each is an HTTP server that reports llama.cpp's `timings`."""

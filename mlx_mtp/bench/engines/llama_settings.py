@@ -8,9 +8,10 @@ from ...checkpoints import Gguf
 from ...errors import MTPError
 from ...presets import Preset
 from ...presets.keys import READERS
-from ..results.row import PLAIN
-from .base import Job
+from ..results.row import LLAMA_CPP, PLAIN
+from .child import llama_environment
 from .llama_build import Build
+from .server import Engine, Job
 
 MTP, DRAFT_MODEL, BLOCK, EAGLE = "draft-mtp", "draft-simple", "draft-dflash", "draft-eagle3"
 # For each --spec-type: its name in a report, our `drafter` of that kind, and the depths for `auto`.
@@ -125,6 +126,14 @@ def common_flags(preset: Preset, context: int, threads: int | None, clients: int
     for key in PASSED_ON:
         flags += [f"--{key}", str(preset.values[key]).lower()] if key in preset.values else []
     return flags
+
+
+def llama_server(build: Build, model: Gguf, flags: list[str]) -> Engine:
+    def bodies(job: Job) -> list[dict[str, Any]]:
+        return [request(job, ids) for ids in job.prompts]
+
+    command = [str(build.server), "--model", str(model.path), *flags]
+    return Engine(LLAMA_CPP, command, llama_environment(), "/completion", bodies)
 
 
 def request(job: Job, ids: list[int]) -> dict[str, Any]:

@@ -12,6 +12,6 @@ engines: [mlx-lm, mlx_mtp, llama.cpp]
 depths: [0, 1, 2, 3, 4, auto]
 
 # A task ("code") stands for all its prompts. Add your own as {name: text}.
-prompts: [code-1, factual-1, reasoning-1, creative-1, short, edit, tool, long]
+prompts: [code-1, factual-1, reasoning-1, creative-1, short, edit, rewrite-1, tool, long]
 runs: 3
 tokens: 256

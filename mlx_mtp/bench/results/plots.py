@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
-from statistics import geometric_mean
+from statistics import geometric_mean, median
+from textwrap import wrap
 from typing import Any
 
 import matplotlib as mpl
@@ -13,9 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .blocks import printable
-from .groups import Group, speed
-from .row import LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, PLAIN
+from .groups import Group, grouped, speed
+from .markdown import printable
+from .row import LLAMA_CPP, MLX_LM, OURS, PLAIN
 
 COLOURS = {OURS: "#0072b2", LLAMA_CPP: "#e69f00", MLX_LM: "#8c8c8c"}
 STYLE: Any = {
@@ -92,11 +93,12 @@ def _acceptance(axes: Axes, group: Group) -> bool:
 
 
 def _curve(axes: Axes, group: Group) -> bool:
-    if not (curve := next((row.verify_ms for row in group.rows if row.verify_ms), None)):
+    points = sorted(point for arm in group.of(OURS) for row in arm for point in row.verify_ms)
+    if not (seen := grouped(points, lambda point: point[0])):
         return False
-    tokens, ms = zip(*curve, strict=True)
+    tokens, ms = list(seen), [median(ms for _, ms in own) for own in seen.values()]
     axes.plot(tokens, ms, "o-", color=COLOURS[OURS])
-    axes.set(title="Cost of a verify pass", xlabel="tokens (depth + 1)", ylabel="ms", xticks=tokens)
+    axes.set(title="Cost of a cycle", xlabel="tokens (depth + 1)", ylabel="ms", xticks=tokens)
     axes.set_ylim(0, max(ms) * 1.1 or 1)
     return True
 
@@ -133,11 +135,9 @@ def draw(name: str, groups: list[Group], form: str = "svg") -> bytes | None:
         figure = Figure((5.6 * columns, 3.3 * lines), layout="constrained")
         for number, group in enumerate(groups, 1):
             PLOTS[name](axes := figure.add_subplot(lines, columns, number), group)
-            first = (group.lead or group.rows)[0]
-            about = f"{first.model} {first.weights}: {first.scenario}", first.chip
-            past_end = ["Counted past the end token"] * (first.format == PAST_END_FORMAT)
-            titles = filter(None, (axes.get_title("left"), *about, *past_end))
-            axes.set_title("\n".join(map(printable, titles)))
+            about = ", ".join([group.first.chip, *group.caveats])
+            titles = axes.get_title("left"), group.title, about
+            axes.set_title("\n".join(line for text in titles for line in wrap(printable(text), 64)))
         # Without the metadata, an SVG names no address and the same rows give the same bytes.
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type") if form == "svg" else ())
         figure.savefig(content := BytesIO(), format=form, dpi=144, metadata=blank)

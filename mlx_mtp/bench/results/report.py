@@ -3,6 +3,7 @@
 import hashlib
 import os
 from base64 import b64encode
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -11,15 +12,15 @@ from string import Template
 from ...errors import MTPError, require_extra
 from ...files import atomic_path
 from . import tables
-from .blocks import Block, Command, Commands, Heading, Paragraph, as_html, as_markdown
 from .csv_file import read_rows
 from .groups import Group, groups_of
-from .row import OURS, Row
+from .markdown import as_html, code, impersonal, joined, literal
+from .row import BASELINE, OURS, Row
 from .verdict import verdict, warnings
 
 LEGEND = (
-    "Speeds are geometric means, with the slowest and fastest run. Ratios are of decoding speed in "
-    "paired runs, with a 95% interval from six pairs on. Peak memory is the whole process's."
+    "Speeds are geometric means, with the slowest and fastest run. Ratios are over the runs that "
+    "both sides made, with a 95% interval from six pairs on. Peak memory is the whole process's."
 )
 
 
@@ -36,13 +37,14 @@ class Results(list[Row]):
 
     command = ""  # as it was typed, for the top of the report
     interrupted = False  # whether Ctrl-C ended the comparison before all its runs were made
+    notes: tuple[str, ...] = ()  # on the runs that were not made
     saved_as: tuple[Path, ...] = ()  # the files of the last `save`
 
     def __str__(self) -> str:
-        return as_markdown(_brief(groups_of(self)))
+        return joined([*map(_summary, groups_of(self)), self.overview(), _list(self.notes)])
 
     def _repr_html_(self) -> str:
-        return as_html(_brief(groups_of(self)))
+        return as_html(str(self))
 
     def plot(self, name: str = "speed", path: str | Path | None = None) -> Plot:
         """A panel for each preset and file. With `path`, it is saved too, as .svg or .png."""
@@ -61,18 +63,16 @@ class Results(list[Row]):
     def save(self, folder: str | Path) -> None:
         """Write report.md and report.html, or report-2.* if either is the user's own work."""
         require_extra("bench", "matplotlib")
-        groups = groups_of(self)
-        blocks: list[Block] = [Command(impersonal(self.command))] if self.command else []
-        blocks += _overview(groups)
-        legend = Paragraph(LEGEND, "small")
-        parts = [as_html(blocks)]
-        for group in groups:
-            summary, details = _summary(group), _details(group)
-            blocks += summary + details
-            parts += [as_html(summary), _figures(group), as_html(details)]
+        command = code([impersonal(self.command)]) if self.command else ""
+        by_chip = self.by_chip() if len({row.batch for row in self}) > 1 else ""
+        parts = [joined([command, _list(self.notes)])]
+        body = as_html(parts[0])
+        for group in groups_of(self):
+            parts += [summary := _summary(group), details := _details(group)]
+            body += as_html(summary) + _figures(group) + as_html(details)
+        ending = joined([self.overview(), by_chip, LEGEND])
         page = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
-        body = "\n".join([*parts, legend.html()])
-        texts = f"{as_markdown([*blocks, legend])}\n\n", page.substitute(body=body)
+        texts = f"{joined([*parts, ending])}\n\n", page.substitute(body=body + as_html(ending))
         self.saved_as = _report_paths(Path(folder))
         for path, text in zip(self.saved_as, texts, strict=True):
             _write(path, _signed(text.encode()))
@@ -80,7 +80,12 @@ class Results(list[Row]):
     def by_chip(self) -> str:
         """A Markdown table: on each machine, whether drafting pays, at what depth and how much."""
         groups = [group for group in groups_of(self) if group.lead]
-        return tables.by_chip(groups).markdown() if groups else "No file has a run of mlx_mtp."
+        return tables.by_chip(groups) if groups else "No file has a run of mlx_mtp."
+
+    def overview(self) -> str:
+        """A Markdown table with a line for each race."""
+        races = [group for group in groups_of(self) if group.lead]
+        return joined(["## In short", tables.overview(races)]) if races else ""
 
 
 def read_results(*paths: str | Path) -> Results:
@@ -94,29 +99,17 @@ def read_results(*paths: str | Path) -> Results:
     return Results(rows.values())
 
 
-def impersonal(text: str) -> str:
-    """Reports are for pasting in public."""
-    return text.replace(f"{Path.home()}/", "~/")
-
-
 def image_format(path: str | Path) -> str:
     if (suffix := Path(path).suffix.lower()) not in (".svg", ".png"):
         raise MTPError(f"a plot cannot be saved as {path}; end its name in .svg or .png")
     return suffix[1:]
 
 
-def _brief(groups: list[Group]) -> list[Block]:
-    return [block for group in groups for block in _summary(group)] + _overview(groups)
+def _list(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {literal(impersonal(note))}" for note in notes)
 
 
-def _overview(groups: list[Group]) -> list[Block]:
-    groups = [group for group in groups if group.lead]
-    if len({group.first.batch for group in groups}) > 1:
-        return [Heading("By chip", 2), tables.by_chip(groups)]
-    return [Heading("By preset", 2), tables.by_preset(groups)] if len(groups) > 1 else []
-
-
-def _summary(group: Group) -> list[Block]:
+def _summary(group: Group) -> str:
     first = group.first
     threads = f"; threads: {first.threads}" * bool(first.threads)
     prompts, runs = {row.prompt for row in group.rows}, {row.run for row in group.rows}
@@ -129,21 +122,27 @@ def _summary(group: Group) -> list[Block]:
         f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
         f"{'; '.join(versions)}."
     )
-    return [
-        Heading(f"{first.model} on {first.chip}: {first.scenario}", 2),
-        Paragraph(f"{date}{first.system}. {about}", "small"),
-        *([tables.by_engine(group)] if group.arms else []),
-        *(Paragraph(note, "warning") for note in warnings(group)),
-        Paragraph(verdict(group), "verdict"),
-    ]
+    return joined(
+        [
+            "## " + literal(f"{group.title}, on {first.chip}"),
+            literal(f"{date}{first.system}. {first.model}. {about}"),
+            tables.by_engine(group) if group.arms else "",
+            tables.by_baseline(group) if group.lead and group.of(BASELINE) else "",
+            _list(warnings(group)),
+            literal(verdict(group)),
+        ]
+    )
 
 
-def _details(group: Group) -> list[Block]:
-    commands = {row.label: row.command for arm in group.arms.values() for row in arm}
-    blocks: list[Block] = [tables.by_task(group)] if group.lead and len(group.arms) > 1 else []
-    blocks += [tables.by_depth(group)] if len(group.of(OURS)) > 1 else []
-    blocks += [tables.by_position(group)] if group.acceptance else []
-    return blocks + [Commands(list(commands.values()))] * bool(commands)
+def _details(group: Group) -> str:
+    return joined(
+        [
+            tables.by_task(group) if group.lead and len(group.arms) > 1 else "",
+            tables.by_depth(group) if len(group.of(OURS)) > 1 else "",
+            tables.by_position(group) if group.acceptance else "",
+            code(impersonal(arm[0].command) for arm in group.arms.values()),
+        ]
+    )
 
 
 def _figures(group: Group) -> str:

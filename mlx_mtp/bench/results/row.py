@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 OURS, MLX_LM, LLAMA_CPP = "mlx_mtp", "mlx-lm", "llama.cpp"
 ENGINES = (MLX_LM, OURS, LLAMA_CPP)
+BASELINE = "baseline"  # another copy of mlx_mtp
 PLAIN, AUTO, DEPTH_0 = "plain", "auto", "depth 0"  # settings
 UNFAIR = "for a fair result."  # ends a note on a build that is known to hold llama.cpp back
+BUSY = "The machine was busy with other work."  # a note on one run
 # Runs of the first format wrote on past the model's end token, so theirs are other figures.
 FORMAT, PAST_END_FORMAT = "v2", "v1"
 
@@ -35,10 +37,8 @@ class Row:
     weights_mb: float = 0.0
     weights: str = ""
     error: str = ""
-    acceptance: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # by position: accepted, drafted
-    verify_ms: list[tuple[int, float]] = field(default_factory=list)  # by the tokens in a pass
+    acceptance: list[tuple[int, int]] = field(default_factory=list)  # accepted, drafted
+    verify_ms: list[tuple[int, float]] = field(default_factory=list)  # a cycle, by its tokens
     first_tokens: list[int] = field(default_factory=list)
     options: str = ""
     threads: int = 0  # 0 leaves it to each engine
@@ -60,20 +60,16 @@ class Row:
     def unfair(self) -> bool:
         return self.engine == LLAMA_CPP and any(note.endswith(UNFAIR) for note in self.notes)
 
+    def option(self, name: str) -> str:
+        """Its value in `options`, or nothing."""
+        found = re.search(rf"\b{name}=(.*?)(?= \w+=|$)", self.options)
+        return found[1] if found else ""
+
     @property
     def clients(self) -> int:
         """With several, the counts of tokens are totals, and `decode_tps` includes the prefill."""
-        found = re.search(r"\bclients=(\d+)", self.options)
-        return int(found[1]) if found else 1
-
-    @property
-    def scenario(self) -> str:
-        return self.preset + f", {self.clients} clients" * (self.clients > 1)
+        return int(given) if (given := self.option("clients")).isdecimal() else 1
 
     @property
     def speed_kind(self) -> str:
         return "total" if self.clients > 1 else "decode"
-
-    @property
-    def greedy(self) -> bool:
-        return "temp=" not in self.options

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from .groups import Group, grouped, paired
-from .row import LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, Row
+from .groups import Group, paired
+from .row import BASELINE, BUSY, LLAMA_CPP, MLX_LM, PAST_END_FORMAT, Row
 
 UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 
@@ -11,9 +11,11 @@ UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 def verdict(group: Group) -> str:
     lead, theirs = group.lead, group.best(LLAMA_CPP)
     rivals = {"its own plain decoding": group.plain, MLX_LM: group.best(MLX_LM)}
+    rivals[f"the {BASELINE}"] = group.arm(BASELINE, lead[0].setting) if lead else []
     unfair = bool(theirs) and theirs[0].unfair
     if theirs and not unfair:
-        best = " at its best" * (len(group.of(LLAMA_CPP)) > 1)
+        tried = len(group.of(LLAMA_CPP))
+        best = f" at its best of {tried} settings" * (tried > 1)
         rivals[f"{LLAMA_CPP}{best} ({theirs[0].setting})"] = theirs
     clauses = [_clause(name, lead, arm) for name, arm in rivals.items() if arm is not lead]
     withheld = "none against llama.cpp, since this build of it is unfairly slow"
@@ -27,13 +29,18 @@ def verdict(group: Group) -> str:
 def _clause(name: str, ours: list[Row], theirs: list[Row]) -> str | None:
     if (gain := paired(ours, theirs)) is None:
         return None
-    if not gain.decided:
-        return f"within noise of {name}, at {gain.mean:.2f}x (pairs of runs: {gain.pairs})"
-    return f"{'faster' if gain.mean > 1 else 'slower'} than {name}, at {gain.mean:.2f}x"
+    words = "faster than" if gain.mean > 1 else "slower than"
+    basis = " on a single pair of runs" * (gain.pairs == 1)
+    return f"{words if gain.decided else 'within noise of'} {name}, at {gain.mean:.2f}x{basis}"
 
 
 def warnings(group: Group) -> list[str]:
-    notes = list(dict.fromkeys(note for row in group.rows for note in row.notes))
+    notes = list(dict.fromkeys(note for row in group.rows for note in row.notes if note != BUSY))
+    if busy := sum(BUSY in row.notes for row in group.rows):
+        notes.append(
+            f"The machine was busy with other work in {busy} of {len(group.rows)} runs, which "
+            "slows engines unequally; close other programs, and measure again."
+        )
     if group.first.format == PAST_END_FORMAT:
         notes.append(
             "These runs wrote on past the model's end token, which flatters drafts; "
@@ -41,12 +48,6 @@ def warnings(group: Group) -> list[str]:
         )
     failures = Counter((row.label, row.error) for row in group.rows if row.error)
     notes += [f"{label} failed in {n} of its runs: {why}" for (label, why), n in failures.items()]
-    runs = grouped(group.rows, lambda row: row.engine)
-    once = [engine for engine, rows in runs.items() if all(row.run == 1 for row in rows)]
-    if 0 < len(once) < len(runs):
-        notes.append(
-            f"{' and '.join(once)} ran each prompt only once; --runs repeats every engine."
-        )
     if _other_model(group):
         notes.append(
             "llama.cpp began every greedy reply otherwise than mlx_mtp did; "
@@ -56,11 +57,7 @@ def warnings(group: Group) -> list[str]:
 
 
 def _sizes(group: Group) -> list[str]:
-    def lightest(engine: str) -> list[Row]:
-        """Without a drafter, if there is such an arm."""
-        return min(group.of(engine), key=lambda arm: arm[0].weights_mb, default=[])
-
-    ours, theirs = lightest(MLX_LM) or lightest(OURS), lightest(LLAMA_CPP)
+    ours, theirs = group.best(MLX_LM) or group.lead, group.best(LLAMA_CPP)
     notes = []
     if ours and theirs:
         small, large = sorted((ours[0].weights_mb, theirs[0].weights_mb))
@@ -79,4 +76,5 @@ def _other_model(group: Group) -> bool:
     ours = {row.prompt: row.first_tokens[:1] for row in group.lead}
     theirs = {row.prompt: row.first_tokens[:1] for row in group.best(LLAMA_CPP)}
     shared = ours.keys() & theirs.keys()
-    return group.first.greedy and len(shared) > 1 and all(ours[p] != theirs[p] for p in shared)
+    greedy = not group.first.option("temp")
+    return greedy and len(shared) > 1 and all(ours[p] != theirs[p] for p in shared)

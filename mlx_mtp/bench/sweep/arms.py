@@ -1,9 +1,11 @@
 """The arms of a sweep: one engine at one setting under one preset, with a process of its own."""
 
 import logging
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +15,32 @@ from ...checkpoints.gguf.find import heads_beside
 from ...errors import MTPError
 from ...files import fingerprint
 from ...presets import Preset
-from ..engines.base import Engine
+from ..engines import llama_settings as llama
 from ..engines.gguf_writer import can_write, gguf_for
 from ..engines.llama_build import INSTALL, Build, find_build
-from ..engines.llama_engine import LlamaEngine
-from ..engines.llama_settings import (
-    DRAFT_MODEL,
-    USUAL_DEPTH,
-    allows,
-    common_flags,
-    drafters_of,
-    settings,
-    withheld,
-)
-from ..engines.mlx_engine import MlxEngine
-from ..results.row import AUTO, LLAMA_CPP, MLX_LM, OURS, PLAIN
+from ..engines.llama_settings import DRAFT_MODEL, USUAL_DEPTH
+from ..engines.mlx_settings import find_baseline, serving, stock, this_install
+from ..engines.server import Engine
+from ..results.markdown import impersonal
+from ..results.row import AUTO, LLAMA_CPP, MLX_LM, OURS, PLAIN, UNFAIR
 from .matrix import Matrix
 from .subject import Subject
 
 log = logging.getLogger("mlx_mtp")
 
-RUNTIME_BYTES = 500_000_000  # what a process takes besides its weights and cache
-
-Ways = dict[str, tuple[int | str, dict[str, Any]]]  # by setting: the depth, and keywords of `load`
+# A process takes its weights times the first, its cache, and the second.
+OVERHEAD, RUNTIME_BYTES = 1.15, 500_000_000
+STOCK_SECONDS = 3  # of mlx-lm's decoding on a CPU in a quick comparison. It could take minutes
 
 
 @dataclass(eq=False)
 class Arm:
     preset: Preset
-    engine: str
-    setting: str
-    version: str
-    weights: str
-    memory: int  # an estimate, in bytes
-    start: Callable[[], Engine]
+    server: Engine
+    memory: int  # an estimate for its process, in bytes
+    columns: dict[str, Any]  # those that all its rows share
     fingerprint: str = ""  # of the files that only this arm reads
+    essential: bool = True  # whether even the quickest comparison has it
 
 
 class Arms:
@@ -56,50 +49,58 @@ class Arms:
     def __init__(self, matrix: Matrix, subject: Subject) -> None:
         self._matrix, self._subject = matrix, subject
         self._fingerprint: Callable[[tuple[Path, ...]], str] = cache(fingerprint)
+        self.install = this_install()
+        self._installs = [self.install] * (OURS in matrix.engines)
+        self._installs += [find_baseline(matrix.baseline)] if matrix.baseline else []
         self._build = find_build(matrix.llama_server) if LLAMA_CPP in matrix.engines else None
-        self.notes = subject.notes
+        small = "So small a model says little about a GPU: repeat this with the model you use."
+        self.notes = [small] * (subject.nbytes < 1e9)
         if self._build:
             self._note(*self._build.handicaps(device.current()))
+            if matrix.quick and self._installs and any(n.endswith(UNFAIR) for n in self.notes):
+                self._note("So llama.cpp was not run; --thorough or --runs times it all the same.")
+                self._build = None
         elif LLAMA_CPP in matrix.engines:
             self._note(f"llama.cpp was not run, as it is not on PATH; {INSTALL}.")
         if MLX_LM in matrix.engines and device.current() == "cpu":
             self.notes.append("Stock MLX is slow on a CPU: mlx-lm does far better on a GPU.")
 
-    def of(self, preset: Preset, context: int) -> list[Arm]:
-        return [*self._mlx(preset, context), *self._llama(preset, context)]
+    def of(self, preset: Preset, options: dict[str, Any], context: int) -> list[Arm]:
+        """In the order in which they get time and memory. `options` are the preset's, checked."""
+        arms = [*self._ours(preset, options), *self._llama(preset, context), *self._stock(preset)]
+        for arm in arms:
+            arm.memory += self._matrix.clients * self._subject.cache_bytes(context) + RUNTIME_BYTES
+        return sorted(arms, key=lambda arm: not arm.essential)
 
-    def _mlx(self, preset: Preset, context: int) -> Iterator[Arm]:
+    def _ours(self, preset: Preset, options: dict[str, Any]) -> Iterator[Arm]:
         matrix, subject = self._matrix, self._subject
-        for engine in (engine for engine in matrix.engines if engine != LLAMA_CPP):
-            package = engine.replace("_", "-")
-            version = f"{engine} {machine.version(package)} on MLX {machine.version('mlx')}"
-            ways = self._ours(preset) if engine == OURS else self._stock(preset)
-            for setting, (depth, loading) in ways.items():
-                loading |= {"trust_remote_code": matrix.trust_remote_code}
-                loading |= {"adapter_path": str(subject.adapters)} if subject.adapters else {}
-                drafters = subject.drafters(preset).size if depth else 0
-                memory = self._memory(subject.size + drafters, context)
-                start = partial(MlxEngine, engine, subject.path, depth, matrix.threads, loading)
-                yield Arm(preset, engine, setting, version, subject.kind, memory, start)
-
-    def _ours(self, preset: Preset) -> Ways:
-        ways: Ways = {}
-        for depth in self._matrix.depths:
+        for depth, install in product(reversed(matrix.depths), self._installs):
+            flags = subject.loading | {"head": matrix.head, "depth": depth} | options
             # Unless it is told "none", it takes a downloaded block drafter, which llama.cpp lacks.
-            draft = self._subject.drafters(preset).name if depth else None
-            loading = {"head": self._matrix.head, "draft_model": draft or "none"}
-            ways[AUTO if depth == AUTO else f"depth {depth}"] = depth, loading
-        return ways
+            flags |= {"draft_model": (depth and subject.drafters(preset).name) or "none"}
+            flags |= {"parallel": matrix.clients} | ({} if depth else {"drafter": None})
+            server, setting = serving(install, flags, matrix.threads), f"depth {depth}"
+            columns = _columns(server, AUTO if depth == AUTO else setting, install.version, subject)
+            yield Arm(preset, server, self._loaded(preset, depth), columns, install.fingerprint)
 
-    def _stock(self, preset: Preset) -> Ways:
+    def _stock(self, preset: Preset) -> Iterator[Arm]:
         """mlx-lm can draft with a model, for one request, and where no layer is recurrent."""
         matrix, subject = self._matrix, self._subject
-        ways: Ways = {PLAIN: (0, {})}
         able = matrix.clients == 1 and not subject.is_recurrent and any(matrix.depths)
-        if able and allows(preset, DRAFT_MODEL) and (draft := subject.drafters(preset).model):
-            for depth in {USUAL_DEPTH if d == AUTO else d for d in matrix.depths if d}:
-                ways[f"draft model depth {depth}"] = depth, {"draft_model": str(draft)}
-        return ways
+        draft = able and llama.allows(preset, DRAFT_MODEL) and subject.drafters(preset).model
+        depths = [USUAL_DEPTH if depth == AUTO else depth for depth in matrix.depths if draft]
+        seconds = STOCK_SECONDS if matrix.quick and device.current() == "cpu" else None
+        version = f"{MLX_LM} {machine.version(MLX_LM)} on MLX {machine.version('mlx')}"
+        for depth in dict.fromkeys([0, *depths] if MLX_LM in matrix.engines else []):
+            loading = subject.loading | ({"draft_model": str(draft)} if depth else {})
+            server = stock({"loading": loading, "depth": depth, "seconds": seconds}, matrix.threads)
+            setting = f"draft model depth {depth}" if depth else PLAIN
+            columns = _columns(server, setting, version, subject)
+            yield Arm(preset, server, self._loaded(preset, depth), columns, essential=not depth)
+
+    def _loaded(self, preset: Preset, depth: int | str) -> int:
+        drafters = self._subject.drafters(preset).size if depth else 0
+        return int(OVERHEAD * (self._subject.nbytes + drafters))
 
     def _llama(self, preset: Preset, context: int) -> Iterator[Arm]:
         matrix, subject, build = self._matrix, self._subject, self._build
@@ -121,16 +122,21 @@ class Arms:
             )
         if own and subject.adapters:
             self._note("llama.cpp ran its GGUF as it is; check that the adapters are merged in it.")
-        if keys := withheld(preset):
+        if keys := llama.withheld(preset):
             self._note(f"llama.cpp ran without the preset's {', '.join(keys)}.")
-        common = common_flags(preset, context, matrix.threads, matrix.clients)
-        drafters = drafters_of(gguf, draft, preset)
-        for setting, flags in settings(build, drafters, preset, matrix.depths).items():
+        common = llama.common_flags(preset, context, matrix.threads, matrix.clients)
+        drafters = llama.drafters_of(gguf, draft, preset)
+        found = llama.settings(build, drafters, preset, matrix.depths)
+        drafting = [setting for setting in found if not setting.startswith(PLAIN)]
+        usual = [setting for setting in drafting if setting.endswith(f"depth {USUAL_DEPTH}")]
+        for setting, flags in found.items():
             used = [gguf, draft] if draft and str(draft.path) in flags else [gguf]
-            memory = self._memory(sum(file.nbytes for file in used), context)
+            memory = int(OVERHEAD * sum(file.nbytes for file in used))
             files = self._fingerprint((*build.files, *(p for file in used for p in file.parts)))
-            start = partial(LlamaEngine, build, used, common + flags)
-            yield Arm(preset, LLAMA_CPP, setting, str(build), gguf.kind, memory, start, files)
+            server = llama.llama_server(build, gguf, common + flags)
+            columns = _columns(server, setting, str(build), gguf)
+            essential = setting in [PLAIN, *(usual or drafting)[:1]]
+            yield Arm(preset, server, memory, columns, files, essential)
 
     def _llama_draft(self, preset: Preset, own: Gguf | None, build: Build) -> Gguf | None:
         """The drafter that is named for llama.cpp, else ours. `own` is the user's GGUF, if any."""
@@ -161,13 +167,15 @@ class Arms:
             )
         return gguf
 
-    def _memory(self, weights: int, context: int) -> int:
-        caches = self._matrix.clients * self._subject.cache_bytes(context)
-        return int(weights * 1.15) + caches + RUNTIME_BYTES
-
     def _note(self, *notes: str) -> None:
         """Said at once too, so that the user need not wait for the table to act on it."""
-        for note in notes:
+        for note in map(impersonal, notes):
             if note not in self.notes:
                 log.warning("%s", note)
                 self.notes.append(note)
+
+
+def _columns(server: Engine, setting: str, version: str, model: Subject | Gguf) -> dict[str, Any]:
+    what = {"engine": server.name, "setting": setting, "version": version}
+    weights = {"weights": model.file_type, "weights_mb": round(model.nbytes / 1e6, 2)}
+    return what | weights | {"command": impersonal(shlex.join(server.command))}

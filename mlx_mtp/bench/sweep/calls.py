@@ -1,10 +1,9 @@
 """`compare` and `bench`, which the commands of those names call."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -17,11 +16,12 @@ from ...errors import MTPError
 from ...loading.origin import origin_of
 from ...presets import Preset, choose_preset
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
-from ..results.blocks import Paragraph, Table, as_markdown
 from ..results.csv_file import appending, read_rows
-from ..results.groups import Group, grouped, paired
+from ..results.groups import grouped
+from ..results.markdown import joined, table
 from ..results.report import Results
-from ..results.row import ENGINES, OURS, Row
+from ..results.row import ENGINES, Row
+from .budget import Budget
 from .matrix import Matrix, chosen_prompts, default_model, listed
 from .plan import Cell, plan
 from .runner import run_cells
@@ -29,7 +29,7 @@ from .runner import run_cells
 log = logging.getLogger("mlx_mtp")
 
 CSV_NAME = "results.csv"
-RUNS, FAR_BEHIND = 3, 3.0
+RUNS = 3
 PROMPTS = ("code-1", "factual-1", "prose-1")
 OPTIONS = {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed", "drafter"} - {"xtc_special_tokens"}
 
@@ -41,15 +41,19 @@ def compare(
     gguf_draft: str | Path | None = None,
     engines: str | Sequence[str] = ENGINES,
     depths: str | Sequence[int | str] | None = None,
-    prompts: str | Sequence[str | Mapping[str, str]] | Mapping[str, str] = PROMPTS,
+    prompts: str | Sequence[str | Mapping[str, str]] | Mapping[str, str] | None = None,
     runs: int | None = None,
+    thorough: bool = False,
+    restart: bool = False,
     tokens: int = 64,
+    prompt_tokens: int = 0,
     threads: int | None = None,
     clients: int = 1,
     models_preset: str | Path | None = None,
     preset: str | None = None,
     against_greedy: bool = False,
     llama_server: str | Path | None = None,
+    baseline: str | Path | None = None,
     head: str | Path | None = None,
     draft_model: str | Path | None = None,
     adapter_path: str | Path | None = None,
@@ -81,7 +85,7 @@ def compare(
     source["trust_remote_code"] = bool(trust_remote_code or source.get("trust_remote_code"))
     matrix = Matrix(
         str(source.pop("model")),
-        chosen_prompts(prompts),
+        chosen_prompts(PROMPTS if prompts is None else prompts),
         [_greedy(chosen), chosen] if against_greedy else [chosen],
         listed("engines", engines),
         listed("depths", (0, chosen.options.get("depth", 0), "auto") if depths is None else depths),
@@ -92,20 +96,17 @@ def compare(
         llama_server=llama_server,
         gguf=_text(gguf),
         gguf_draft=_text(gguf_draft),
+        baseline=baseline,
+        prompt_tokens=prompt_tokens,
+        restart=restart or thorough,
+        quick=runs is None and not thorough and not restart,
         **source,
     )
-    cells, rows = plan(matrix, occasion=uuid4().hex), list[Row]()
+    cells = plan(matrix, occasion=uuid4().hex)
+    budget = Budget(cells, not thorough, matrix.quick, every_prompt=prompts is not None)
     with appending(Path(out, CSV_NAME)) if out else nullcontext(lambda row: None) as append:
-
-        def record(row: Row) -> None:
-            append(row)
-            rows.append(row)
-
-        def needless(cell: Cell) -> bool:
-            return runs is None and _far_behind(cell, rows)
-
-        interrupted = _interrupted(partial(run_cells, cells, record, progress, needless))
-    return _finished(cells, rows, out, command, interrupted)
+        interrupted = run_cells(cells, append, progress, budget)
+    return _finished(cells, budget.rows, out, command, interrupted, budget.notes())
 
 
 def bench(matrix: Matrix, out: Path, command: str) -> Results:
@@ -115,36 +116,26 @@ def bench(matrix: Matrix, out: Path, command: str) -> Results:
         due = _due(cells, path)
         if len(due) < len(cells):
             log.info("Resuming: %d of %d runs are in %s", len(cells) - len(due), len(cells), path)
-        interrupted = bool(due) and _interrupted(partial(run_cells, due, append, progress=True))
+        interrupted = bool(due) and run_cells(due, append, True, Budget(due))
     return _finished(cells, read_rows(path), out, command, interrupted)
 
 
 def planned_runs(matrix: Matrix, out: Path) -> str:
     """What `bench` would measure, as a Markdown table."""
     cells = plan(matrix)
-    due, rows = _due(cells, out / CSV_NAME), []
-    for (preset, label), own in grouped(
-        (c.row for c in due), lambda r: (r.preset, r.label)
-    ).items():
-        prompts = ", ".join(dict.fromkeys(row.prompt for row in own))
-        rows.append([preset, label, str(len(own)), prompts])
-    table = [Table(["preset", "engine", "runs", "prompts"], rows)] if rows else []
-    return as_markdown(
-        [*table, Paragraph(f"{len(due)} of {len(cells)} runs are still to be made.")]
-    )
+    due = _due(cells, out / CSV_NAME)
+    arms = grouped((cell.row for cell in due), lambda row: (row.preset, row.label))
+    rows = [
+        [*names, str(len(own)), ", ".join(dict.fromkeys(row.prompt for row in own))]
+        for names, own in arms.items()
+    ]
+    runs = table(["preset", "engine", "runs", "prompts"], rows) if rows else ""
+    return joined([runs, f"{len(due)} of {len(cells)} runs are still to be made."])
 
 
 def _due(cells: list[Cell], path: Path) -> list[Cell]:
     done = {row.cell for row in read_rows(path) if not row.error} if path.exists() else set()
     return [cell for cell in cells if cell.row.cell not in done]
-
-
-def _interrupted(run: Callable[[], None]) -> bool:
-    try:
-        run()
-    except KeyboardInterrupt:
-        return True
-    return False
 
 
 def _text(path: str | Path | None) -> str | None:
@@ -160,18 +151,13 @@ def _greedy(preset: Preset) -> Preset:
     return replace(preset, name=f"{preset.name}, greedy", options=options)
 
 
-def _far_behind(cell: Cell, rows: list[Row]) -> bool:
-    """Whether the first run left another engine so far behind that more would only take time."""
-    first = [row for row in rows if row.run == 1 and row.preset == cell.row.preset]
-    if cell.row.run == 1 or cell.row.engine == OURS or not first:
-        return False
-    group = Group(first)
-    gain = paired(group.lead, group.best(cell.row.engine))
-    return gain is not None and gain.mean > FAR_BEHIND
-
-
 def _finished(
-    cells: list[Cell], rows: list[Row], out: str | Path | None, command: str, interrupted: bool
+    cells: list[Cell],
+    rows: list[Row],
+    out: str | Path | None,
+    command: str,
+    interrupted: bool,
+    notes: Sequence[str] = (),
 ) -> Results:
     """The plan's rows in the plan's order. The file may hold those of other plans too."""
     found = {row.cell: row for row in rows}
@@ -181,9 +167,8 @@ def _finished(
             KeyboardInterrupt if interrupted else MTPError(f"every run failed: {results[0].error}")
         )
     if interrupted:
-        log.warning("Interrupted: these are %d of %d runs.", len(results), len(cells))
-        results.interrupted = True
-    results.command = command
+        notes = [f"Interrupted: these are {len(results)} of {len(cells)} runs."]
+    results.command, results.interrupted, results.notes = command, interrupted, tuple(notes)
     if out:
         results.save(out)
     return results

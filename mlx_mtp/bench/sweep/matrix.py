@@ -49,11 +49,16 @@ class Matrix:
     clients: int = 1
     draft_model: str | None = None
     gguf_draft: str | None = None
+    baseline: str | Path | None = None  # another copy of mlx_mtp
+    prompt_tokens: int = 0  # shorter prompts are padded to this
+    restart: bool = False  # whether each run has fresh processes
+    quick: bool = False  # whether what is slow, and would decide nothing, is left out
 
     def __post_init__(self) -> None:
         require_number("runs", self.runs, 1, MAX_RUNS, whole=True)
         require_number("tokens", self.tokens, 2, MAX_TOKENS, whole=True)
         require_number("clients", self.clients, 1, MAX_CLIENTS, whole=True)
+        require_number("prompt_tokens", self.prompt_tokens, 0, MAX_TOKENS, whole=True)
         if self.threads is not None:
             require_number("threads", self.threads, 1, 64, whole=True)
         self.engines = list(dict.fromkeys(map(_engine, listed("engines", self.engines))))

@@ -16,8 +16,8 @@ from .matrix import Matrix, chosen_prompts, default_model, listed
 EXAMPLE = Path(__file__).parents[1] / "example" / "matrix.yml"
 FORMAT_VERSION = "1"
 # Code is trusted from the command line only, and a file that was passed around names no program.
-KEYS = {field.name for field in fields(Matrix)} - {"trust_remote_code", "llama_server"}
-KEYS |= {"version", "models_preset"}
+_FLAGS_ONLY = {"trust_remote_code", "llama_server", "baseline", "restart", "quick"}
+KEYS = {"version", "models_preset", *(field.name for field in fields(Matrix))} - _FLAGS_ONLY
 PATH_KEYS = ("model", "head", "draft_model", "adapter_path", "gguf", "gguf_draft", "models_preset")
 
 
@@ -63,7 +63,7 @@ def _matrix(
     for key, value in values.items():
         if key not in ("presets", "engines", "depths", "prompts") and not isinstance(value, str):
             raise MTPError(f"{key} has several values; give it one")
-        if key in ("runs", "tokens", "threads", "clients") and value.isdecimal():
+        if key in ("runs", "tokens", "threads", "clients", "prompt_tokens") and value.isdecimal():
             values[key] = int(value[:20])
         elif key in PATH_KEYS and (folder / value).exists():
             values[key] = str(folder / value)

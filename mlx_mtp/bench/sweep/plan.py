@@ -4,24 +4,22 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from itertools import product
 from typing import Any
 
 import psutil
 
 from ... import device, machine
 from ...errors import MTPError
-from ...files import fingerprint
 from ...presets import Preset
 from ...sampling import make_settings
 from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..doctor import memory_gb
-from ..engines.base import Job
-from ..results.row import FORMAT, Row
+from ..engines.server import Job
+from ..results.row import FORMAT, MLX_LM, Row
 from .arms import Arm, Arms
 from .matrix import Matrix, Prompt
-from .subject import Subject
+from .subject import Subject, short_name
 
 log = logging.getLogger("mlx_mtp")
 
@@ -30,7 +28,6 @@ SPARE_CONTEXT = 64  # for drafts beyond the last token
 MOST_THREADS = 16
 # A sweep sets these itself, so that every engine has the same limit at each depth.
 _SWEPT = ("depth", "max_tokens", "stop")
-_SOURCES = (".py", ".cpp", ".h", ".metal", ".cu", ".cuh")
 
 
 @dataclass(eq=False)
@@ -49,50 +46,41 @@ def plan(matrix: Matrix, occasion: str = "") -> list[Cell]:
     arms = Arms(matrix, subject)
     system = f"{machine.system()}, {memory_gb():.0f} GB"
     place = {"chip": machine.chip(), "system": system, "model": subject.name}
-    setup = device.current(), matrix.tokens, matrix.threads, _environment(), _own_code()
     drafting = [preset for preset in matrix.presets if any(matrix.depths)]
     drafters = sorted({tuple(subject.drafters(preset).fingerprint) for preset in drafting})
-    batch = _name("b", FORMAT, place, subject.fingerprint, drafters, setup, occasion)
+    files = subject.fingerprint, drafters, arms.install.fingerprint
+    setup = device.current(), matrix.tokens, matrix.threads, _environment()
+    batch = _name("b", FORMAT, place, files, setup, occasion)
     shared: dict[str, Any] = place | {"threads": matrix.threads or 0, "batch": batch}
-    cells, clients = [], {"clients": matrix.clients} if matrix.clients > 1 else {}
+
+    def job_of(prompt: Prompt, preset: Preset, given: dict[str, Any], length: int) -> Job:
+        prompts = [subject.ids(text, preset, length) for text in prompt.texts(matrix.clients)]
+        limit = min(matrix.tokens, prompt.most_tokens)
+        return Job(prompts, limit, subject.ends, {"seed": 0} | given)
+
+    cells = []
     for preset, given in zip(matrix.presets, options, strict=True):
-        job_of = partial(_job, subject, matrix, preset, {"seed": 0} | given)
-        jobs, warm_up = {prompt: job_of(prompt) for prompt in matrix.prompts}, job_of(WARM_UP)
+        jobs = {p: job_of(p, preset, given, matrix.prompt_tokens) for p in matrix.prompts}
+        warm_up = job_of(WARM_UP, preset, given, 0)
         needed = max(job.context for job in (warm_up, *jobs.values())) + SPARE_CONTEXT
-        for arm in arms.of(preset, preset.context_size or needed):
-            for run in range(1, matrix.runs + 1):
-                for prompt, job in jobs.items():
-                    seeded = replace(job, options=given | {"seed": given.get("seed", 0) + run - 1})
-                    row = _blank(arm, prompt, seeded, run, shared)
-                    row.notes, row.options = arms.notes, _described(given | clients)
-                    cells.append(Cell(arm, seeded, warm_up, row))
+        shared |= {"preset": preset.name, "options": _described(given, matrix, subject, preset)}
+        own = arms.of(preset, given, preset.context_size or needed)
+        for arm, run, (prompt, job) in product(own, range(1, matrix.runs + 1), jobs.items()):
+            seeded = replace(job, options=given | {"seed": job.options["seed"] + run - 1})
+            row = Row(task=prompt.task, prompt=prompt.name, run=run, **shared, **arm.columns)
+            row.prompt_tokens = sum(map(len, job.prompts))
+            row.cell, row.notes = _name("c", row, seeded, preset, arm.fingerprint), arms.notes
+            cells.append(Cell(arm, seeded, _warm_up(row, warm_up), row))
     if not cells:
         raise MTPError("no engine that was asked for can run; add mlx_mtp to the engines")
     return cells
 
 
-def _job(
-    subject: Subject, matrix: Matrix, preset: Preset, options: dict[str, Any], prompt: Prompt
-) -> Job:
-    prompts = [subject.ids(text, preset) for text in prompt.texts(matrix.clients)]
-    return Job(prompts, min(matrix.tokens, prompt.most_tokens), subject.ends, options)
-
-
-def _blank(arm: Arm, prompt: Prompt, job: Job, run: int, shared: dict[str, Any]) -> Row:
-    row = Row(
-        preset=arm.preset.name,
-        engine=arm.engine,
-        setting=arm.setting,
-        task=prompt.task,
-        prompt=prompt.name,
-        run=run,
-        prompt_tokens=sum(map(len, job.prompts)),
-        weights=arm.weights,
-        version=arm.version,
-        **shared,
-    )
-    row.cell = _name("c", row, job, arm.preset, arm.fingerprint)
-    return row
+def _warm_up(row: Row, job: Job) -> Job:
+    """On a CPU, mlx-lm has nothing to compile, and may take a second for each token."""
+    if row.engine == MLX_LM and device.current() == "cpu":
+        return replace(job, prompts=[ids[-2:] for ids in job.prompts], max_tokens=2)
+    return job
 
 
 def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
@@ -104,14 +92,21 @@ def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
     return options
 
 
-def _described(options: dict[str, Any]) -> str:
-    shown = {name: value for name, value in options.items() if (name, value) != ("temp", 0)}
-    return " ".join(f"{name}={value}" for name, value in shown.items() if _matters(name, options))
+def _described(given: dict[str, Any], matrix: Matrix, subject: Subject, preset: Preset) -> str:
+    """The `options` column: the sampling, and what else sets these runs apart."""
+    drafters = subject.drafters(preset) if any(matrix.depths) else None
+    draft = drafters and (drafters.model or drafters.block)
+    race = {"draft_model": draft and short_name(draft), "prompt_tokens": matrix.prompt_tokens}
+    race |= {"clients": matrix.clients * (matrix.clients > 1), "restart": matrix.restart}
+    shown = {name: value for name, value in given.items() if _matters(name, given)}
+    shown |= {name: value for name, value in race.items() if value}
+    return " ".join(f"{name}={value}" for name, value in shown.items())
 
 
 def _matters(name: str, options: dict[str, Any]) -> bool:
-    kind = name.removesuffix("_context_size")
-    return kind == name or bool(options.get(f"{kind}_penalty"))
+    """A penalty's window does not without the penalty, and nor does a temperature of 0."""
+    needs = name.replace("_context_size", "_penalty")
+    return bool(options.get(needs)) or (needs == name and name != "temp")
 
 
 def default_threads() -> int | None:
@@ -127,14 +122,6 @@ def default_threads() -> int | None:
 def _environment() -> list[tuple[str, str]]:
     tuning = (name for name in os.environ if name.startswith("MLX_") and "KEY" not in name)
     return [(name, os.environ[name]) for name in sorted(tuning)]
-
-
-def _own_code() -> str:
-    """A checkout changes without a new version number."""
-    package = Path(__file__).parents[2]
-    gpu = [package.parent / "metal", package.parent / "cuda"] if device.current() != "cpu" else []
-    files = (file for folder in (package, *gpu) for file in sorted(folder.rglob("*.*")))
-    return fingerprint(file for file in files if file.suffix in _SOURCES)
 
 
 def _name(letter: str, *facts: Any) -> str:

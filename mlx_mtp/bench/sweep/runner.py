@@ -1,148 +1,133 @@
-"""Runs cells in an interleaved order, and turns each outcome or failure into a row."""
+"""Runs cells in an interleaved order, with as many servers loaded as memory allows."""
 
-import logging
 import random
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from time import monotonic
 
+import psutil
 from tqdm.auto import tqdm
 
 from ...errors import MTPError
+from ...loading.memory import usable_bytes
 from ...progress import progress_file
-from ..engines.base import Engine, Job, Outcome
-from ..engines.mlx_engine import MlxEngine
-from ..results.report import impersonal
-from ..results.row import MLX_LM, OURS, Row
+from ..engines.server import Server
+from ..results.groups import grouped
+from ..results.markdown import impersonal
+from ..results.row import MLX_LM, Row
 from .arms import Arm
+from .budget import Budget
+from .measure import measure
 from .plan import Cell
-from .pool import Pool, memory_budget, shifts
 
-log = logging.getLogger("mlx_mtp")
-
-FIRST_TOKENS = 8
-_BAR = "{percentage:3.0f}% {n}/{total} runs, {elapsed} gone, {remaining} left{postfix}"
+MEMORY_SHARE, MOST_PROCESSES = 0.75, 32
+_BAR = "{n} of at most {total} runs, {elapsed} gone{postfix}"
 
 
 def run_cells(
-    cells: list[Cell],
-    record: Callable[[Row], None],
-    progress: bool,
-    needless: Callable[[Cell], bool] = lambda cell: False,
-) -> None:
+    cells: list[Cell], record: Callable[[Row], None], progress: bool, budget: Budget
+) -> bool:
+    """Returns whether Ctrl-C ended it."""
     bar = tqdm(
-        total=len(cells),
-        bar_format=_BAR,
-        smoothing=0,
-        leave=False,
-        disable=not progress,
-        file=progress_file(),
+        total=len(cells), bar_format=_BAR, leave=False, disable=not progress, file=progress_file()
     )
-    curves = dict[str, list[tuple[int, float]]]()  # by preset, which sets the KV cache's type
-    with bar, closing(Pool()) as pool:
-        for shift, planned in _turns(cells):
-            due = [cell for cell in planned if not needless(cell)]
-            bar.total = (bar.total or 0) - len(planned) + len(due)
-            pool.keep_only(shift)
-            # All are loaded first, so that no load comes between the two runs of a pair.
-            for cell in {cell.arm: cell for cell in due}.values():
-                bar.set_postfix_str(f"loading {cell.row.label}")
-                with suppress(MTPError):  # each of its cells will record it
-                    engine = pool.engine(cell.arm, cell.warm_up)
-                    ours = cell.arm.engine == OURS and cell.row.preset not in curves
-                    if ours and isinstance(engine, MlxEngine):
-                        curves[cell.row.preset] = _curve(pool, cell, engine)
-            for cell in due:
-                bar.set_postfix_str(f"{cell.row.label} on {cell.row.prompt}")
-                row = _measured(pool, cell)
-                curve = curves.get(row.preset, []) if row.engine == OURS else []
-                record(replace(row, verify_ms=curve))
-                bar.update()
-
-
-def _curve(pool: Pool, cell: Cell, engine: MlxEngine) -> list[tuple[int, float]]:
-    """It is only a plot, so its failure, which ends the process, must not spoil a run."""
+    pool, draw = Pool(), random.Random(0)
     try:
-        return engine.verify_ms(cell.job.options)
-    except MTPError as error:
-        log.warning("The cost of a verify pass was not measured: %s", error)
-        pool.stop(cell.arm)
-        return []
+        for turn in _turns(cells, pool, budget):
+            due = []
+            # All are loaded first, so that no load comes between the two runs of a pair.
+            for cell in budget.choose(turn):
+                bar.set_postfix_str(f"loading {cell.row.label}")
+                due.append(cell)
+                with suppress(MTPError):  # its run will record it
+                    pool.server(cell)
+            # mlx-lm goes last: on a CPU it takes so long that it would part the others.
+            for cell in sorted(due, key=lambda cell: (cell.row.engine == MLX_LM, draw.random())):
+                bar.set_postfix_str(f"{cell.row.label} on {cell.row.prompt}")
+                began = monotonic()
+                record(row := _measured(pool, cell))
+                budget.add(cell.arm, row, monotonic() - began)
+                bar.update()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        bar.close()
+        pool.keep_only(())
+    return False
 
 
-def _turns(cells: list[Cell]) -> Iterator[tuple[list[Arm], list[Cell]]]:
-    """Run by run, each shift's cells: a prompt on every arm in random order, then the next."""
-    draw = random.Random(0)
-    prompts = list(dict.fromkeys(cell.row.prompt for cell in cells))
-    packed = shifts(list(dict.fromkeys(cell.arm for cell in cells)), memory_budget())
+class Pool:
+    def __init__(self) -> None:
+        self._loaded = dict[Arm, Server]()
+        self._broken = dict[Arm, MTPError]()
 
-    def place(cell: Cell) -> tuple[int, bool, float]:
-        # mlx-lm goes last: on a CPU it takes so long that it would part the others.
-        return prompts.index(cell.row.prompt), cell.arm.engine == MLX_LM, draw.random()
+    def server(self, cell: Cell) -> Server:
+        """Started and warmed up if need be. One that failed to start is not tried again."""
+        if (arm := cell.arm) not in self._loaded and arm not in self._broken:
+            try:
+                self._loaded[arm] = Server(arm.server)
+                self._loaded[arm].run(cell.warm_up)
+            except MTPError as error:
+                self._broken[arm] = error
+                self.stop(arm)
+        if arm in self._broken:
+            raise self._broken[arm]
+        return self._loaded[arm]
 
-    for run in sorted({cell.row.run for cell in cells}):
-        for shift in packed:
-            yield (
-                shift,
-                sorted((c for c in cells if c.row.run == run and c.arm in shift), key=place),
-            )
-        packed.reverse()  # so that a machine that warms up slows no engine more than another
+    def stop(self, arm: Arm) -> None:
+        if server := self._loaded.pop(arm, None):
+            server.child.close()
+
+    def keep_only(self, arms: Iterable[Arm]) -> None:
+        for arm in self._loaded.keys() - set(arms):
+            self.stop(arm)
+
+
+def memory_budget() -> float:
+    return MEMORY_SHARE * min(psutil.virtual_memory().available, usable_bytes())
+
+
+def _turns(cells: list[Cell], pool: Pool, budget: Budget) -> Iterator[list[Cell]]:
+    """Run by run and shift by shift, the cells of each prompt. It stops the other servers."""
+    memory = memory_budget()
+    for run, own in sorted(grouped(cells, lambda cell: cell.row.run).items()):
+        arms = {cell.arm: cell for cell in own}
+        shifts = _shifts([arm for arm, cell in arms.items() if not budget.has_lost(cell)], memory)
+        if run % 2 == 0 and not budget.timed:
+            shifts.reverse()  # so that a machine that warms up slows no engine more than another
+        for shift in shifts:
+            pool.keep_only(() if own[0].row.option("restart") else shift)
+            due = (cell for cell in own if cell.arm in shift)
+            yield from grouped(due, lambda cell: cell.row.prompt).values()
+
+
+def _shifts(arms: list[Arm], memory: float) -> list[list[Arm]]:
+    """The sets of arms that are loaded together: all, else a preset's, else as many as fit."""
+
+    def fit(some: list[Arm]) -> bool:
+        return len(some) <= MOST_PROCESSES and sum(arm.memory for arm in some) <= memory
+
+    if fit(arms):
+        return [arms]
+    packed = list[list[Arm]]()
+    for arm in arms:
+        if packed and packed[-1][0].preset is arm.preset and fit([*packed[-1], arm]):
+            packed[-1].append(arm)
+        else:
+            packed.append([arm])
+    return packed
 
 
 def _measured(pool: Pool, cell: Cell) -> Row:
-    row = replace(cell.row, time=datetime.now(UTC).strftime("UTC %Y-%m-%d %H:%M:%S.%f"))
-    job = cell.job
-    try:
-        if cell.arm.preset.tokens_left(max(map(len, job.prompts)), job.max_tokens) < job.max_tokens:
-            raise MTPError("the prompt and the reply do not fit the preset's ctx-size; raise it")
-    except MTPError as error:
-        return replace(row, error=str(error))
-    try:
-        engine = pool.engine(cell.arm, cell.warm_up)
-        with engine.child.watching_memory() as peak:
-            outcome = engine.run(job)
-            resident = peak()
-    except MTPError as error:
-        pool.stop(cell.arm)  # its next cell gets a fresh process
-        return replace(row, error=impersonal(str(error)))
-    if fault := _length_fault(job, outcome.replies):
-        return replace(row, error=fault)
-    return _filled(row, engine, outcome, resident)
-
-
-def _length_fault(job: Job, replies: list[list[int]]) -> str | None:
-    """A model that writes on past its end token repeats itself, which flatters drafts."""
-    if any(token in job.ends for reply in replies for token in reply[:-1]):
-        return "it wrote on past an end token; use a GGUF that has the model's end tokens"
-    if max(map(len, replies)) < 2:
-        return "the reply ended at once, which leaves no decoding to time; use another prompt"
-    return None
-
-
-def _filled(row: Row, engine: Engine, outcome: Outcome, resident: int) -> Row:
-    def rate(tokens: int, seconds: float) -> float:
-        return max(round(tokens / max(seconds, 1e-6), 2), 0.01)
-
-    tokens = sum(map(len, outcome.replies))
-    if len(outcome.replies) == 1:
-        speed = rate(tokens - 1, outcome.rest_seconds)
-    else:  # one request is prefilled while another decodes, so only the total is well defined
-        speed = rate(tokens, outcome.first_seconds + outcome.rest_seconds)
-    return replace(
-        row,
-        tokens=tokens,
-        decode_tps=speed,
-        prefill_tps=rate(row.prompt_tokens, outcome.first_seconds),
-        first_token_ms=round(1000 * outcome.first_seconds, 2),
-        drafted=outcome.drafted,
-        accepted=outcome.accepted,
-        acceptance=outcome.acceptance,
-        # A GPU's buffers need not count as resident.
-        peak_mb=round(max(resident, outcome.mlx_peak_bytes) / 1e6, 2),
-        mlx_peak_mb=round(outcome.mlx_peak_bytes / 1e6, 2),
-        weights_mb=round(engine.weight_bytes / 1e6, 2),
-        first_tokens=outcome.replies[0][:FIRST_TOKENS],
-        command=impersonal(engine.child.command),
-        notes=[*row.notes, *map(impersonal, engine.notes)],
-    )
+    time = datetime.now(UTC).strftime("UTC %Y-%m-%d %H:%M:%S.%f")
+    if cell.job.context > (cell.arm.preset.context_size or cell.job.context):
+        error = "the prompt and the reply do not fit the preset's ctx-size; raise it"
+    else:
+        try:
+            return replace(measure(pool.server(cell), cell), time=time)
+        except MTPError as failure:
+            pool.stop(cell.arm)  # its next run gets a fresh process
+            error = impersonal(str(failure))
+    return replace(cell.row, time=time, error=error)

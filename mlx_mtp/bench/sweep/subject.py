@@ -27,10 +27,10 @@ from ...loading.target import load_tokenizer, model_class, model_folder, require
 from ...models import FAMILIES
 from ...presets import Preset
 from ..engines.llama_settings import LLAMA_ONLY
-from ..prompts import encode
+from ..prompts import encode, padded
 from .matrix import Matrix
 
-SMALL_BYTES = 1_000_000_000
+_RECURRENT = ("linear_", "mamba_", "ssm_", "conv_")  # how such layers' keys begin in a config
 
 
 class Drafters(NamedTuple):
@@ -60,15 +60,18 @@ class Subject:
             require_adapters(self.adapters)
         self._files = open_model(self.path)
         self.gguf = self._files.file if isinstance(self._files, GgufModel) else None
-        self.name = self.path.stem if self.gguf else repo_of(self.path) or self.path.resolve().name
-        self.config, self.size = self._files.json("config.json"), _loaded_bytes(self.path)
+        self.name = short_name(self.path)
+        self.config, self.nbytes = self._files.json("config.json"), _loaded_bytes(self.path)
         self._text = self.config.get("text_config", self.config)
         self._tokenizer = load_tokenizer(self.path, self.config, None, trust)
+        self.ends: list[int] = sorted(self._tokenizer.eos_token_ids)
+        self.vocab_size: int = self._text.get("vocab_size") or len(self._tokenizer.get_vocab())
+        self.width: int | None = self._text.get("hidden_size")
+        self.is_recurrent = any(key.startswith(_RECURRENT) for key in self._text)
+        self.fingerprint = [*map(model_fingerprint, filter(None, (self.path, self.adapters)))]
+        self.loading: dict[str, Any] = {"model": str(self.path), "trust_remote_code": trust}
+        self.loading["adapter_path"] = self.adapters and str(self.adapters)
         self._drafters: Callable[[str | None], Drafters] = cache(self._fetch_drafters)
-
-    @property
-    def fingerprint(self) -> list[str]:
-        return [*map(model_fingerprint, filter(None, (self.path, self.adapters)))]
 
     def drafters(self, preset: Preset) -> Drafters:
         """Any on the Hub are fetched now, so that they are the same files on every rerun."""
@@ -98,34 +101,13 @@ class Subject:
         return []
 
     @property
-    def ends(self) -> list[int]:
-        return sorted(self._tokenizer.eos_token_ids)
-
-    @property
-    def kind(self) -> str:
+    def file_type(self) -> str:
         if self.gguf:
-            return self.gguf.kind
+            return self.gguf.file_type
         if bits := self.config.get("quantization", {}).get("bits"):
             return f"{bits}-bit"
         dtype = self._text.get("dtype") or self._text.get("torch_dtype") or ""
         return dtype.replace("float", "f")
-
-    @property
-    def vocab_size(self) -> int:
-        return self._text.get("vocab_size") or len(self._tokenizer.get_vocab())
-
-    @property
-    def width(self) -> int | None:
-        return self._text.get("hidden_size")
-
-    @property
-    def is_recurrent(self) -> bool:
-        return any(key.startswith(("linear_", "mamba_", "ssm_", "conv_")) for key in self._text)
-
-    @property
-    def notes(self) -> list[str]:
-        small = "So small a model says little about a GPU: repeat this with the model you use."
-        return [small] if self.size < SMALL_BYTES else []
 
     def cache_bytes(self, context: int) -> int:
         """At most so much for a 16-bit KV cache: hybrid and sliding layers take less."""
@@ -135,14 +117,23 @@ class Subject:
         width = (text.get("num_key_value_heads") or heads) * head_size
         return 4 * width * text.get("num_hidden_layers", 32) * context
 
-    def ids(self, text: str, preset: Preset) -> list[int]:
+    def ids(self, text: str, preset: Preset, length: int) -> list[int]:
+        """The prompt that every engine gets, padded to `length` tokens if it has fewer."""
         try:
-            return encode(self._tokenizer, text, **preset.template_kwargs)
+            ids = encode(self._tokenizer, text, **preset.template_kwargs)
+            if len(ids) < length:
+                longer = padded(self._tokenizer, text, length - len(ids))
+                ids = encode(self._tokenizer, longer, **preset.template_kwargs)
+            return ids
         except Exception as error:  # a template may raise anything
             raise MTPError(
                 f"the chat template failed ({first_line(error)}); "
                 f"change the template arguments of [{preset.name}]"
             ) from None
+
+
+def short_name(path: Path) -> str:
+    return path.stem if path.is_file() else repo_of(path) or path.resolve().name
 
 
 def _loaded_bytes(path: Path) -> int:

@@ -65,6 +65,12 @@ class Gguf:
         return sizes.most_common(1)[0][0]
 
     @property
+    def file_type(self) -> str:
+        """The name under which it was quantised, such as Q4_K_M, which is a mix of types."""
+        names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+        return names.get(self.metadata.get("general.file_type", -1)) or self.kind
+
+    @property
     def has_head(self) -> bool:
         return any("nextn." in name for name in self.tensors)
 
