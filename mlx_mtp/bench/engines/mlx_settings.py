@@ -16,7 +16,7 @@ from .child import output_of
 from .server import Engine, Job, Json
 
 # transformers imports PyTorch wherever it finds it, which would count as the server's memory.
-_MAIN = "import sys; sys.modules['torch'] = None; from mlx_mtp.cli import main; main()"
+_MAIN = 'import sys; sys.modules["torch"] = None; from mlx_mtp.cli import main; main()'
 # `serve` would take what is left unsaid from the checkpoint's generation_config.json.
 _NEUTRAL = {"temp": 0, "top_p": 1, "top_k": 0, "min_p": 0}
 for _kind in ("repetition", "presence", "frequency"):

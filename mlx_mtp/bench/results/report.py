@@ -117,8 +117,9 @@ def _summary(group: Group) -> str:
     days = sorted({row.time.removeprefix("UTC ")[:10] for row in group.rows if row.time})
     date = f"{' to '.join(dict.fromkeys([days[0], days[-1]]))}; " if days else ""
     longest = max(row.tokens for row in group.rows)
+    options = "Greedy" * (not first.option("temp")), first.options
     about = (
-        f"{first.options or 'Greedy'}; most tokens in a run: {longest}; "
+        f"{' '.join(filter(None, options))}; most tokens in a run: {longest}; "
         f"prompts: {len(prompts)}; runs: {len(runs)}{threads}. "
         f"{'; '.join(versions)}."
     )

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .groups import Group, paired
-from .row import BASELINE, BUSY, LLAMA_CPP, MLX_LM, PAST_END_FORMAT, Row
+from .row import BASELINE, BUSY, LLAMA_CPP, MLX_LM, OURS, PAST_END_FORMAT, Row
 
 UNLIKE_SIZES = 1.3  # Q4_K_M against MLX's 4 bits stays under it
 
@@ -57,16 +57,18 @@ def warnings(group: Group) -> list[str]:
 
 
 def _sizes(group: Group) -> list[str]:
-    ours, theirs = group.best(MLX_LM) or group.lead, group.best(LLAMA_CPP)
-    notes = []
-    if ours and theirs:
-        small, large = sorted((ours[0].weights_mb, theirs[0].weights_mb))
-        if large > UNLIKE_SIZES * small > 0:
-            notes.append(
-                f"The {'GGUF' if large == theirs[0].weights_mb else 'MLX model'} is "
-                f"{large / small:.1f} times the other's size, which slows it; use like weights."
-            )
-    if any(row.peak_mb < row.weights_mb for row in theirs):
+    """By the lightest arms, since older rows count a drafter's weights too."""
+    ours, theirs = (
+        min((arm[0].weights_mb for arm in group.of(engine)), default=0)
+        for engine in (OURS, LLAMA_CPP)
+    )
+    (small, large), notes = sorted((ours, theirs)), []
+    if large > UNLIKE_SIZES * small > 0:
+        notes.append(
+            f"The {'GGUF' if large == theirs else 'MLX model'} is "
+            f"{large / small:.1f} times the other's size, which slows it; use like weights."
+        )
+    if any(row.peak_mb < row.weights_mb for row in group.best(LLAMA_CPP)):
         notes.append("llama.cpp's peak memory is under its weights: it leaves out a GPU's share.")
     return notes
 
