@@ -17,29 +17,32 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("grammar", "grammar-file", "json-schema", "json-schema-file"), ("",)),
     **dict.fromkeys(("lora", "lora-scaled", "control-vector", "control-vector-scaled"), ("",)),
     **dict.fromkeys(("prompt", "file", "system-prompt", "system-prompt-file"), ("",)),
-    **dict.fromkeys(("chat-template", "override-kv", "api-key", "api-key-file"), ("",)),
+    **dict.fromkeys(("reasoning-budget-message", "override-kv", "api-key", "api-key-file"), ("",)),
     **dict.fromkeys(("rope-scaling", "rope-freq-base", "yarn-orig-ctx"), ("", 0)),
     **dict.fromkeys(("rope-scale", "rope-freq-scale"), (0, 1)),
     **{f"yarn-{name}": (-1,) for name in ("ext-factor", "attn-factor", "beta-slow", "beta-fast")},
     **dict.fromkeys(("ignore-eos", "no-prefill-assistant", "skip-chat-parsing"), _OFF),
+    "spm-infill": _OFF,
     "prefill-assistant": ("on", "enabled", "true", "1"),
     # These two are honoured, and so are gone by now, unless they ask for a budget or for no token.
     **dict.fromkeys(("reasoning-budget", "n-predict"), ()),
 }
 REFUSED_KEYS = (*_HARMLESS, "samplers", "sampler-seq")
-_ORDER = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
+USUAL_ORDER = "penalties", "top_k", "top_p", "min_p", "temperature"
+_LETTERS = dict(zip("ekpmtxi", (*USUAL_ORDER, "xtc", "infill"), strict=True))
 
 
-def is_usual_order(samplers: str | Sequence[str]) -> bool:
-    """Whether llama.cpp's `samplers`, as names or as letters, has all of ours in their order."""
-    names = [_ORDER.get(name, name.replace("-", "_")) for name in samplers]
-    return [name for name in names if name in _ORDER.values()] == [*_ORDER.values()]
+def sampler_names(samplers: str | Sequence[str]) -> list[str]:
+    """From llama.cpp's `samplers`, which has names or letters."""
+    names = (_LETTERS.get(name, name.replace("-", "_")) for name in samplers)
+    return ["temperature" if name == "temp" else name for name in names]
 
 
 def changes_answer(name: str, value: Any) -> bool:
     """Whether a preset's key that is not honoured must be refused, rather than passed over."""
     if name in ("samplers", "sampler-seq"):
-        return not is_usual_order(value.split(";") if name == "samplers" else value)
+        names = sampler_names(value.split(";") if name == "samplers" else value)
+        return tuple(name for name in names if name in USUAL_ORDER) != USUAL_ORDER
     if name not in _HARMLESS or (text := str(value).lower()) in _HARMLESS[name]:
         return False
     try:

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from ..engine.options import MAX_DEPTH
-from ..presets.unsupported import SAMPLERS_OFF, is_usual_order
+from ..presets.unsupported import SAMPLERS_OFF, USUAL_ORDER, sampler_names
 from .failures import Failure, bad_field
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS, MAX_TOOLS = 64, 1024, 20, 1024
@@ -68,10 +68,11 @@ def _at_most(high: float) -> AfterValidator:
     return AfterValidator(lambda value: min(value, high))
 
 
-def _usual_order(samplers: str | list[str]) -> str | list[str]:
-    if not is_usual_order(samplers):
-        raise ValueError("the samplers cannot be reordered or dropped; leave it out")
-    return samplers
+def _usual_order(samplers: str | list[str]) -> list[str]:
+    names = sampler_names(samplers)
+    if [name for name in names if name in USUAL_ORDER] != [n for n in USUAL_ORDER if n in names]:
+        raise ValueError("the samplers cannot be reordered; leave it out")
+    return names
 
 
 def _parsed(given: Any) -> Any:
@@ -181,6 +182,11 @@ class Parameters(Fields):
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: dict[str, Any] | None = None
     guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
+
+
+class TextParameters(Parameters):
+    n_indent: Annotated[int, Field(ge=0), _at_most(2**16)] = 0
+    t_max_predict_ms: Count = -1
 
 
 class Thinking(Fields):

@@ -23,6 +23,7 @@ Reason = Literal["stop", "length", "tool_calls"]
 class Ending(NamedTuple):
     reason: Reason  # "length" also stands for a call that is not complete
     stop: str | None  # the stop string that ended a chat reply
+    at_end_token: bool
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -45,6 +46,7 @@ class OutputProcessor:
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self.plan, self._reasoning_tokens = planner, plan, 0
+        self._end_ids = {*planner.engine.tokenizer.eos_token_ids, *plan.end_ids}
         self.processed, self.speed = 0, 0.0  # tokens of the prompt, and tokens/s of the reply
         self._tokens = list[int]()
 
@@ -70,13 +72,16 @@ class OutputProcessor:
 
     def process(self, response: Response) -> Output:
         plan, reply, logprobs = self.plan, self.plan.reply, None
+        if limits := plan.line_limits:
+            text = limits.add(response.text)
+            if limits.reached:
+                response.text, response.finish_reason = text, "length"
         events: list[Event] = [Text(response.text)] if response.text else []
         self._tokens.append(response.token)
         if reply:
             self._reasoning_tokens += reply.thinking
             events = reply.add(response.text, response.finish_reason)
-        ends = self._planner.engine.tokenizer.eos_token_ids
-        if plan.top_logprobs is not None and response.token not in ends:
+        if plan.top_logprobs is not None and response.token not in self._end_ids:
             logprobs = _logprobs(self._planner, response, plan.top_logprobs)
         ended = reply.ended if reply else response.finish_reason
         ending, report = self._ending(response) if ended else None, None
@@ -94,7 +99,8 @@ class OutputProcessor:
         log.info("%s %s: %s; %s", time.strftime("%X"), self.plan.model, summary(last), said)
         counts = last.prompt_tokens, last.cached_tokens, last.generation_tokens
         timings = _timings(last) | (_stats(last, self._tokens) if self.plan.return_stats else {})
-        return Ending(reason, stop, *counts, self._reasoning_tokens, timings)
+        at_end = last.token in self._end_ids
+        return Ending(reason, stop, at_end, *counts, self._reasoning_tokens, timings)
 
 
 def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:

@@ -14,13 +14,21 @@ from .failures import bad_field
 from .fields import Parameters, ResponseFormat
 
 _PENALTIES = ("repetition", "presence", "frequency")
+_WITHOUT: dict[str, dict[str, Any]] = {
+    "penalties": {f"{kind}_penalty": 0 for kind in _PENALTIES},
+    **{name: {name: 0} for name in ("top_k", "top_p", "min_p")},
+    "xtc": {"xtc_probability": 0},
+    "temperature": {"temp": 1},
+}
 
 
 def request_keywords(
     engine: Engine, fields: Parameters, preset: Preset, banned: Sequence[int] = ()
 ) -> dict[str, Any]:
     """The keywords of `stream_generate` that the request sets."""
-    limits = fields.max_completion_tokens, fields.max_tokens, fields.n_predict
+    # An `n_predict` of 0 is sent to fill the cache, and llama.cpp then writes one token.
+    n_predict = 1 if fields.n_predict == 0 else fields.n_predict
+    limits = fields.max_completion_tokens, fields.max_tokens, n_predict
     banned = [*banned, *(engine.tokenizer.eos_token_ids if fields.ignore_eos else ())]
     biases = preset.options.get("logit_bias", {}) | _biases(engine, fields)
     given = {
@@ -31,7 +39,7 @@ def request_keywords(
         "logit_bias": biases | dict.fromkeys(banned, -math.inf) or None,
         "prefix_cache": None if fields.cache_prompt else PrefixCache(0),
     }
-    given |= _filters(fields) | _penalties(fields)
+    given |= _filters(fields) | _penalties(fields) | _unlisted_samplers(fields)
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -69,9 +77,17 @@ def _filters(fields: Parameters) -> dict[str, Any]:
     return given
 
 
+def _unlisted_samplers(fields: Parameters) -> dict[str, Any]:
+    """Those that `samplers` leaves out are off."""
+    listed = _WITHOUT if fields.samplers is None else fields.samplers
+    off = {k: v for name, own in _WITHOUT.items() if name not in listed for k, v in own.items()}
+    # llama.cpp's drops every token below 20%, which seldom leaves any but the best.
+    return off | ({"temp": 0} if "infill" in listed else {})
+
+
 def _penalties(fields: Parameters) -> dict[str, Any]:
     if fields.repeat_last_n == 0:  # off, in llama.cpp
-        return {f"{kind}_penalty": 0 for kind in _PENALTIES}
+        return _WITHOUT["penalties"]
     given = {f"{kind}_penalty": getattr(fields, f"{kind}_penalty") for kind in _PENALTIES}
     repeat = fields.repetition_penalty if fields.repeat_penalty is None else fields.repeat_penalty
     given["repetition_penalty"] = 0 if repeat == 1 else repeat  # 1 would cost time for nothing

@@ -1,12 +1,13 @@
 """Turns a request into generations, or refuses it. None of this waits for the model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from threading import Lock
 from typing import Any
 
 from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
+from ..chat.engine import ENDLESS
 from ..errors import MTPError
 from ..files import readable_size
 from ..presets import Preset
@@ -15,6 +16,7 @@ from .constraint import Constraint, Vocabulary
 from .failures import bad_field
 from .fields import Parameters
 from .grammar import STYLES, Grammar
+from .infill import Gap, Infill, LineLimits
 from .parameters import request_keywords
 from .request import ChatRequest, CompletionRequest
 
@@ -29,6 +31,9 @@ class Plan:
     keywords: dict[str, Any]
     top_logprobs: int | None
     reply: Reply | None  # None for a plain completion
+    end_ids: Collection[int] = ()  # besides the model's own
+    line_limits: LineLimits | None = None
+    truncated: bool = False  # whether the prompt was cut to fit
     return_progress: bool = False
     timings_per_token: bool = False
     return_stats: bool = False
@@ -71,24 +76,42 @@ class Planner:
     def _text(self, request: CompletionRequest) -> list[Plan]:
         engine, parameters = self.engine, request.parameters
         preset, plans = self.preset(parameters.model), list[Plan]()
-        given = request_keywords(engine, parameters, preset) | {"keep_leading_space": True}
+        ends = self._infill.end_ids if isinstance(request.prompts[0], Gap) else set()
+        given = request_keywords(engine, parameters, preset, [*ends] * parameters.ignore_eos)
+        given["keep_leading_space"] = True
         lark = (
             None
             if request.schema is None
             else self._lark(parameters, request.schema, [], False, False)
         )
-        encode = engine.template.raw if request.add_bos else engine.template.encode
         for text in request.prompts:
-            prompt = Prompt(
-                encode(text) if isinstance(text, str) else self.check_ids("prompt", text)
-            )
+            prompt, truncated = self._text_prompt(text, request.add_bos, preset, given)
             keywords = engine.admit(prompt, preset, given)
             constraint = partial(Constraint, self.vocabulary, prompt, lark) if lark else None
-            plans += [
-                Plan(len(plans) + index, preset.name, prompt, own, request.top_logprobs, None)
-                for index, own in enumerate(_for_each_choice(keywords, request.choices, constraint))
-            ]
+            for own in _for_each_choice(keywords, request.choices, constraint):
+                limits = LineLimits(parameters.n_indent, parameters.t_max_predict_ms)
+                plan = Plan(len(plans), preset.name, prompt, own, request.top_logprobs, None)
+                plans.append(replace(plan, end_ids=ends, line_limits=limits, truncated=truncated))
         return plans
+
+    def _text_prompt(
+        self, text: str | list[int] | Gap, add_bos: bool, preset: Preset, given: dict[str, Any]
+    ) -> tuple[Prompt, bool]:
+        template, room = self.engine.template, None
+        if isinstance(text, str):
+            return Prompt(template.raw(text) if add_bos else template.encode(text)), False
+        if isinstance(text, list):
+            return Prompt(self.check_ids("prompt", text)), False
+        if isinstance(text.prefix, list):
+            self.check_ids("prompt", text.prefix)
+        if text.files is not None:  # an editor sends all that it has, and counts on a cut
+            size, reply = self.engine.context_size(preset) or ENDLESS, given.get("max_tokens", -1)
+            room = size - (reply if 0 < reply < size // 4 else size // 4)
+        return self._infill.prompt(text, add_bos, room)
+
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self.engine)
 
     def _chat(self, request: ChatRequest) -> list[Plan]:
         engine, parameters, choice = self.engine, request.parameters, request.tool_choice

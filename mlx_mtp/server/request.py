@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,13 +11,14 @@ from typing import Any
 from ..chat import IMAGE_MARK, LEFT_OUT, Message, Tool
 from ..chat.schema import Schema
 from .failures import bad_field
-from .fields import MAX_TOOLS, Parameters, parse_json
+from .fields import MAX_TOOLS, Parameters, TextParameters, parse_json
+from .infill import Gap
 
 
 @dataclass
 class CompletionRequest:
-    parameters: Parameters
-    prompts: list[str | list[int]]
+    parameters: TextParameters
+    prompts: Sequence[str | list[int] | Gap]
     add_bos: bool
     schema: Schema | None
     top_logprobs: int | None  # None asks for no log-probabilities

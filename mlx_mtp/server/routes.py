@@ -20,7 +20,7 @@ from . import page
 from .failures import Failure, as_failure
 from .guard import json_response, log_failure, read_body, refusal
 from .job import Job
-from .protocols import ChatCompletions, Completions, Messages, Protocol, Responses, Store
+from .protocols import ChatCompletions, Completions, Infill, Messages, Protocol, Responses, Store
 from .protocols.base import Json
 from .queries import Catalog, count_tokens, detokenize, tokenize
 from .status import status
@@ -63,6 +63,7 @@ def make_app(worker: Worker) -> Starlette:
         "/v1/messages/count_tokens": _Query(worker, partial(count_tokens, Messages)),
         "/v1/responses/input_tokens": _Query(worker, partial(count_tokens, responses)),
         "/page/markdown": markdown,
+        "/infill": _Generation(worker, Infill),
         "/tokenize": _Query(worker, tokenize),
         "/detokenize": _Query(worker, detokenize),
     }

@@ -240,6 +240,7 @@ class _ModelThread(Thread):
                 "images": images and images.copy(),
             }
             request = loaded.engine.request(plan.prompt, plan.keywords | own)
+            request.end_ids |= set(plan.end_ids)
             self.generations[request] = Generation(job, model, processor)
             loaded.scheduler.add(request)
         except Exception as error:

@@ -43,6 +43,7 @@ def reference(checkpoint):
 
 def said(message):
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    assert getattr(message, "reasoning", None) == getattr(message, "reasoning_content", None)
     return getattr(message, "reasoning_content", None), message.content or None, calls
 
 
@@ -98,6 +99,12 @@ def test_a_completion_has_mlx_lms_text_and_log_probabilities(server, reference):
         expected.text.split(expected.text[5:8])[0],
         "stop",
     )
+
+
+def test_a_model_that_cannot_fill_a_gap_says_so(server):
+    with pytest.raises(openai.BadRequestError, match="no fill-in-the-middle tokens"):
+        server.complete("a", suffix="b")
+    assert server.raw({"input_prefix": "a", "input_suffix": ""}, "/infill").status == 400
 
 
 def test_a_completion_keeps_its_first_space(server):
@@ -327,6 +334,7 @@ def content(server, **fields):
         {"top_n_sigma": 0, "xtc_threshold": 1, "xtc_probability": 1},
         {"top_k": 2**53, "n_predict": 2**53, "samplers": "edskypmxt", "bad_words": []},
         {"temperature": 99, "top_p": 0},
+        {"samplers": ["min_p", "temperature"], "temperature": 9, "min_p": 1, "repeat_penalty": 9},
     ],
 )
 def test_what_is_greedy_in_llama_cpp_is_greedy_here(server, fields):

@@ -198,13 +198,15 @@ def _gemma(config, text, tensors):
 
 
 @contextmanager
-def llama_server(path):
+def llama_server(path, template="chatml"):
     """Yields a function that posts JSON to one of its routes."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    flags = f"--port {port} -t 1 -c 512 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup --no-jinja"
-    command = ["llama-server", "-m", path, *flags.split(), "--chat-template", "chatml"]
+    flags = (
+        f"--port {port} -t 1 -c 512 -b 128 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup --no-jinja"
+    )
+    command = ["llama-server", "-m", path, *flags.split(), "--chat-template", template]
     direct, log = (
         urllib.request.build_opener(urllib.request.ProxyHandler({})),
         path.with_suffix(".log"),

@@ -3,7 +3,8 @@
 from .base import Protocol
 from .chat_completions import ChatCompletions
 from .completions import Completions
+from .infill import Infill
 from .messages import Messages
 from .responses import Responses, Store
 
-__all__ = ["ChatCompletions", "Completions", "Messages", "Protocol", "Responses", "Store"]
+__all__ = ["ChatCompletions", "Completions", "Infill", "Messages", "Protocol", "Responses", "Store"]

@@ -150,9 +150,11 @@ class ChatCompletions(Choices):
         choice, delta = self._choices[output.choice], Json()
         for event in output.events:
             if isinstance(event, Reasoning | Text):
-                key = "content" if isinstance(event, Text) else "reasoning_content"
-                delta[key] = delta.get(key, "") + event.text
-                choice.texts[key] += event.text
+                # Clients of llama.cpp read the first name for reasoning, and mlx-lm's the second.
+                names = ["reasoning_content", "reasoning"]
+                for key in ["content"] if isinstance(event, Text) else names:
+                    delta[key] = delta.get(key, "") + event.text
+                    choice.texts[key] += event.text
             else:
                 self._add_to_call(choice, event, delta.setdefault("tool_calls", []))
         if not delta.get("tool_calls"):

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from ...chat import Text
 from ..failures import bad_field
-from ..fields import MAX_CHOICES, Top, read_fields
+from ..fields import MAX_CHOICES, TextParameters, Top, read_fields
+from ..infill import Gap
 from ..output import Output
 from ..parameters import request_schema
 from ..request import CompletionRequest
@@ -13,8 +14,9 @@ from .base import Json
 from .choices import Choices, ChoicesFields
 
 
-class _Fields(ChoicesFields):
+class _Fields(ChoicesFields, TextParameters):
     prompt: Any
+    suffix: str = ""
     add_special_tokens: bool = True
     logprobs: Top | None = None
 
@@ -30,9 +32,10 @@ class Completions(Choices):
             raise bad_field(
                 "prompt", f"it asks for over {MAX_CHOICES} choices; send fewer at a time"
             )
+        texts = [Gap(prompt, fields.suffix) if fields.suffix else prompt for prompt in prompts]
         super().__init__(
             CompletionRequest(
-                fields, prompts, fields.add_special_tokens, schema, fields.logprobs, fields.n
+                fields, texts, fields.add_special_tokens, schema, fields.logprobs, fields.n
             )
         )
         self._texts: dict[int, str] = defaultdict(str)
