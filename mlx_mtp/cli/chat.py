@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import MTPError, require_mlx
+from .llama_flags import LlamaCommand
 from .session import Session, session_options
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _COMMAND = re.compile(r"/[\w?-]*( .*)?")  # a line that starts with a path is no
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
-@click.command()
+@click.command(cls=LlamaCommand)
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--verbose", type=bool, default=True, help="False prints no statistics.")
 @session_options
@@ -33,6 +34,7 @@ def chat(
     verbose: bool,
     models_preset: Path | None,
     preset: str | None,
+    llama_flags: list[tuple[str, str]],
     **flags: Any,
 ) -> None:
     """Chat in the terminal. Replies go to standard output, and all else to standard error."""
@@ -42,7 +44,7 @@ def chat(
     from ..presets import choose_preset
 
     session = Session(flags)
-    chosen = session.with_flags(choose_preset(models_preset, preset))
+    chosen = session.with_flags(choose_preset(models_preset, preset, llama_flags))
     engine, (chosen,) = session.open(flags["model"], [chosen], session.memory_limit)
     # Or each reply would end by unwiring the weights.
     click.get_current_context().with_resource(wired())

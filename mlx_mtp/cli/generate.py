@@ -8,9 +8,10 @@ import click
 from ..errors import require_mlx
 from . import options
 from .launch import for_this_rank
+from .llama_flags import LlamaCommand
 
 
-class _Command(click.Command):
+class _Command(LlamaCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """mlx-lm's --extra-eos-token takes several values, which click has no form for."""
         flag, spread = "--extra-eos-token", list[str]()

@@ -7,6 +7,7 @@ from ..errors import MTPError
 from ..loading.load import load
 from ..loading.target import model_folder
 from ..presets import Preset
+from ..presets.templates import NAMED_TEMPLATES
 from .options import DEFAULT_MODEL
 
 LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "draft_model", "kernels")
@@ -37,7 +38,13 @@ def load_model(
         loading["draft_model"] = next((p.draft_model for p in presets if p.draft_model), None)
     if loading["draft_model"] is None and not any(map(_may_use_block, options)):
         loading["draft_model"] = "none"
-    return load(name, tokenizer_config, model_config, memory_limit=memory_limit, **loading)
+    model, tokenizer = load(
+        name, tokenizer_config, model_config, memory_limit=memory_limit, **loading
+    )
+    # llama.cpp's named templates leave BOS to the tokenizer, which does not add it to a chat here.
+    if template in NAMED_TEMPLATES.values() and tokenizer.bos_token_id in tokenizer.encode("")[:1]:
+        tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    return model, tokenizer
 
 
 def _may_use_block(options: dict[str, Any]) -> bool:

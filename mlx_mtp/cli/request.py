@@ -31,7 +31,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     """The flags that this does not take out are keywords of `stream_generate`."""
-    preset = choose_preset(flags.pop("models_preset"), flags.pop("preset"))
+    preset = choose_preset(*map(flags.pop, ("models_preset", "preset", "llama_flags")))
     flags = over_preset(flags, preset.options)
     text = _prompt_text(flags.pop("prompt"), flags.pop("escape"))
     Options(flags["max_tokens"], flags["depth"], stop=flags["stop"])  # refuse before a long load

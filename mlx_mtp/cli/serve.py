@@ -3,23 +3,19 @@
 import logging
 import os
 import re
-from collections import deque
 from dataclasses import replace
-from difflib import get_close_matches
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..errors import MTPError, require_extra, require_mlx
+from .llama_flags import LlamaCommand
 from .options import DEFAULT_MODEL, default_template_option, was_typed, without_effect
 from .session import Session, session_options
 
 _KEY_VARIABLE = "MLX_MTP_API_KEY"
-_FLAG, _NUMBER = re.compile(r"--[a-z][\w.-]*|-[a-z][a-z-]*", re.IGNORECASE), re.compile(r"-?\d+")
-# llama-server's other names for our own options.
-_OUR_NAMES = {"-a": "--alias", "-cram": "--cache-ram", "-hfr": "-hf"}
-_OUR_NAMES |= dict.fromkeys(("-hfd", "--spec-draft-hf"), "--draft-model")
 
 
 def _origin(text: str) -> str:
@@ -41,31 +37,14 @@ def _mebibytes(text: str) -> int:
     return int(float(size[1]) * {None: 1, "M": 1e6, "G": 1e9}[size[2]]) >> 20
 
 
-class _Command(click.Command):
+class _Command(LlamaCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Set aside the flags that are not ours, so that a llama-server command can be pasted.
-
-        click would read `-ctk` as `-c tk`, and cannot know whether such a flag takes a value.
-        """
-        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        is_switch = {flag: option.is_flag for option in options for flag in option.opts}
-        ours, theirs, waiting = list[str](), list[tuple[str, str]](), deque(args)
-        while waiting:
-            word = waiting.popleft()
-            flag, equals, value = word.partition("=")
-            if flag == "-m" and waiting and not _NUMBER.fullmatch(waiting[0]):
-                flag = word = "--model"  # our -m is a number of tokens
-            if flag in _OUR_NAMES:
-                flag, word = _OUR_NAMES[flag], _OUR_NAMES[flag] + equals + value
-            if flag in is_switch or not _FLAG.fullmatch(flag):
-                takes_value = waiting and not equals and not is_switch.get(flag, True)
-                ours += [word, waiting.popleft()] if takes_value else [word]
-            elif equals or not waiting or _FLAG.fullmatch(waiting[0].partition("=")[0]):
-                theirs.append((flag, value if equals else "on"))
-            else:
-                theirs.append((flag, waiting.popleft()))
-        ctx.params["llama_flags"] = theirs
-        return super().parse_args(ctx, ours)
+        """`-m` is llama.cpp's model, unless it is mlx-lm's number of tokens."""
+        words = [
+            "--model" if word == "-m" and not re.fullmatch(r"-?\d*", value) else word
+            for word, value in zip_longest(args, args[1:], fillvalue="")
+        ]
+        return super().parse_args(ctx, words)
 
 
 @click.command(cls=_Command)
@@ -73,7 +52,7 @@ class _Command(click.Command):
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 picks one."
 )
-@click.option("--alias", help="The model's name for clients, if there are no presets.")
+@click.option("--alias", help="The model's names for clients, if there are no presets.")
 @click.option(
     "--models-dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -178,15 +157,9 @@ def serve(
     from .. import server
     from ..checkpoints import list_models
     from ..machine import wired
-    from ..presets import choose_preset, is_known_flag, preset_of_flags, read_presets
+    from ..presets import choose_preset, preset_of_flags, read_presets
     from .sources import model_sources
 
-    if unknown := next((flag for flag, _ in llama_flags if not is_known_flag(flag)), None):
-        context = click.get_current_context()
-        own = [flag for param in context.command.params for flag in param.opts]
-        raise click.NoSuchOption(
-            unknown, possibilities=get_close_matches(unknown, own), ctx=context
-        )
     if preset is not None and models_dir:
         raise MTPError("--preset serves one model, and --models-dir several; give only one")
     listed = list_models(models_dir) if models_dir else {}
@@ -195,8 +168,10 @@ def serve(
     elif models_preset:
         presets = list(read_presets(models_preset, (), llama_flags, listed).values())
     else:
-        first = preset_of_flags(alias or flags["model"] or DEFAULT_MODEL, llama_flags)
-        names = [first.name] * (bool(flags["model"]) or not listed) + [*listed]
+        aliases = [name.strip() for name in (alias or "").split(",") if name.strip()]
+        own = aliases or [flags["model"] or DEFAULT_MODEL]
+        first = preset_of_flags(own[0], llama_flags)
+        names = own * (bool(flags["model"]) or not listed) + [*listed]
         presets = [replace(first, name=name) for name in dict.fromkeys(names)]
     hosts = [name.lower() for name in (host, *allow_host)]
     origins = [origin for listed in allow_origin for origin in listed]

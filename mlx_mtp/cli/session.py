@@ -7,17 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..files import read_small_text
 from . import options
 
 if TYPE_CHECKING:
     from ..chat import Engine
     from ..presets import Preset
-
-
-def _template(given: str) -> str:
-    """mlx-lm takes the template itself, and llama.cpp a file."""
-    return given if "{{" in given or "{%" in given else read_small_text(Path(given))
 
 
 session_options = options.together(
@@ -51,9 +45,8 @@ session_options = options.together(
         "--chat-template",
         "--chat-template-file",
         "chat_template",
-        type=_template,
-        metavar="FILE",
-        help="A Jinja template to use in place of the model's.",
+        metavar="FILE|NAME",
+        help="In place of the model's: a Jinja template, or llama.cpp's name for one.",
     ),
     options.without_effect("--pipeline", "the model runs in one process"),
     options.depth_option,
@@ -62,11 +55,11 @@ session_options = options.together(
     options.cache_options,
     click.option(
         "--cache-ram",
-        type=click.IntRange(0),
+        type=click.IntRange(-1),
         default=8192,
         show_default=True,
         metavar="MIB",
-        help="The prefix cache's budget; 0 turns it off.",
+        help="The prefix cache's budget; 0 turns it off, and -1 is no limit.",
     ),
     click.option(
         "--cache-dir",
@@ -96,18 +89,20 @@ class Session:
     def __init__(self, flags: dict[str, Any]) -> None:
         from ..cache import PrefixCache
         from ..loading.memory import default_memory_limit
+        from ..presets.templates import read_template
         from .model import LOADING_FLAGS
 
         self._flags = flags = dict(flags)
         self.loading = {key: flags.pop(key) for key in LOADING_FLAGS}
-        self.cache_bytes = flags.pop("cache_ram") << 20
         self.memory_limit = (flags.pop("memory_limit") or 0) << 20 or default_memory_limit()
+        self.cache_bytes = self.memory_limit if (size := flags.pop("cache_ram")) < 0 else size << 20
         self._disk = {
             "path": flags.pop("cache_dir"),
             "max_disk_bytes": flags.pop("cache_disk") << 20,
         }
         PrefixCache(**self._disk)  # which refuses a folder that cannot be used
-        self._context_size, self._template = flags.pop("ctx_size"), flags.pop("chat_template")
+        self._context_size, template = flags.pop("ctx_size"), flags.pop("chat_template")
+        self._template = template and read_template(template)
         self._template_kwargs = flags.pop("chat_template_config") or {}
 
     def with_flags(self, preset: "Preset") -> "Preset":

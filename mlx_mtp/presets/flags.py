@@ -1,5 +1,7 @@
 """llama-server's flags, which mean what the same keys mean in a preset."""
 
+import re
+
 from .keys import READERS, canonical
 from .unsupported import REFUSED_KEYS
 
@@ -14,15 +16,29 @@ _NO_EFFECT = {
     *("kvu", "kv-unified", "no-kv-unified", "nkvo", "no-kv-offload", "swa-full", "keep"),
     *("cb", "cont-batching", "cache-prompt", "cache-reuse", "ctxcp", "ctx-checkpoints"),
     *("context-shift", "no-context-shift", "bs", "backend-sampling", "slot-save-path"),
-    *("mm", "mmproj", "no-mmproj", "no-mmproj-offload", "image-min-tokens", "image-max-tokens"),
-    *("ngld", "spec-draft-ngl", "ctkd", "ctvd", "spec-draft-n-min", "spec-draft-p-min"),
+    *("mm", "mmproj", "no-mmproj", "image-min-tokens", "image-max-tokens"),
+    *("ngld", "ctkd", "ctvd"),
     *("ui", "no-ui", "webui", "no-webui", "metrics", "props", "slots", "no-slots", "to", "timeout"),
     *("v", "verbose", "lv", "verbosity", "perf", "no-perf"),
+    *("kvo", "kv-offload", "no-kvu", "nr", "no-host", "op-offload", "no-op-offload", "device"),
+    *("dio", "direct-io", "ndio", "no-direct-io", "dt", "defrag-thold", "check-tensors"),
+    *("cr", "crb", "prio-batch", "poll-batch", "nocb", "no-cont-batching", "no-cache-prompt"),
+    *("swa-checkpoints", "cpent", "checkpoint-every-n-tokens", "sps", "slot-prompt-similarity"),
+    *("cache-idle-slots", "no-cache-idle-slots", "sleep-idle-seconds", "models-autoload"),
+    *("e", "escape", "no-escape", "no-skip-chat-parsing", "tags", "reuse-port", "path"),
+    *("td", "tbd", "otd", "cmoed", "ncmoed", "devd", "draft-p-split"),
+    # These tune samplers that are off, or else refused.
+    *("dry-base", "dry-allowed-length", "dry-penalty-last-n", "dry-sequence-breaker"),
+    *("adaptive-decay", "dynatemp-exp", "mirostat-lr", "mirostat-ent"),
+    # `serve` has these itself.
+    *("host", "port", "alias", "parallel", "cache-ram", "models-max"),
 }
-_NO_EFFECT_PREFIXES = ("log-", "spec-ngram-")
+_NO_EFFECT_FAMILIES = re.compile(
+    r"(no-)?(log|spec-ngram|spec-draft|cpu|mmproj|(web)?ui)-.*|.*-draft"
+)
 
 
 def is_known_flag(flag: str) -> bool:
     name = canonical(flag)
-    known = {*READERS, *REFUSED_KEYS, *_NO_EFFECT, "no-reasoning-preserve", "spec-draft-model"}
-    return name in known or name.startswith(_NO_EFFECT_PREFIXES)
+    known = {*READERS, *REFUSED_KEYS, *_NO_EFFECT, "no-reasoning-preserve"}
+    return name in known or bool(_NO_EFFECT_FAMILIES.fullmatch(name))

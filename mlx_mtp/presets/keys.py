@@ -129,6 +129,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "presence-penalty": _number(float),
     "frequency-penalty": _number(float),
     "chat-template-kwargs": _json_object,
+    "chat-template": str,
     "chat-template-file": _file,
     "reasoning": lambda text: None if text.lower() in ("auto", "-1") else _switch(text),
     "reasoning-effort": _text,

@@ -6,6 +6,7 @@ from ..engine.options import MAX_DEPTH
 from ..files import read_small_text
 from ..sampling import ONLY_THE_BEST
 from .keys import KV_BITS
+from .templates import read_template
 
 Values = dict[str, Any]
 
@@ -83,6 +84,8 @@ def _drafts(values: Values, notes: list[str]) -> Values:
 
 def take_template_kwargs(values: Values) -> Values:
     kwargs = dict(values.pop("chat-template-kwargs", {}))
+    if template := values.pop("chat-template", None):
+        kwargs["chat_template"] = read_template(template)
     if file := values.pop("chat-template-file", None):
         kwargs["chat_template"] = read_small_text(file)
     if (thinks := values.pop("reasoning", None)) is not None:

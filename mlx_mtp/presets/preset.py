@@ -16,9 +16,8 @@ _log = logging.getLogger(__name__)
 
 _GGUF_BLOCKS = {"draft-dflash", "draft-dflash2", "draft-dspark", "draft-eagle3"}
 _CURES = {
-    "chat-template": "put the template in a file, and name that as chat-template-file",
     **dict.fromkeys(("lora", "lora-scaled"), "remove the line, and use --adapter-path"),
-    **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and use --api-key"),
+    **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and give serve --api-key"),
     **dict.fromkeys(("json-schema", "json-schema-file"), "send it as a request's response_format"),
 }
 
@@ -122,11 +121,11 @@ def _place(path: Path | None, line: int) -> str:
 
 
 def choose_preset(path: str | Path | None, name: str | None, flags: Flags = ()) -> Preset:
-    """What `--models-preset` and `--preset` ask for. With neither, a preset that sets nothing."""
+    """What `--models-preset` and `--preset` ask for. With neither, only `flags` set anything."""
     if path is None:
         if name is not None:
             raise MTPError(f"no file is given for the preset {name!r}; add --models-preset FILE")
-        return Preset()
+        return preset_of_flags(UNNAMED, flags)
     if name is None:
         names = [name for name in read_sections(Path(path).expanduser()) if name != "*"]
         if len(names) > 1:
