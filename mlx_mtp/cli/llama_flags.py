@@ -19,7 +19,7 @@ _OTHER_NAMES |= dict.fromkeys(("-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-dr
 _THEIR_VALUES = {
     "--seed": r"-1",
     "--top-k": r"-\d+",
-    "--spec-draft-n-max": r"\d+",
+    "--spec-draft-n-max": r"1[6-9]|[2-9]\d|\d{3,}",
     "--parallel": r"-1",
     "--logit-bias": r"\d+[+-].*",
     "--device": r"(?!(auto|metal|cuda|cpu)$)(none|[a-z]+\d+(,[a-z]+\d+)*|blas)",

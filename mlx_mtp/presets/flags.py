@@ -26,7 +26,8 @@ _NO_EFFECT = {
     *("swa-checkpoints", "cpent", "checkpoint-every-n-tokens", "sps", "slot-prompt-similarity"),
     *("cache-idle-slots", "no-cache-idle-slots", "sleep-idle-seconds", "models-autoload"),
     *("e", "escape", "no-escape", "no-skip-chat-parsing", "tags", "reuse-port", "path"),
-    *("td", "tbd", "otd", "cmoed", "ncmoed", "devd", "draft-p-split"),
+    *("td", "tbd", "otd", "cmoed", "ncmoed", "devd", "draft-p-split", "cd", "crd", "cbd"),
+    *("lcs", "lookup-cache-static", "lcd", "lookup-cache-dynamic", "mmu", "media-path"),
     # These tune samplers that are off, or else refused.
     *("dry-base", "dry-allowed-length", "dry-penalty-last-n", "dry-sequence-breaker"),
     *("adaptive-decay", "dynatemp-exp", "mirostat-lr", "mirostat-ent"),
