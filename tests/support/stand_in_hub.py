@@ -21,8 +21,11 @@ class Server(ThreadingHTTPServer):
         self.faults = {}  # for a file, or "" for the listing: the statuses of the next replies
         self.budget = None  # once it has sent so many bytes, files' contents are cut short
         self.recovers = False  # whether that happens only once
+        self.hangs_after = None  # so many bytes of a reply, until `resume` is set
+        self.resume = threading.Event()
 
     def stop(self):
+        self.resume.set()
         self.shutdown()
         self.server_close()
 
@@ -76,6 +79,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.budget = None if self.server.recovers else budget
         with suppress(ConnectionError):
             for at in range(0, len(body) * (self.command == "GET"), 1 << 16):
+                if self.server.hangs_after is not None and at >= self.server.hangs_after:
+                    self.server.resume.wait()
                 chunk = body[at : at + (1 << 16)]
                 self.server.sent += len(chunk)
                 self.wfile.write(chunk)

@@ -10,10 +10,11 @@ from .markdown import parse_markdown
 
 __all__ = ["FILES", "parse_markdown", "routes"]
 
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    "/" if file.name == "index.html" else f"/page/{file.name}": file
+    for file in Path(__file__).parent.iterdir()
+    if file.suffix in _MEDIA_TYPES
 }
 _HEADERS = {
     # Nothing from outside, no inline script, and no frame in another site's page.
@@ -25,11 +26,11 @@ _HEADERS = {
 
 
 def routes() -> list[Route]:
-    return [_route(path, *file) for path, file in FILES.items()]
+    return [_route(path, file) for path, file in FILES.items()]
 
 
-def _route(path: str, name: str, media_type: str) -> Route:
-    content = Path(__file__).with_name(name).read_bytes()
+def _route(path: str, file: Path) -> Route:
+    content, media_type = file.read_bytes(), _MEDIA_TYPES[file.suffix]
 
     async def endpoint(request: Request) -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
