@@ -31,32 +31,33 @@ def with_paired_results(messages: History) -> History:
 
     Most templates show no ids, so only that order tells the model which result is whose.
     """
-    paired, ids = History(), set[str]()
+    paired, taken = History(), set[str]()
     spare_ids = (f"call{number:05}" for number in count(1))
-    unanswered: list[tuple[Message, int]] = []  # the last reply's calls, and their results' places
+    places: list[int] = []  # of the results that the last reply still awaits
+    ids: list[str | None] = []  # and of their calls, as the client gave them
+    names: list[str] = []
     for message in _with_split_replies_joined(messages):
         if message["role"] == "assistant":
-            unanswered = []
-        if message["role"] == "tool":
-            if (index := _answered(message, [call for call, _ in unanswered])) is None:
-                heading = f"[result of an earlier call of {message.get('name') or 'a tool'}]"
-                paired.append(_joined([said("user", heading), message], "\n"))
-            else:
-                place = unanswered.pop(index)[1]
-                paired[place] = message | {"tool_call_id": paired[place]["tool_call_id"]}
-        elif message.get("tool_calls"):
-            calls = list[Message]()
-            paired.append(message | {"tool_calls": calls})
-            for call in message["tool_calls"]:
-                own = call.get("id")
-                while not own or own in ids:
-                    own = next(spare_ids)
-                ids.add(own)
-                calls.append(call | {"id": own})
-                unanswered.append((call, len(paired)))
-                paired.append(said("tool", NO_RESULT) | {"tool_call_id": own})
-        else:
+            places, ids, names = [], [], []
+        if message["role"] != "tool":
             paired.append(message)
+        elif (index := _answered(message, ids, names)) is None:
+            heading = f"[result of an earlier call of {message.get('name') or 'a tool'}]"
+            paired.append(_joined([said("user", heading), message], "\n"))
+        else:
+            place = places.pop(index)
+            paired[place] = message | {"tool_call_id": paired[place]["tool_call_id"]}
+            del ids[index], names[index]
+        if calls := [*map(dict, message.get("tool_calls", ()))]:
+            paired[-1] = message | {"tool_calls": calls}
+        for call in calls:
+            places.append(len(paired))
+            ids.append(call.get("id") or None)
+            names.append(call["function"]["name"])
+            while not call.get("id") or call["id"] in taken:
+                call["id"] = next(spare_ids)
+            taken.add(call["id"])
+            paired.append(said("tool", NO_RESULT) | {"tool_call_id": call["id"]})
     return paired
 
 
@@ -68,15 +69,12 @@ def _with_split_replies_joined(messages: History) -> Iterator[Message]:
         yield from run
 
 
-def _answered(result: Message, calls: list[Message]) -> int | None:
+def _answered(result: Message, ids: list[str | None], names: list[str]) -> int | None:
     """The call that has the result's id. Without ids, the first of its name, or else the first."""
-    given = result.get("tool_call_id")
-    ranks = [
-        (call.get("id") != given, call["function"]["name"] != result.get("name"), index)
-        for index, call in enumerate(calls)
-        if not (given and call.get("id")) or call["id"] == given
-    ]
-    return min(ranks)[-1] if ranks else None
+    given, name = result.get("tool_call_id"), result.get("name")
+    if given:
+        return next((ids.index(each) for each in (given, None) if each in ids), None)
+    return names.index(name) if name in names else 0 if names else None
 
 
 def with_one_system(messages: History) -> History:

@@ -8,7 +8,7 @@ from ..engine import Options
 from ..engine.text import start_of_partial
 from .events import CallEnd, CallStart, Event, Reasoning, Text
 from .scanner import CUT, END, Scanner, Waiting, one_of, pattern
-from .tool_parsers import IncompleteCall, make_parser
+from .tool_parsers import Check, IncompleteCall, make_parser
 from .tools import Tool, ToolStyle
 
 _LINE_BREAKS = pattern(r"[\r\n]*+(?P<rest>).")
@@ -40,6 +40,7 @@ class Reply:
         stops: Sequence[str] = (),
         parallel_calls: bool = True,
         calls_in_reasoning: bool = True,
+        is_valid: Check | None = None,
     ) -> None:
         """`thinking` says that the prompt has opened the reasoning. `stops` end only the answer."""
         self._think_start, self._think_end = tokenizer.think_start, tokenizer.think_end
@@ -47,6 +48,7 @@ class Reply:
         self._parallel_calls, self._calls_in_reasoning = parallel_calls, calls_in_reasoning
         self._scanner = Scanner()
         self._parser = make_parser(self._scanner, self._style, tools, self._emit)
+        self._parser.is_valid = is_valid or self._parser.is_valid
         self._events: list[Event] = []
         self._openers = self._parser.openers if tools else ()
         self._held = ""  # white space that a marker may follow, or the start of a stop string

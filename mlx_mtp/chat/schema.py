@@ -1,8 +1,8 @@
 """What a JSON Schema says of a value's type, through references and combinations."""
 
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from itertools import product
+from typing import Any, cast
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
@@ -12,6 +12,9 @@ MAX_STEPS = 1000  # subschemas followed for one value, since references may mult
 _MAX_DEPTH = 64
 _LOWER = {"minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"}
 _UPPER = {"maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"}
+_NUMBERS = [*product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))]
+_RANGES = {"integer": _NUMBERS, "number": _NUMBERS}
+_RANGES |= {"string": [("minLength", "maxLength")], "array": [("minItems", "maxItems")]}
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
@@ -34,7 +37,10 @@ def resolve(reference: Any, root: Schema) -> Any:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The schema as a choice of plain ones. Each has one `type`, and nothing left to follow."""
+    """The schema as a choice of plain ones. Each has one `type`, and nothing left to follow.
+
+    Together they admit all that the schema does, and more if it is too large to follow.
+    """
     steps = iter(range(MAX_STEPS))
 
     def expand(part: Any, depth: int) -> list[Schema]:
@@ -48,21 +54,54 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         choices += [[resolve(part["$ref"], root)]] if "$ref" in part else []
         for choice in choices:
             options = [option for each in choice for option in expand(each, depth + 1)]
-            merged = (_both(one, other) for one in plain for other in options)
-            plain = list(filter(None, islice(merged, MAX_STEPS)))
+            pairs = [(a, b) for a in plain for b in options if _same_type(a["type"], b["type"])]
+            if len(pairs) <= MAX_STEPS:
+                plain = [merged for pair in pairs if (merged := both(*pair))]
         return plain
 
     return expand(schema, 0)
 
 
 def admits(options: list[Schema], value: Any) -> bool:
-    """Whether the value has the type of one of the `alternatives`, and is in its `enum`."""
-    return any(_has_type(value, o["type"]) and value in o.get("enum", [value]) for o in options)
+    """Whether the value has the type of one of the `alternatives`, within its `enum` and bounds."""
+    bounds = {"minimum": value, "maximum": value} if _has_type(value, "number") else {}
+    return any(
+        both(option, {"type": type_of(value), "enum": [value]} | bounds) for option in options
+    )
 
 
 def member(schema: Schema, key: str) -> Any:
     """The schema of an object's value at `key`."""
-    return properties(schema).get(key, schema.get("additionalProperties", True))
+    others = "patternProperties" in schema or schema.get("additionalProperties", True)
+    return properties(schema).get(key, others)
+
+
+def takes_others(schema: Schema) -> Any:
+    """The schema of undeclared keys in a call. Beside declared ones they need the schema's word."""
+    return "patternProperties" in schema or schema.get(
+        "additionalProperties", not properties(schema)
+    )
+
+
+def takes_key(options: list[Schema], key: str) -> bool:
+    """Whether an object in a call may have this key, by the `alternatives` of its schema."""
+    objects = [each for each in options if each["type"] == "object"]
+    is_open = not objects or any(takes_others(each) is not False for each in objects)
+    return is_open or any({key, key.strip()} & {*properties(o), *required(o)} for o in objects)
+
+
+def is_free_text(options: list[Schema]) -> bool:
+    """Whether the `alternatives` admit a string of any form."""
+    limits = {"enum", "pattern", "format"}
+    return any(each["type"] == "string" and not each.keys() & limits for each in options)
+
+
+def inside(options: list[Schema], key: str | None, root: Schema) -> list[Schema]:
+    """The `alternatives` of an object's value at `key`, or with None, of an array's items."""
+    owners = [each for each in options if each["type"] == ("array" if key is None else "object")]
+    declaring = [each for each in owners if key in properties(each)]
+    parts = [o.get("items", True) if key is None else member(o, key) for o in declaring or owners]
+    return alternatives({"anyOf": parts}, root) or alternatives(True, root)
 
 
 def properties(schema: Schema) -> dict[str, Any]:
@@ -79,7 +118,11 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _has_type(value: Any, name: str) -> bool:
-    return type_of(value) == name or {type_of(value), name} == {"integer", "number"}
+    return _same_type(type_of(value), name)
+
+
+def _same_type(one: str, other: str) -> bool:
+    return one == other or {one, other} == {"integer", "number"}
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:
@@ -94,26 +137,43 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
             yield schema | {"type": name, "enum": fitting}
 
 
-def _both(one: Schema, other: Schema) -> Schema | None:
-    """What satisfies two plain schemas, or None if nothing does."""
-    types = {one["type"], other["type"]}
-    if len(types) > 1 and types != {"integer", "number"}:
+def both(one: Schema, other: Schema) -> Schema | None:
+    """What satisfies two plain schemas, or None if plainly nothing does."""
+    if not _same_type(one["type"], other["type"]):
         return None
-    both = one | other | {"type": min(types)}
+    merged = one | other | {"type": min(one["type"], other["type"])}
     for key in one.keys() & other.keys():
         pair = one[key], other[key]
         if key in _LOWER | _UPPER and all(_has_type(each, "number") for each in pair):
-            both[key] = max(pair) if key in _LOWER else min(pair)
+            merged[key] = max(pair) if key in _LOWER else min(pair)
         elif key == "enum":
-            both[key] = [value for value in one[key] if value in other[key]]
+            merged[key] = [value for value in one[key] if value in other[key]]
         elif key == "required":
-            both[key] = required(one) + required(other)
+            merged[key] = required(one) + required(other)
         elif key in ("items", "additionalProperties"):
-            both[key] = False if False in pair else {"allOf": list(pair)}
+            merged[key] = False if False in pair else {"allOf": list(pair)}
+    if (patterns := patterns_of(one) + patterns_of(other))[1:]:
+        merged["allOf"] = [{"pattern": each} for each in patterns]
     if keys := properties(one) | properties(other):
-        both["properties"] = {key: _all_of(member(one, key), member(other, key)) for key in keys}
-    return None if both.get("enum") == [] else both
+        merged["properties"] = {key: _all_of(member(one, key), member(other, key)) for key in keys}
+    return None if merged.get("enum") == [] or _bounds_cross(merged) else merged
+
+
+def patterns_of(option: Schema) -> list[str]:
+    return [each["pattern"] for each in option.get("allOf", [option]) if "pattern" in each]
+
+
+def _bounds_cross(option: Schema) -> bool:
+    for low, high in _RANGES.get(option["type"], ()):
+        ends = option.get(low), option.get(high)
+        if all(_has_type(end, "number") for end in ends):
+            first, last = cast(tuple[float, float], ends)
+            if first > last or (first == last and "exclusive" in low + high):
+                return True
+    return False
 
 
 def _all_of(one: Any, other: Any) -> Any:
+    if one is False or other is False:
+        return False
     return one if other is True else other if one is True else {"allOf": [one, other]}

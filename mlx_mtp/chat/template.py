@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .tools import Tool, ToolStyle, in_words, with_plain_schema
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_CHARACTERS_PER_TOKEN = 32  # a longer text is refused without the wait for its tokens
-_HUGE, _PIECE = 2**20, 2**15  # characters
+_HUGE, _PIECE = 2**20, 2**15  # bytes, and characters
 _SPLIT_TOKENS = 32  # the most that a cut between two pieces is taken to add
 
 _QUESTION = said("user", "\a")
@@ -88,12 +89,14 @@ class Template:
 
     def _not_too_long(self, text: str) -> str:
         """Tokenising takes much memory, so a huge text is first counted piece by piece."""
-        size, length, tokens = self._context_size, len(unescaped(text)), 0
-        if size and length > MAX_CHARACTERS_PER_TOKEN * size:
+        if not (size := self._context_size):
+            return text
+        if (length := len(unescaped(text))) > MAX_CHARACTERS_PER_TOKEN * size:
             raise TooLong.for_context(f"{length:,} characters", size)
-        for start in range(0, len(text), _PIECE) if size and length > _HUGE else ():
-            tokens += len(self._encoder.encode(text[start : start + _PIECE])) - _SPLIT_TOKENS
-            if size and tokens > size:
+        if len(text.encode(errors="replace")) > _HUGE:
+            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+            counts = (len(self._encoder.encode(piece)) - _SPLIT_TOKENS for piece in pieces)
+            if any(total > size for total in accumulate(counts)):
                 raise TooLong.for_context(f"over {size:,} tokens", size)
         return text
 

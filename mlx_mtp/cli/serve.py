@@ -151,9 +151,8 @@ def serve(
         flags["cache_ram"] = 0 if prompt_cache_size == 0 else prompt_cache_bytes
     logging.getLogger("mlx_mtp").setLevel(log_level.upper())
     require_mlx()
-    require_extra(
-        "server", "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client", "pyromark"
-    )
+    require_extra("server", "starlette", "uvicorn", "pydantic", "prometheus_client", "pyromark")
+    require_extra("server", "llguidance", "jsonschema")
     from .. import server
     from ..checkpoints import list_models
     from ..machine import wired

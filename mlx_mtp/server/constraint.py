@@ -13,6 +13,7 @@ from llguidance.hf import from_tokenizer
 
 from ..chat import Engine, Prompt
 from ..errors import MTPError, first_line
+from .grammar import unenforceable
 
 
 class Vocabulary:
@@ -119,6 +120,5 @@ class Constraint:
 def _mask(matcher: LLMatcher) -> bytes:
     mask = matcher.compute_bitmask()
     if matcher.is_error():
-        why = matcher.get_error().splitlines()[0].rpartition("): ")[2]
-        raise MTPError(f"the schema cannot be enforced ({why}); simplify it")
+        raise unenforceable(matcher.get_error())
     return mask

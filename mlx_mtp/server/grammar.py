@@ -6,11 +6,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from llguidance import LLMatcher, regex_to_lark
+
 from ..chat import Tool, ToolStyle
-from ..chat.schema import Schema, alternatives, member, properties, required
+from ..chat.schema import (
+    Schema,
+    alternatives,
+    member,
+    patterns_of,
+    properties,
+    required,
+    takes_others,
+)
 from ..chat.tool_parsers import QUOTE
 from ..errors import MTPError
-from .json_schema import check_depth, for_llguidance
+from .json_schema import FORMATS, moved, normalised
 
 MAX_ARGUMENTS = 256  # of one tool
 _GEMMA_DEPTH = 6  # deeper values are written as JSON, which its parser reads too
@@ -22,16 +32,17 @@ _JSON = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "coerce_one_of": True,
+    "coerce_one_of": True,  # `normalised` has kept the branches apart
 }
+_ROOT = "#/$defs/root"
 _ANY = "/(?s:.*)/"
+_NARROWING = {"enum", "minLength", "maxLength", "pattern", "format"}  # of a string
 _WORDS = {"null": [None], "boolean": [True, False]}
-# The keywords that only llguidance's JSON can enforce, or not even that.
+# The keywords that only llguidance's JSON can enforce.
 _JSON_ONLY = {
-    "string": {"pattern", "format", "not", "if"},
-    "array": {"prefixItems", "uniqueItems", "contains", "enum", "not", "if"},
-    "object": {"patternProperties", "propertyNames", "minProperties", "maxProperties", "enum"}
-    | {"dependentRequired", "dependentSchemas", "not", "if"},
+    "string": set(),
+    "array": {"prefixItems", "additionalItems", "enum"},
+    "object": {"patternProperties", "minProperties", "maxProperties", "enum"},
 }
 
 Member = Callable[[str, Any], str]  # from a key's grammar and a value's schema
@@ -49,6 +60,7 @@ class Grammar:
         self._root: Schema = {}  # the schema that references point into
         self._lenient = False
         self._gemma_values: dict[tuple[str, int], str] = {}
+        self.enforced: set[str] = set()  # the tools whose calls are held to their whole schema
 
     def lark(
         self, schema: Schema | None, tools: Sequence[Tool], forced: bool, parallel: bool
@@ -57,8 +69,11 @@ class Grammar:
         answers = []
         if schema is not None and not forced:
             self._enter(schema, lenient=False)
-            answers.append(f"{self._before_json} {self._json(schema)}")
+            answers.append(f"{self._before_json} {self._json(self._root)}")
         if tools:
+            if (style := self._style.name) not in STYLES:
+                cure = 'use tool_choice "auto"'
+                raise MTPError(f"calls in the {style} style cannot be enforced; {cure}")
             start, end = self._style.start, self._style.end
             calls = [self._call(tool["function"], forced) for tool in tools]
             body = self._rule(f"({' | '.join(calls)}) {self._text(end)}")
@@ -68,19 +83,40 @@ class Grammar:
             else:
                 text = self._without(_escaped(start))
                 answers += [text, f"{self._closed(text, start)} {body} {more}"]
+        return self._whole(" | ".join(answers))
+
+    def _whole(self, start: str) -> str:
         rules = (f"{name}: {body}" for (_, body), name in self._rules.items())
-        return "\n".join([f"start: {' | '.join(answers)}", *rules])
+        return "\n".join([f"start: {start}", *rules])
 
     def _enter(self, root: Schema, lenient: bool) -> None:
-        check_depth(root)
-        self._root, self._lenient, self._gemma_values = root, lenient, {}
+        self._root, self._lenient, self._gemma_values = normalised(root, lenient), lenient, {}
 
     def _call(self, function: dict[str, Any], forced: bool) -> str:
-        # Agents offer many strict tools, and one odd keyword must not cost them every request.
-        self._enter(function["parameters"], lenient=not (forced and function.get("strict")))
-        if (style := self._style.name) not in STYLES:
-            raise MTPError(f'calls in the {style} style cannot be enforced; use tool_choice "auto"')
-        return self._rule(STYLES[style](self, function["name"]))
+        """As much of the schema as compiles. Agents offer many tools, and one must not fail all."""
+        name, root = function["name"], function["parameters"]
+        only_keys = {
+            "properties": dict.fromkeys(properties(root), True),
+            "required": required(root),
+        }
+        attempts = [(root, False)] * bool(function.get("strict"))
+        for schema, lenient in [*attempts, (root, True), (only_keys, True), ({}, True)]:
+            try:
+                alone = Grammar(self._special, self._style)
+                lark = alone._whole(alone._body(name, schema, lenient))
+                if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)):
+                    raise unenforceable(error)
+            except MTPError as error:
+                if forced and not lenient:
+                    raise MTPError(f"in the strict tool {name!r:.100}, {error}") from None
+            else:
+                break
+        self.enforced |= set() if lenient else {name}
+        return self._body(name, schema, lenient)
+
+    def _body(self, name: str, schema: Schema, lenient: bool) -> str:
+        self._enter(schema, lenient)
+        return self._rule(STYLES[self._style.name](self, name))
 
     def _as_json(self, name: str) -> str:
         opening = self._text(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ')
@@ -118,7 +154,8 @@ class Grammar:
         ways, as_json = [], set()
         for option in alternatives(schema, self._root):
             kind = option["type"]
-            if kind not in _JSON_ONLY or option.keys() & _JSON_ONLY[kind] or depth > _GEMMA_DEPTH:
+            is_plain = kind in _JSON_ONLY and not option.keys() & _JSON_ONLY[kind]
+            if not is_plain or isinstance(option.get("items"), list) or depth > _GEMMA_DEPTH:
                 as_json.add(kind)
             elif kind == "string":
                 ways.append(f"{self._text(QUOTE)} {self._string([option], [], QUOTE)}")
@@ -133,9 +170,12 @@ class Grammar:
 
     def _arguments(self, write: Member, comma: str = "") -> str:
         options = [o for o in alternatives(self._root, self._root) if o["type"] == "object"]
+        unmet = {key for option in options for key in option.keys() & _JSON_ONLY["object"]}
+        if unmet and not self._lenient:
+            raise MTPError(f"{min(unmet)} cannot be enforced on this model; leave out strict")
         if not options:
             raise MTPError("a tool's parameters admit no object; give them the type 'object'")
-        return self._rule(" | ".join(self._members(self._met(o), write, comma) for o in options))
+        return self._rule(" | ".join(self._members(o, write, comma) for o in options))
 
     def _members(self, schema: Schema, write: Member, comma: str) -> str:
         """An object's members in their order, of which only the required must come."""
@@ -143,9 +183,8 @@ class Grammar:
         if len(keys) > MAX_ARGUMENTS:
             raise MTPError(f"an object has over {MAX_ARGUMENTS} properties; split the tool")
         first = rest = '""'
-        # Beside declared keys, others need the schema's word: a model would take them for a way
-        # to write its keys in another order.
-        if (others := schema.get("additionalProperties", not properties(schema))) is not False:
+        # A model would take other keys for a way to write the declared ones in another order.
+        if (others := takes_others(schema)) is not False:
             name = r'/[^\s<>{}\[\],:"]([^\n<>{}\[\],:"]{0,126}[^\s<>{}\[\],:"])?/'
             name += f" & ~({' | '.join(map(_literal, keys))})" if keys else ""
             other = self._rule(write(self._rule(name, "TEXT"), others))
@@ -166,7 +205,7 @@ class Grammar:
     def _bare(self, schema: Any, closer: str, gap: str = "") -> str:
         """A value and its `closer`. A string has no quotes, and anything else is JSON."""
         options = alternatives(schema, self._root)
-        strings = [self._met(option) for option in options if option["type"] == "string"]
+        strings = [option for option in options if option["type"] == "string"]
         ending = f"{self._text(gap)} {self._text(closer)}"
         if not strings:
             return f"{self._json(schema)} {ending}"
@@ -179,7 +218,7 @@ class Grammar:
         ]
         ways = [self._string(strings, words, closer, gap)]
         others = sorted({option["type"] for option in options} - {"string", *_WORDS})
-        if others and all(option.keys() & {"enum", "minLength", "maxLength"} for option in strings):
+        if others and all(option.keys() & _NARROWING for option in strings):
             ways.append(f"{self._json(schema, others)} {ending}")
         return self._rule(" | ".join(ways))
 
@@ -188,8 +227,11 @@ class Grammar:
         texts = [*map(_literal, words)]
         for option in options:
             low, high = _bounds(option, "Length")
-            free = [f"/(?s:.{{{low},{'' if high is None else high}}})/"]
-            texts += map(_literal, option["enum"]) if "enum" in option else free
+            rules = [f"/(?s:.{{{low},{'' if high is None else high}}})/"]
+            rules += map(_matching, patterns_of(option))
+            rules += [_matching(f"^({FORMATS[option['format']]})$")] if "format" in option else []
+            rules += [f"({' | '.join(map(_literal, option['enum']))})"] if "enum" in option else []
+            texts.append(" & ".join(rules))
         # It may mention its closer, but not where the parser or the lexer would take it for one.
         banned = rf"{_escaped(closer)}\s*[<,}}\]]"
         banned += f"|{_escaped(gap + closer)}" if self._special(closer) is None else ""
@@ -204,20 +246,14 @@ class Grammar:
     def _without(self, banned: str, text: str = _ANY) -> str:
         return self._rule(f"{text} & ~/(?s:.*)({banned})(?s:.*)/", "TEXT")
 
-    def _met(self, option: Schema) -> Schema:
-        if not self._lenient and (unmet := option.keys() & _JSON_ONLY[option["type"]]):
-            raise MTPError(f"{min(unmet)} cannot be enforced on this model; leave out strict")
-        return option
-
     def _json(self, schema: Any, types: list[str] | None = None) -> str:
         """A part of the root schema, narrowed to the `types`."""
         if schema is self._root and types in (None, [schema.get("type")]):
-            document = for_llguidance(schema, self._lenient)
+            document = schema
         else:
-            moved = partial(for_llguidance, lenient=self._lenient, root_at="#/$defs/root")
-            document = {"allOf": [moved(schema), {"type": types} if types else True]}
+            document = {"allOf": [moved(schema, _ROOT), {"type": types} if types else True]}
             if '"$ref"' in json.dumps(schema):
-                document["$defs"] = {"root": moved(self._root)}
+                document["$defs"] = {"root": moved(self._root, _ROOT)}
         options = {"x-guidance": _JSON | {"lenient": self._lenient}}
         return self._rule(f"%json {json.dumps(document | options)}")
 
@@ -227,6 +263,20 @@ class Grammar:
 
     def _rule(self, body: str, kind: str = "rule") -> str:
         return self._rules.setdefault((kind, body), f"{kind}{len(self._rules)}")
+
+
+def unenforceable(error: str) -> MTPError:
+    """llguidance's error, as one of ours."""
+    why = error.splitlines()[0].rpartition("): ")[2]
+    return MTPError(f"the schema cannot be enforced ({why}); simplify it")
+
+
+def _matching(pattern: str) -> str:
+    """A schema's pattern may be found anywhere in the text, where Lark's must match all of it."""
+    inner = pattern.removeprefix("^")
+    before = "(?s:.*)" * (inner == pattern)
+    inner, anchored = re.subn(r"(?<!\\)((?:\\\\)*)\$\Z", r"\1", inner)
+    return f"/{before}({regex_to_lark(inner, 'dw')}){'' if anchored else '(?s:.*)'}/"
 
 
 def _literal(text: str) -> str:

@@ -17,6 +17,7 @@ from .failures import bad_field
 from .fields import Parameters
 from .grammar import STYLES, Grammar
 from .infill import Gap, Infill, LineLimits
+from .json_schema import fits
 from .parameters import request_keywords
 from .request import ChatRequest, CompletionRequest
 
@@ -82,7 +83,7 @@ class Planner:
         lark = (
             None
             if request.schema is None
-            else self._lark(parameters, request.schema, [], False, False)
+            else self._grammar(parameters).lark(request.schema, [], False, False)
         )
         for text in request.prompts:
             prompt, truncated = self._text_prompt(text, request.add_bos, preset, given)
@@ -129,10 +130,14 @@ class Planner:
         )
         # A model that was not trained on its style of call tends to repeat one for ever.
         parallel = engine.template.takes_tools if choice.parallel is None else choice.parallel
-        strict = style.name in STYLES and any(tool["function"].get("strict") for tool in tools)
+        functions = (tool["function"] for tool in tools)
+        strict = {each["name"]: each["parameters"] for each in functions if each.get("strict")}
         narrowed, lark = 0 < len(tools) < len(request.tools), None
-        if choice.required or strict or narrowed or request.schema is not None:
-            lark = self._lark(parameters, request.schema, tools, choice.required, parallel)
+        enforces_calls = choice.required or narrowed or (strict and style.name in STYLES)
+        if enforces_calls or request.schema is not None:
+            grammar = self._grammar(parameters)
+            lark = grammar.lark(request.schema, tools, choice.required, parallel)
+            strict = {name: strict[name] for name in strict.keys() - grammar.enforced}
         make_reply = partial(
             Reply,
             engine.tokenizer,
@@ -142,6 +147,7 @@ class Planner:
             stops=take_stops(keywords),
             parallel_calls=parallel,
             calls_in_reasoning=lark is None,
+            is_valid=lambda name, arguments: name not in strict or fits(strict[name], arguments),
         )
         each = _for_each_choice(keywords, request.choices, self._constraint(request, prompt, lark))
         return [
@@ -178,12 +184,11 @@ class Planner:
             return None
         return partial(Constraint, self.vocabulary, prompt, lark, may_think, budget)
 
-    def _lark(self, parameters: Parameters, *wanted: Any) -> str:
-        """`wanted` are the arguments of `Grammar.lark`."""
+    def _grammar(self, parameters: Parameters) -> Grammar:
         if parameters.ignore_eos:
             raise bad_field("ignore_eos", "JSON and enforced calls must end; leave it out")
         style, thinks = self.engine.template.tool_style, self.engine.tokenizer.has_thinking
-        return Grammar(self.vocabulary.special, style, thinks).lark(*wanted)
+        return Grammar(self.vocabulary.special, style, thinks)
 
 
 def _for_each_choice(

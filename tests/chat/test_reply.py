@@ -189,6 +189,22 @@ def test_a_file_may_hold_the_styles_own_markers_and_whole_calls(style):
 
 
 @pytest.mark.parametrize("style", STYLES)
+def test_text_may_quote_an_argument_that_the_tool_lacks(style):
+    example = written(style, "write", {"text": "FROM", "unit": "TO"})
+    text = example[example.index("FROM") : example.index("TO") + 2]
+    edits = {"type": "array", "items": WRITE["function"]["parameters"]}
+    for arguments in ({"text": text}, {"text": text, "path": "p"}, {"edits": [{"text": text}]}):
+        reply = written(style, "write", arguments)
+        offered = tool("write", path=STRING, text=STRING, edits=edits)
+        assert at_any_split(reply, style=style, tools=[offered])[2] == [("write", arguments)]
+    # The key is an argument if the tool takes any, or if no free text can be quoting it.
+    for schema, others in ((STRING, True), ({"enum": ["FROM"]}, False)):
+        offered = tool("write", text=schema)
+        offered["function"]["parameters"]["additionalProperties"] = others
+        assert split(example, style=style, tools=[offered])[2][0][1].keys() == {"text", "unit"}
+
+
+@pytest.mark.parametrize("style", STYLES)
 def test_a_long_string_streams_as_it_is_written(style):
     text, reply = written(style, "write", {"text": "x" * 50}), make_reply(style, tools=[WRITE])
     start, *parts = reply.add(text[: text.index("xxx") + 30])
@@ -205,6 +221,7 @@ def test_a_long_string_streams_as_it_is_written(style):
         ({"type": ["string", "null"]}, "null", False, None),
         ({"type": ["string", "null"]}, "None", False, "None"),
         ({"type": ["string", "null"]}, "None", True, None),
+        ({"anyOf": [STRING, {"type": "integer", "minimum": 10}]}, "7", False, "7"),
         ({"type": ["string", "number"]}, "1.10", False, "1.10"),
         ({}, '{\n  "a": 1\n}', False, '{\n  "a": 1\n}'),
         ({"type": "boolean"}, "True", False, True),

@@ -1,9 +1,12 @@
 """What a grammar lets a random model write, the parsers read and jsonschema accepts."""
 
 import json
+from pathlib import Path
+from typing import Annotated, Literal
 
 import agent_models
 import jsonschema
+import pydantic
 import pytest
 import tiny
 from agent_models import ARGUMENTS, END_THINK, JSON_CALL, READ, THINK, XML_CALL, tool, user, written
@@ -113,6 +116,7 @@ def one(schema, **root):
 
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+HOST = STRING | {"pattern": "^(?=.{1,253}$)[a-z0-9.-]+$"}
 SCHEMAS = [
     {"type": "object"},
     {"additionalProperties": INTEGER},
@@ -128,17 +132,35 @@ SCHEMAS = [
     one({"allOf": [STRING, {"maxLength": 4}]}),
     one({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
     one({"type": "object"}),
+    one({"type": "string", "pattern": r"^\w+$", "allOf": [{"pattern": "or"}], "format": "path"}),
+    one({"type": "string", "format": "date"}),
+    one({"enum": ["word", "x"], "minLength": 2}),
+    one({"type": "object", "propertyNames": STRING, "additionalProperties": {"type": "array"}}),
+    one({"type": "object", "propertyNames": {"pattern": "^[a-j]$"}}),
+    {"type": "object", "propertyNames": {"enum": ["a"]}, "additionalProperties": INTEGER},
+    one(
+        {"type": "array", "uniqueItems": False, "minContains": 2},
+        **{"$defs": {"x": {"if": {}, "then": False}}},
+    ),
+    one({"anyOf": [{"not": {}}, INTEGER]}),
+    one({"oneOf": [INTEGER | {"maximum": 6}, INTEGER | {"exclusiveMinimum": 6}]}),
+    {
+        "properties": {"a": INTEGER, "b": INTEGER},
+        "oneOf": [{"required": [key]} for key in "ab"],
+        "type": "object",
+    },
 ]
 VALUES = [0, 7, 0.25, -0.25, 1234567890123456789, None, "word", 'END = "</parameter>"', [], ["x"]]
-VALUES += [{"k": [True]}, [{"a": []}], [{"a": []}] * 2, [{"a": 1}]]
+VALUES += [{"k": [True]}, [{"a": []}], [{"a": []}] * 2, [{"a": 1}], "2024-02-29"]
 
 
 @pytest.mark.parametrize("planner", agent_models.STYLES, indirect=True)
 def test_the_grammar_of_a_call_is_its_schema(planner):
     style = planner.engine.template.tool_style.name
     for schema in SCHEMAS:
-        (constraint,) = plan(planner, **forced(schema)).keywords["logits_processors"]
-        valid = jsonschema.Draft202012Validator(schema).is_valid
+        (constraint,) = plan(planner, **forced(schema, strict=True)).keywords["logits_processors"]
+        kind = jsonschema.Draft202012Validator
+        valid = kind(schema, format_checker=kind.FORMAT_CHECKER).is_valid
         for arguments in [{}, *({key: value} for key in "ab" for value in VALUES)]:
             ids = planner.engine.tokenizer.encode(written(style, "f", arguments) + "<|end|>")
             allowed = constraint._matcher.validate_tokens(ids) == len(ids)
@@ -159,10 +181,61 @@ def test_a_schema_that_cannot_be_enforced_is_refused(planner):
         (chain(1000, INTEGER), "nests over"),
         (chain(1000, {"$ref": "#/$defs/d0"}), "nests over"),
         (one({"const": 1234567890123456789}), "over 2"),
+        (one({"oneOf": [INTEGER, INTEGER | {"minimum": 10}]}), "branches overlap"),
+        (one({"oneOf": [{"enum": [1, 2]}, {"type": "number"}]}), "branches overlap"),
+        (one(HOST), r"the pattern \^\(\?="),
     ]:
         for wanted in ((schema, [], False), (None, forced(schema, strict=True)["tools"], True)):
             with pytest.raises(MTPError, match=cause):
                 Grammar(lambda _: None, planner.engine.template.tool_style).lark(*wanted, False)
+
+
+@pytest.mark.parametrize("planner", agent_models.STYLES, indirect=True)
+def test_one_odd_tool_does_not_fail_the_request(planner):
+    style = planner.engine.template.tool_style.name
+    many = {"properties": {str(number): {} for number in range(257)}}
+    for schema in (
+        one(HOST),
+        one({"$ref": "#/nowhere"}),
+        one(INTEGER | {"minimum": 2, "maximum": 1}),
+        one({"type": "text", "oneOf": 3, "propertyNames": 4}),
+        {"type": "array"},
+        many,
+    ):
+        fields = forced(schema)
+        fields["tools"].append(READ)
+        assert allows(planner, written(style, "f", {"a": "x.y"}), **fields), schema
+        assert not allows(planner, written(style, "read", {"path": "too long a path"}), **fields)
+    with pytest.raises(MTPError, match="in the strict tool 'f', the pattern"):
+        plan(planner, **forced(one(HOST), strict=True))
+
+
+@pytest.mark.parametrize("planner", agent_models.STYLES, indirect=True)
+def test_a_strict_call_that_breaks_what_no_grammar_holds_is_not_complete(planner):
+    numbers = {"type": "array", "uniqueItems": True, "items": {"multipleOf": 0.01}}
+    for schema, good, bad in ((HOST, "x.y", "X"), (numbers, [0.07, 1], [1, 1])):
+        for value in (good, bad):
+            reply = plan(planner, tools=forced(one(schema), strict=True)["tools"]).reply
+            reply.add(written(planner.engine.template.tool_style.name, "f", {"a": value}), "stop")
+            assert (reply.calls, reply.incomplete) == (value == good, value == bad)
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+    file: Path = Path()
+
+
+class Twig(pydantic.BaseModel):
+    kind: Literal["twig"] = "twig"
+    tip: Annotated["Leaf | Twig", pydantic.Field(discriminator="kind")]
+
+
+@pytest.mark.parametrize("planner", ["json_tools"], indirect=True)
+def test_a_recursive_union_from_pydantic_must_name_its_kind(planner):
+    fields = {"json_schema": Twig.model_json_schema()}
+    tree = Twig(tip=Twig(tip=Leaf())).model_dump(mode="json")
+    assert allows(planner, json.dumps(tree), **fields)
+    assert not allows(planner, '{"kind": "twig", "tip": {"tip": {}}}', **fields)
 
 
 @pytest.mark.parametrize("planner", ["json_tools"], indirect=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..events import Event
 from ..scanner import Scanner
 from ..tools import Tool, ToolStyle
-from .base import IncompleteCall, ToolParser
+from .base import Check, IncompleteCall, ToolParser
 from .gemma import QUOTE, GemmaParser
 from .json_style import JsonParser
 from .stock import StockParser
@@ -26,4 +26,4 @@ def make_parser(
     return _LOSSLESS.get(style.name, StockParser)(scanner, style, tools, emit)
 
 
-__all__ = ["QUOTE", "IncompleteCall", "ToolParser", "make_parser"]
+__all__ = ["QUOTE", "Check", "IncompleteCall", "ToolParser", "make_parser"]

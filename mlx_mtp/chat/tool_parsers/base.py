@@ -1,9 +1,9 @@
 """What the parsers share, above all the rule for where an unescaped string ends.
 
 Qwen, GLM and Gemma 4 write a string as it is, so it may hold its own closing tag. A tag ends the
-string only if the next argument or the end of the call follows it. Even then it may be part of a
-quoted example. If the string has an opening tag that is still unclosed, or if prose follows the
-call, the rest of the reply decides: a later closing tag that nothing opened is the real one.
+string only if an argument that the tool has, or the end of the call, follows it. Even then it may
+be part of a quoted example. If the string has an opening tag that is still unclosed, or if prose
+follows the call, the rest of the reply decides: a later closing tag that nothing opened is the end.
 """
 
 import json
@@ -20,9 +20,11 @@ from ..tools import Tool, ToolStyle
 
 MAX_KEY = 1024  # characters of an argument's name
 
+Check = Callable[[str, str], bool]  # of a whole call, by its name and its arguments as JSON
+
 
 class IncompleteCall(Exception):
-    """A call has begun, and is cut short, malformed or open to two readings."""
+    """A call has begun, and is cut short, malformed, invalid or open to two readings."""
 
 
 class ToolParser(ABC):
@@ -39,6 +41,7 @@ class ToolParser(ABC):
     ) -> None:
         self.scanner, self.style, self._emit = scanner, style, emit
         self.schemas = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
+        self.is_valid: Check = lambda name, arguments: True
         # A made-up name is still a call, which the client can correct. Prose is no such name.
         self.offered = one_of(*self.schemas)
         self.any_name = rf"(?:{self.offered}|\w[\w.:/-]{{0,{MAX_KEY}}})"
@@ -58,9 +61,11 @@ class ToolParser(ABC):
         """Reads the call at an opener. If there is none, it consumes nothing and returns False."""
 
     def start(self, name: str) -> None:
+        self._name, self._arguments = name, list[str]()
         self._emit(CallStart(name))
 
     def write(self, text: str) -> None:
+        self._arguments.append(text)
         self._emit(Arguments(text))
 
     def write_escaped(self, text: str) -> None:
@@ -73,6 +78,8 @@ class ToolParser(ABC):
         seen.add(key)
 
     def end(self, text: str = "}") -> None:
+        if not self.is_valid(self._name, "".join([*self._arguments, text])):
+            raise IncompleteCall
         self.write(text)
         self._emit(CallEnd())
 

@@ -1,9 +1,10 @@
 """Gemma 4's style: `<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:[1,true]}<tool_call|>`."""
 
 import json
+from functools import partial
 
-from ..scanner import END, Pattern, Waiting, one_of, pattern
-from ..schema import properties
+from ..scanner import END, Match, Pattern, Waiting, one_of, pattern
+from ..schema import Schema, alternatives, inside, is_free_text, properties, takes_key
 from .base import MAX_KEY, IncompleteCall, ToolParser, declared_spelling
 from .json_style import JSON_STRING
 
@@ -40,15 +41,18 @@ class GemmaParser(ToolParser):
         if not (header := (yield from self.scanner.accept(pattern(self.header)))):
             return False
         self.start(header["name"])
-        self._declared = _keys(self.schemas.get(header["name"]))
+        self._root = self.schemas.get(header["name"], {})
         self.write("{")
-        yield from self._read_items("}")
+        yield from self._read_items("}", [alternatives(self._root, self._root)])
         yield from self.expect(pattern(_LAST))
         self.end()
         return True
 
-    def _read_items(self, closers: str) -> Waiting[None]:
-        """Reads the innermost container, and moves past its closing bracket."""
+    def _read_items(self, closers: str, schemas: list[list[Schema]]) -> Waiting[None]:
+        """Reads the innermost container, and moves past its closing bracket.
+
+        Each container that is open has its bracket in `closers`, and its alternatives in `schemas`.
+        """
         if len(closers) > _MAX_DEPTH:
             raise IncompleteCall
         closer, comma = closers[-1], ""
@@ -56,29 +60,42 @@ class GemmaParser(ToolParser):
         while not (yield from self.scanner.accept(pattern(rf"\s*,?\s*\{closer}"))):
             item = yield from self.expect(pattern(rf"(?:\s*,){{{len(comma[:1])}}}{_ITEM[closer]}"))
             if closer == "]":
+                key = None
                 self.write(comma)
-            elif item["escaped"]:
-                self.write_key(json.loads(item["escaped"]), seen)
-            elif item["quoted"] is not None:
-                self.write_key(item["quoted"], seen)
             else:
-                self.write_key(declared_spelling(item["key"], self._declared), seen)
+                key = _key(item, schemas[-1]) or ""
+                self.write_key(key, seen)
+            options = inside(schemas[-1], key, self._root)
             if item["json"]:
                 self.write(_WORDS.get(item["json"], item["json"]))
             elif item["mark"] == QUOTE:
                 self.write('"')
-                yield from self.read_string((QUOTE,), _follower(closers), self.write_escaped)
+                plausible = partial(_ends_string, options, schemas)
+                follower = _follower(closers)
+                yield from self.read_string((QUOTE,), follower, self.write_escaped, plausible)
                 self.write('"')
             else:
                 inner = "}" if item["mark"] == "{" else "]"
                 self.write(item["mark"])
-                yield from self._read_items(closers + inner)
+                yield from self._read_items(closers + inner, [*schemas, options])
                 self.write(inner)
             comma = ", "
 
 
-def _keys(schema: object) -> set[str]:
-    """The names of all properties, at any depth."""
-    if isinstance(schema, dict):
-        return {*properties(schema), *_keys([*schema.values()])}
-    return {key for each in schema for key in _keys(each)} if isinstance(schema, list) else set()
+def _key(item: Match, options: list[Schema]) -> str | None:
+    """The key of an object's item, however it is quoted. An array's item has none."""
+    found = item.groupdict()
+    if found.get("key") is None:
+        return json.loads(found["escaped"]) if found.get("escaped") else found.get("quoted")
+    return declared_spelling(item["key"], {key for each in options for key in properties(each)})
+
+
+def _ends_string(
+    string: list[Schema], schemas: list[list[Schema]], closer: str, following: Match
+) -> bool:
+    """Free text that seems to be followed by a key that its object lacks is quoting it."""
+    if following["last"] is not None or not is_free_text(string):
+        return True
+    between = following[0].removesuffix(following[0].lstrip(" \t\r\n,}]"))
+    owner = schemas[-min(len(schemas), 1 + between.count("}") + between.count("]"))]
+    return (key := _key(following, owner)) is None or takes_key(owner, key)

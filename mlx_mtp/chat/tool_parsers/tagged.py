@@ -14,11 +14,12 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from ..scanner import CUT, END, Match, Pattern, Waiting, pattern
-from ..schema import Schema, admits, alternatives, member, properties
+from ..schema import Schema, admits, alternatives, inside, is_free_text, properties, takes_key
 from .base import MAX_KEY, declared_spelling, from_json, to_json
-from .json_style import JsonParser
+from .json_style import JSON_STRING, JsonParser
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_IN_JSON_STRING = pattern(rf"""\s*[\[{{](?:[^"']|{JSON_STRING})*+"[^\n]*\Z""")
 _NOT_A_STRING = pattern(
     r'(?:\[[-\d"\[\]{tfn]|\{["}]).*|-?\d[-+.\deE]*|true|false|null|True|False|None'
 )
@@ -46,8 +47,7 @@ class TaggedParser(JsonParser):
         def begin(key: str) -> _Value:
             key = declared_spelling(key, declared)
             self.write_key(key, seen)
-            owners = [each for each in objects if key in properties(each)] or objects
-            return _Value(self, alternatives({"anyOf": [member(o, key) for o in owners]}, root))
+            return _Value(self, inside(objects, key, root), objects)
 
         self.start(header["name"])
         self.write("{")
@@ -85,10 +85,9 @@ class QwenParser(TaggedParser):
     def read_argument(
         self, opening: Match, declared: Collection[str], begin: Callable[[str], "_Value"]
     ) -> Waiting[None]:
-        scanner, key, line = self.scanner, opening["key"], opening["line"]
-        longer = f"{key}>{line[:-1]}"  # a key may hold ">" too
-        if line.endswith(">") and (longer in declared or not (key in declared or "</" in line)):
-            key, line = longer, scanner.take(len(line))[:0]
+        scanner, key, line = self.scanner, _whole_key(opening, declared), opening["line"]
+        if key != opening["key"]:
+            line = scanner.take(len(line))[:0]
         if not line and scanner.text.startswith("\n", scanner.position):
             scanner.take(1)
         value, start = begin(key), scanner.position
@@ -96,11 +95,22 @@ class QwenParser(TaggedParser):
         def plausible(closer: str, following: Match) -> bool:
             """Models sometimes leave out the line break before the closing tag."""
             laid_out = bool(line) or closer.startswith("\n") or scanner.position == start
-            return laid_out or following["last"] is not None or following["key"] in declared
+            if following["last"] is not None:
+                return True
+            key = _whole_key(following, declared)
+            return (laid_out or key in declared) and value.may_precede(key)
 
         closers = "\n</parameter>", "</parameter>"
         yield from self.read_string(closers, self.follower, value.write, plausible)
         value.close()
+
+
+def _whole_key(opening: Match, declared: Collection[str]) -> str:
+    """A key may hold ">", and then reaches to the end of its line."""
+    key, line = opening["key"], opening["line"]
+    longer = f"{key}>{line[:-1]}"
+    is_longer = line.endswith(">") and (longer in declared or not (key in declared or "</" in line))
+    return longer if is_longer else key
 
 
 class GlmParser(TaggedParser):
@@ -122,18 +132,27 @@ class GlmParser(TaggedParser):
         self, opening: Match, declared: Collection[str], begin: Callable[[str], "_Value"]
     ) -> Waiting[None]:
         value = begin(opening["key"])
-        yield from self.read_string(("</arg_value>",), self.follower, value.write)
+
+        def plausible(closer: str, following: Match) -> bool:
+            return following["last"] is not None or value.may_precede(following["key"])
+
+        yield from self.read_string(("</arg_value>",), self.follower, value.write, plausible)
         value.close()
 
 
 class _Value:
     """Writes a bare value as JSON. It is held back for as long as it could be other than text."""
 
-    def __init__(self, parser: TaggedParser, options: list[Schema]) -> None:
-        self._parser = parser
-        self._options = options or alternatives(True, {})
+    def __init__(self, parser: TaggedParser, options: list[Schema], call: list[Schema]) -> None:
+        self._parser, self._options, self._call = parser, options, call
         self._types = {option["type"] for option in self._options}
         self._held: str | None = ""
+
+    def may_precede(self, key: str) -> bool:
+        """Whether the value can end here, before this key. If not, it is quoting the tags."""
+        if "string" not in self._types and _IN_JSON_STRING.match(self._held or ""):
+            return False
+        return takes_key(self._call, key) or not is_free_text(self._options)
 
     def write(self, text: str) -> None:
         if self._held is not None:
