@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,18 @@ from .checkpoints import (
     GgufModel,
     StoredHead,
     copy_tower,
-    folder_of,
+    literally,
     locate,
     open_model,
     read_layout,
     repo_of,
     write_head,
 )
+from .checkpoints.config import Config, section
 from .checkpoints.lineage import CARD
 from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
-from .loading.gguf import empty_model
 from .loading.load import give_head
 from .loading.target import load_target, load_tokenizer, model_folder
 from .models import attach
@@ -47,48 +47,6 @@ _GENERATION = "generation_config.json"
 _QUANTISATION_KEYS = ("quantization", "quantization_config")
 _INHERITED_KEYS = ("license", "extra_gated", "base_model")
 _LICENCES = ("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What to do to the model, in the words of mlx-lm's flags."""
-
-    quantize: bool = False
-    q_group_size: int | None = None
-    q_bits: int | None = None
-    q_mode: str = "affine"
-    quant_predicate: Predicate | str | None = None
-    dtype: str | None = None
-    dequantize: bool = False
-
-    def __post_init__(self) -> None:
-        if self.quantize and self.dequantize:
-            raise MTPError("--quantize and --dequantize undo each other; pass only one")
-        tuned = self.q_group_size or self.q_bits or self.quant_predicate or self.q_mode != "affine"
-        if tuned and not self.quantize:
-            log.warning("warning: nothing is quantised without --quantize")
-        if self.dtype not in (None, *MODEL_CONVERSION_DTYPES):
-            raise MTPError(f"dtype is {self.dtype!r}; use {', '.join(MODEL_CONVERSION_DTYPES)}")
-        if isinstance(self.quant_predicate, str) and self.q_mode != "affine":
-            raise MTPError("--quant-predicate works only in affine mode; leave out --q-mode")
-
-    def apply(self, model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
-        """mlx-lm's own steps, whose `convert` cannot be handed a model. Returns the new config."""
-        text = config.get("text_config") or {}
-        dtype = self.dtype or config.get("torch_dtype") or text.get("dtype")
-        if dtype in MODEL_CONVERSION_DTYPES:
-            _cast(model, getattr(mx, str(dtype)))
-        if self.dequantize:
-            utils.dequantize_model(model)
-            return {k: v for k, v in config.items() if k not in _QUANTISATION_KEYS}
-        if not self.quantize:
-            return config
-        group, bits, predicate = self.q_group_size, self.q_bits, self.quant_predicate
-        if isinstance(predicate, str):
-            predicate = mixed_quant_predicate_builder(predicate, model, group)
-        return utils.quantize_model(
-            model, config, group, bits, mode=self.q_mode, quant_predicate=predicate
-        )[1]
 
 
 def convert(
@@ -116,41 +74,36 @@ def convert(
     """
     if public and not upload_repo:
         raise MTPError("--public does nothing by itself; name a repo with --upload-repo")
-    recipe = Recipe(quantize, q_group_size, q_bits, q_mode, quant_predicate, dtype, dequantize)
-    _write(str(hf_path), Path(mlx_path), recipe, head, revision, trust_remote_code)
-    if upload_repo:
-        _upload(Path(mlx_path), upload_repo, public)
-
-
-def _write(
-    name: str,
-    destination: Path,
-    recipe: Recipe,
-    head: str | None,
-    revision: str | None,
-    trust_remote_code: bool,
-) -> None:
-    if os.path.lexists(destination):
+    if quantize and dequantize:
+        raise MTPError("--quantize and --dequantize undo each other; pass only one")
+    if not quantize and (q_group_size or q_bits or quant_predicate or q_mode != "affine"):
+        log.warning("warning: nothing is quantised without --quantize")
+    if dtype not in (None, *MODEL_CONVERSION_DTYPES):
+        raise MTPError(f"dtype is {dtype!r}; use {', '.join(MODEL_CONVERSION_DTYPES)}")
+    if isinstance(quant_predicate, str) and q_mode != "affine":
+        raise MTPError("--quant-predicate works only in affine mode; leave out --q-mode")
+    if os.path.lexists(destination := Path(mlx_path)):
         raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
-    folder = model_folder(name, revision, trust_remote_code)
-    source = open_model(folder)
-    if isinstance(source, GgufModel):
-        card, overrides = _gguf_card(source), {"dtype": recipe.dtype} if recipe.dtype else {}
-    else:
-        locate(name, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
-        card, overrides = _inherited_card(folder), {}
-    stored = _fitting_head(folder, head, trust_remote_code)
+
+    folder = model_folder(str(hf_path), revision, trust_remote_code)
+    if not (is_gguf := folder.is_file()):
+        locate(hf_path, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
+    card, stored = _inherited_card(folder), _fitting_head(folder, head, trust_remote_code)
+    overrides = {"dtype": dtype} if is_gguf and dtype else {}
     model, config = load_target(folder, overrides, trust_remote_code=trust_remote_code)
     tokenizer = load_tokenizer(folder, config, None, trust_remote_code)
+
+    # These are mlx-lm's own steps, whose `convert` cannot be handed a model.
+    _cast(model, dtype or config.get("torch_dtype") or section(config, "text_config").get("dtype"))
+    if dequantize:
+        utils.dequantize_model(model)
+        config = {key: value for key, value in config.items() if key not in _QUANTISATION_KEYS}
+    if quantize:
+        config = _quantise(model, config, q_group_size, q_bits, q_mode, quant_predicate)
     try:
-        with redirect_stdout(sys.stderr):  # where progress belongs
-            config = recipe.apply(model, config)
-    except ValueError as error:
-        raise MTPError(f"cannot quantise ({first_line(error)}); change the --q- flags") from None
-    try:
-        with atomic_folder(destination) as partial:
-            utils.save(partial, folder, model, tokenizer, config)
-            if isinstance(source, GgufModel) and (sampling := source.json(_GENERATION)):
+        with atomic_folder(destination) as partial, literally(folder) as path:
+            utils.save(partial, path, model, tokenizer, config)
+            if is_gguf and (sampling := open_model(folder).json(_GENERATION)):
                 (partial / _GENERATION).write_text(json.dumps({"do_sample": True} | sampling))
             copy_tower(folder, partial)
             if stored:
@@ -164,6 +117,27 @@ def _write(
             f"cannot write {destination} ({first_line(error)}); "
             "make room, or give --mlx-path another place"
         ) from None
+    if upload_repo:
+        _upload(destination, upload_repo, public)
+
+
+def _quantise(
+    model: nn.Module,
+    config: Config,
+    group: int | None,
+    bits: int | None,
+    mode: str,
+    predicate: Predicate | str | None,
+) -> Config:
+    try:
+        with redirect_stdout(sys.stderr):  # where progress belongs
+            if isinstance(predicate, str):
+                predicate = mixed_quant_predicate_builder(predicate, model, group)
+            return utils.quantize_model(
+                model, config, group, bits, mode, quant_predicate=predicate
+            )[1]
+    except ValueError as error:
+        raise MTPError(f"cannot quantise ({first_line(error)}); change the --q- flags") from None
 
 
 def _upload(folder: Path, repo: str, public: bool) -> None:
@@ -188,25 +162,21 @@ def _upload(folder: Path, repo: str, public: bool) -> None:
         )
 
 
-def _inherited_card(source: Path) -> dict[str, Any]:
+def _inherited_card(path: Path) -> Config:
     """The source's licence and terms of access, which bind a conversion too, and its lineage."""
-    try:
-        card = (hub.metadata_load(source / CARD) if (source / CARD).is_file() else None) or {}
-    except Exception as error:  # YAML has errors of its own
-        raise MTPError(
-            f"the licence in {source / CARD} cannot be read ({first_line(error)}); "
-            "mend the file's front matter, and save it as UTF-8"
-        ) from None
-    inherited = {key: card[key] for key in card if str(key).startswith(_INHERITED_KEYS)}
-    return inherited | ({"base_model": repo} if (repo := repo_of(source)) else {})
-
-
-def _gguf_card(source: GgufModel) -> dict[str, Any]:
-    """A GGUF carries its licence in its metadata."""
-    keys = ("license", "license.name", "license.link")
-    card = {key.replace(".", "_"): source.file.metadata.get(f"general.{key}") for key in keys}
-    card["base_model"] = repo_of(folder_of(source.path))
-    return {key: value for key, value in card.items() if value}
+    if isinstance(source := open_model(path), GgufModel):
+        keys = ("license", "license.name", "license.link")
+        card = {key.replace(".", "_"): source.file.metadata.get(f"general.{key}") for key in keys}
+    else:
+        try:
+            card = (hub.metadata_load(path / CARD) if source.has(CARD) else None) or {}
+        except Exception as error:  # YAML has errors of its own
+            raise MTPError(
+                f"the licence in {path / CARD} cannot be read ({first_line(error)}); "
+                "mend the file's front matter, and save it as UTF-8"
+            ) from None
+    card["base_model"] = source.repo or card.get("base_model")
+    return {k: v for k, v in card.items() if str(k).startswith(_INHERITED_KEYS) and v is not None}
 
 
 def _licence_files(folder: Path) -> list[Path]:
@@ -215,10 +185,7 @@ def _licence_files(folder: Path) -> list[Path]:
 
 def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> StoredHead | None:
     """Tried on a model whose weights are never read, so norms that are in doubt stay so."""
-    if isinstance(opened := open_model(folder), GgufModel):
-        model, config = empty_model(opened, {})
-    else:
-        model, config = load_target(folder, trust_remote_code=trust_remote_code)
+    model, config = load_target(folder, trust_remote_code=trust_remote_code, blank=True)
     attach(model, select_kernels("stock"), None)
     found = give_head(model, folder, config, head)
     if found is None:
@@ -235,12 +202,12 @@ def _fitting_head(folder: Path, head: str | None, trust_remote_code: bool) -> St
     return replace(stored, tensors=stored.tensors | {n: loaded[n] for n in norms}, shifted=True)
 
 
-def _cast(model: nn.Module, dtype: mx.Dtype) -> None:
+def _cast(model: nn.Module, dtype: str | None) -> None:
     may = getattr(model, "cast_predicate", lambda path: True)
 
     def cast(path: str, array: mx.array) -> mx.array:
-        return (
-            array.astype(dtype) if may(path) and mx.issubdtype(array.dtype, mx.floating) else array
-        )
+        is_cast = may(path) and mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(getattr(mx, str(dtype))) if is_cast else array
 
-    model.update(tree_map_with_path(cast, model.parameters()))
+    if dtype in MODEL_CONVERSION_DTYPES:
+        model.update(tree_map_with_path(cast, model.parameters()))

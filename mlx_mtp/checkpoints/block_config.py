@@ -162,7 +162,7 @@ def _read(architecture: str, keys: Config) -> BlockConfig:
         output_size=output_size,
         has_frozen_copies=architecture in _DEEPSPEC and output_size == vocab,
         embedding_scale=float(keys.get("input_embedding_scale", 1)),
-        scales_as_target=gemma or not (dspark or speculators),
+        scales_as_target=keys.get("scales_as_target", gemma or not (dspark or speculators)),
         logit_scale=float(keys.get("output_multiplier", 1)),
         logit_cap=float(keys.get("final_logit_softcapping", 0)) or None,
         conv_size=count("conv_kernel_size", high=size) if second else 0,

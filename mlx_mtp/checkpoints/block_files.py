@@ -12,10 +12,13 @@ from .block_config import BlockConfig, read_block_config
 from .config import Config, target_sizes, text_config
 from .fetch import folder_for
 from .folder import Checkpoint, Folder, read_tensors
-from .gguf.find import model_name
+from .gguf.architectures import config_of
+from .gguf.file import read_gguf
+from .gguf.find import find_gguf, model_name, names_gguf
 from .gguf.model import GgufModel
 from .heads import StoredHead
 from .hub import downloaded, locate
+from .layouts import Source
 from .lineage import CARD, read_card
 from .repo import Repo
 
@@ -81,7 +84,7 @@ class Published(NamedTuple):
         return f"{self.repo} ({readable_size(size)})" if (size := self.size) else self.repo
 
 
-def published_drafter(model: Checkpoint | GgufModel) -> Published | None:
+def published_drafter(model: Source) -> Published | None:
     """By name, since models of one shape differ only in their weights."""
     if isinstance(model, Folder):
         names = [model.repo or model.path.resolve().name, *read_card(model.path / CARD).sources]
@@ -95,7 +98,7 @@ def published_drafter(model: Checkpoint | GgufModel) -> Published | None:
 
 
 def weights_size(drafter: Checkpoint) -> int:
-    return sum(drafter.size(file) or 0 for file in drafter.shards())
+    return sum(map(drafter.size, drafter.shards()))
 
 
 def check_drafter_folder(folder: Path) -> None:
@@ -119,15 +122,15 @@ def read_block_drafter(name: str | Path, model: Config) -> tuple[BlockConfig, St
                 raise StoredDrafter.misfit_of(name, f"it is for a {what} of {theirs!r}, not {ours}")
         return own
 
+    if names_gguf(name):
+        gguf = GgufModel(read_gguf(find_gguf(name, None, lambda remote: vet(config_of(remote)))))
+        return vet(gguf.config), StoredDrafter(name, gguf.tensors(), None, None)
     path = locate(name, ["config.json", "model*.safetensors", MASK_FILE], None, vet)
     folder = Folder(path.parent if path.is_file() else path)
     config = vet(folder.json("config.json"))
     check_drafter_folder(folder.path)
-    tensors = {
-        key.removeprefix("model."): tensor
-        for file in folder.shards()
-        for key, tensor in read_tensors(folder.path / file).items()
-    }
+    stored = (item for file in folder.shards() for item in read_tensors(folder.path / file).items())
+    tensors = {key.removeprefix("model."): tensor for key, tensor in stored}
     if folder.has(MASK_FILE):  # its one tensor has no agreed name
         for row in read_tensors(folder.path / MASK_FILE).values():
             tensors["mask_embedding"] = row

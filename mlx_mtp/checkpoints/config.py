@@ -4,6 +4,8 @@ from typing import Any
 
 Config = dict[str, Any]
 
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
 
 def section(config: Config, key: str) -> Config:
     value = config.get(key)

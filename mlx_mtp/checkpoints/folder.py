@@ -1,10 +1,14 @@
 """Reads the files of a checkpoint folder, and says plainly what is wrong with them."""
 
+import glob
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 import mlx.core as mx
@@ -12,6 +16,7 @@ import mlx.core as mx
 from ..errors import MTPError, first_line
 from .config import Config, section
 from .header import Header, parse_header
+from .holes import require_finished
 from .names import INDEX, head_names, is_shard, repo_of, side_files, stays_inside
 
 
@@ -115,6 +120,7 @@ def parse_json(text: bytes, where: str) -> Config:
 
 def read_tensors(path: Path) -> dict[str, mx.array]:
     """A safetensors file's arrays, which are read only when used."""
+    require_finished(path, Folder(path.parent).header(path.name).entries)
     try:
         return mx.load(str(path), format="safetensors")  # type: ignore[return-value]
     except (RuntimeError, ValueError):
@@ -128,6 +134,8 @@ def check_model_folder(path: Path) -> None:
     if "model_type" not in folder.json("config.json"):
         raise MTPError(f"{path} has no config.json with a model_type; name a model's folder")
     check_weights(folder)
+    for file in weight_files(folder):
+        require_finished(path / file, folder.header(file).entries)
 
 
 def check_weights(folder: Folder) -> None:
@@ -158,6 +166,17 @@ def target_tensors(path: Path) -> dict[str, mx.array]:
             if name not in origins or listed[name] == file:
                 tensors[name], origins[name] = held[name], file
     return tensors
+
+
+@contextmanager
+def literally(folder: Path) -> Iterator[Path]:
+    """A path to `folder` for mlx-lm, which would take `run[1]` for a pattern that means `run1`."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        (link := Path(scratch, "model")).symlink_to(folder.absolute())
+        yield link
 
 
 def _damaged(path: Path) -> MTPError:

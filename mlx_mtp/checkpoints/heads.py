@@ -1,7 +1,7 @@
 """Reads a head's tensors, and writes them in our format."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,8 +12,11 @@ from ..files import atomic_path
 from .config import Config, target_sizes
 from .fetch import fetch
 from .folder import Folder, read_tensors
+from .gguf.file import read_gguf
+from .gguf.find import find_gguf
 from .gguf.model import GgufModel
 from .head_file import PREFIX, Facts
+from .header import Entry
 from .layouts import Layout
 
 # As `mx.load` reads them. It gives the FP8 types as bytes.
@@ -60,43 +63,45 @@ def check_made_for(layout: Layout, config: Config) -> None:
             )
 
 
-def read_layout(layout: Layout) -> StoredHead:
-    """The tensors are lazy, unless a GGUF's. A head on the Hub is fetched into our cache first."""
-    if isinstance(layout.checkpoint, GgufModel):
-        read = layout.checkpoint.read_head()
-        return StoredHead(layout.source, read, None, layout.facts.shifted, layout.facts.config)
-    local = layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
-    assert isinstance(local.checkpoint, Folder)
-    tensors = {
-        local.names[name]: tensor
-        for file in local.headers
-        for name, tensor in read_tensors(local.checkpoint.path / file).items()
-        if name in local.names
-    }
+def read_layout(layout: Layout, blank: bool = False) -> StoredHead:
+    """A head on the Hub is fetched first. A `blank` one has only its shapes, to try its fit.
+
+    The tensors are lazy, unless they are read from a GGUF.
+    """
+    local = layout if blank else _local(layout)
+    if isinstance(local.checkpoint, GgufModel):
+        tensors = local.checkpoint.tensors(head=True, blank=blank)
+    elif blank:
+        tensors = {name: _blank(name, entry) for _, name, entry in layout.entries()}
+    else:
+        stored = (item for file in local_files(local) for item in read_tensors(file).items())
+        tensors = {local.names[name]: tensor for name, tensor in stored if name in local.names}
     draft_vocab = tensors.pop("draft_vocab", None)
     return StoredHead(layout.source, tensors, draft_vocab, local.facts.shifted, local.facts.config)
 
 
-def placeholder_head(layout: Layout) -> StoredHead:
-    """Lazy tensors of a safetensors head's shapes, to try its fit before it is read or fetched."""
-    tensors = {}
-    for _, name, entry in layout.entries():
-        dtype = _DTYPES.get(entry.dtype, mx.uint8)
-        if name.endswith("token_ordering"):  # whose values are checked too
-            tensors[name] = mx.arange(math.prod(entry.shape), dtype=dtype)
-        else:
-            tensors[name] = mx.zeros(entry.shape, dtype)
-    tensors.pop("draft_vocab", None)
-    return StoredHead(layout.source, tensors, None, layout.facts.shifted, layout.facts.config)
-
-
 def local_files(layout: Layout) -> list[Path]:
-    """The files that hold a head. One on the Hub is fetched into our cache first."""
-    if isinstance(layout.checkpoint, GgufModel):
-        return layout.checkpoint.file.parts
-    local = layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
+    """The files that hold a head. One on the Hub is fetched first."""
+    local = _local(layout)
+    if isinstance(local.checkpoint, GgufModel):
+        return local.checkpoint.file.parts
     assert isinstance(local.checkpoint, Folder)
     return [local.checkpoint.path / file for file in sorted(local.headers)]
+
+
+def _local(layout: Layout) -> Layout:
+    if not isinstance(layout.checkpoint, GgufModel):
+        return layout if isinstance(layout.checkpoint, Folder) else fetch(layout)
+    if remote := layout.checkpoint.file.remote:
+        return replace(layout, checkpoint=GgufModel(read_gguf(find_gguf(remote))))
+    return layout
+
+
+def _blank(name: str, entry: Entry) -> mx.array:
+    dtype = _DTYPES.get(entry.dtype, mx.uint8)
+    if name.endswith("token_ordering"):  # whose values are checked too
+        return mx.arange(math.prod(entry.shape), dtype=dtype)
+    return mx.zeros(entry.shape, dtype)
 
 
 def write_head(path: Path, head: StoredHead, model_config: Config, **metadata: str) -> None:

@@ -63,12 +63,16 @@ def unstorable(name: str, error: Exception) -> MTPError | None:
     )
 
 
+def hub_cache(name: str) -> Path:
+    return Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
 def downloaded(name: str, revision: str | None = None) -> Path | None:
     """The repo's folder in the Hub's cache, if it has any weights.
 
     An update that was cut short leaves `main` at a partial snapshot. An older one may be whole.
     """
-    root = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    root = hub_cache(name)
     refs = {
         ref.relative_to(root / "refs").as_posix(): ref.read_text().strip()
         for ref in root.glob("refs/**/*")

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from ..errors import MTPError
 from .config import Config, is_assistant, is_head_only, section, target_sizes, text_config
 from .folder import Checkpoint, Folder, weight_map
-from .gguf.file import read_gguf
+from .gguf.file import Gguf, read_gguf
 from .gguf.find import heads_beside
 from .gguf.model import GgufModel
 from .head_file import Facts, read_facts
 from .header import Entry, Header
 from .mtplx import bundled_part, check_contract
 from .names import head_names, side_files
+
+Source = Checkpoint | GgufModel
 
 # The target model's names that a conversion changes: Qwen3.5's, and Qwen3-Next's.
 UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
@@ -24,9 +25,9 @@ UNCONVERTED = ("model.language_model.", "model.layers.0.mlp.experts.0.")
 class Layout:
     """A head that has been found, but not read."""
 
-    checkpoint: Checkpoint | GgufModel
+    checkpoint: Source
     source: str
-    headers: dict[str, Header]  # of the files that hold it
+    headers: dict[str, Header]  # of the safetensors files that hold it
     names: dict[str, str]  # from each tensor's name in its file to its name in the head
     facts: Facts
 
@@ -42,20 +43,22 @@ class Layout:
 
     @property
     def size(self) -> int:
+        if isinstance(self.checkpoint, GgufModel):
+            return self.checkpoint.loaded_bytes(head=True)
         return sum(entry.size for _, _, entry in self.entries())
 
 
 Look = Callable[[], Layout | None]
 
 
-def looks(checkpoint: Checkpoint | GgufModel) -> Iterator[tuple[str, Look]]:
+def looks(checkpoint: Source) -> Iterator[tuple[str, Look]]:
     """Each place to look, in order. They are calls, so that one bad file spoils only its own."""
     if isinstance(checkpoint, GgufModel):
-        yield "checkpoint", partial(in_gguf, checkpoint)
+        yield "checkpoint", lambda: _in_gguf(checkpoint.file)
         if checkpoint.remote_head:
-            yield "hub", partial(in_gguf, GgufModel(checkpoint.remote_head))
-        for path in heads_beside(checkpoint.path):
-            yield "side file", partial(in_gguf_file, path)
+            yield "hub", partial(_in_gguf, checkpoint.remote_head)
+        for path in [] if checkpoint.file.remote else heads_beside(checkpoint.path):
+            yield "side file", partial(lambda path: _in_gguf(read_gguf(path)), path)
         return
     config = checkpoint.json("config.json")
     yield "checkpoint", partial(_in_shards, checkpoint, config)
@@ -65,24 +68,17 @@ def looks(checkpoint: Checkpoint | GgufModel) -> Iterator[tuple[str, Look]]:
         yield "side file", partial(_in_bundle, bundle)
 
 
-def in_gguf_file(path: Path) -> Layout | None:
-    return in_gguf(GgufModel(read_gguf(path)))
+def first_in(checkpoint: Source) -> Layout | None:
+    return next(filter(None, (look() for _, look in looks(checkpoint))), None)
 
 
-def in_gguf(model: GgufModel) -> Layout | None:
+def _in_gguf(file: Gguf) -> Layout | None:
     """llama.cpp's converter writes whole gains."""
-    if not model.file.has_head:
+    if not file.has_head:
         return None
-    planned = model.plan(head=True)
-    entries = {
-        name: Entry(tensor.kind, tensor.shape, tensor.start, tensor.start + tensor.nbytes)
-        for name, tensor in model.file.tensors.items()
-        if tensor in planned
-    }
-    config = model.config
+    config = (model := GgufModel(file)).config
     facts = Facts(True, config if is_assistant(config) else None, target_sizes(config))
-    headers = {model.path.name: Header(entries, {}, 0)}
-    return Layout(model, str(model), headers, {name: name for name in entries}, facts)
+    return Layout(model, str(model), {}, {}, facts)
 
 
 def in_file(checkpoint: Checkpoint, file: str, config: Config) -> Layout | None:

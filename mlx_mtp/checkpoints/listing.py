@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import MTPError, first_line
-from .block_config import is_block_drafter
-from .config import is_head_only
 from .folder import Folder
 from .gguf.file import PART
-from .gguf.find import model_files_among
+from .gguf.find import Shelf
 from .mtplx import PAIR
+from .opening import role_of
 
 log = logging.getLogger("mlx_mtp")
 
@@ -34,21 +33,19 @@ def _walk(folder: Path, depth: int) -> Iterator[tuple[Path, Path]]:
     """The path that names each model, and the one that loads it."""
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-        checkpoint = Folder(folder)
-        config = checkpoint.json("config.json") if checkpoint.shards() else {}
+        checkpoint, shelf = Folder(folder), Shelf.of(folder)
+        is_model = bool(checkpoint.shards()) and role_of(checkpoint) == "model"
     except (OSError, MTPError) as error:
         log.warning("warning: %s is left out: %s", folder, first_line(error))
         return
+    if is_model or checkpoint.has(PAIR):
+        yield folder, folder
     if checkpoint.has(PAIR):  # a model and its assistant, which load together
-        yield folder, folder
         return
-    is_model = "model_type" in config and not (is_head_only(config) or is_block_drafter(config))
-    if is_model:
-        yield folder, folder
     for entry in entries if depth else ():
         if entry.is_dir():
             yield from _walk(entry, depth - 1)
-    files = model_files_among([entry.name for entry in entries if entry.is_file()])
+    files = shelf.models(shelf.names)
     for file in files:
         alone = len(files) == 1 and depth < MAX_DEPTH and not is_model
         yield folder if alone else folder / Path(PART.sub(".gguf", file)).stem, folder / file

@@ -31,10 +31,13 @@ _SPLIT_PREFIXES = {
 }
 
 
+def expanded(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
+
+
 def local_path(name: str | Path) -> Path | None:
     """`name` if it exists here, and None if it is a Hub name."""
-    name = str(name)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
+    name, path = str(name), expanded(name)
     if name and path.exists():
         return path
     if not is_repo_name(name):

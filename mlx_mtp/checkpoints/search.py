@@ -10,11 +10,11 @@ from ..errors import MTPError, first_line
 from ..files import atomic_path
 from .config import Config, declares_head, section, takes_assistant
 from .fetch import fetched, folder_for, writing_to
-from .folder import Checkpoint, Folder
+from .folder import Folder
 from .gguf.model import GgufModel
 from .heads import check_made_for
 from .hub import downloaded
-from .layouts import Layout, in_file, looks
+from .layouts import Layout, Source, first_in, in_file, looks
 from .lineage import (
     CARD,
     MAX_ANCESTORS,
@@ -39,7 +39,7 @@ class Found(NamedTuple):
 class Search:
     """Yields heads until the caller has one that fits. Nothing is asked of the Hub before then."""
 
-    def __init__(self, model: Checkpoint | GgufModel, config: Config) -> None:
+    def __init__(self, model: Source, config: Config) -> None:
         self.model, self.config = model, config
         self.repo = model.repo
         self._problems: list[MTPError] = []
@@ -107,7 +107,7 @@ class Search:
         if repo := self._open(name):
             yield from (Found("hub", found.layout, rivals) for found in self._in(repo))
 
-    def _in(self, checkpoint: Checkpoint | GgufModel) -> Iterator[Found]:
+    def _in(self, checkpoint: Source) -> Iterator[Found]:
         with self.noting():
             for place, look in looks(checkpoint):
                 with self.noting():
@@ -166,10 +166,6 @@ def on_this_machine(repo: str) -> Layout | None:
         if folder := downloaded(repo):
             return first_in(Folder(folder))
     return None
-
-
-def first_in(checkpoint: Checkpoint) -> Layout | None:
-    return next(filter(None, (look() for _, look in looks(checkpoint))), None)
 
 
 def _bundled(config: Config) -> Layout | None:

@@ -1,5 +1,6 @@
 """Loads a checkpoint with mlx-lm, then gives it the kernels and its head."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -8,8 +9,10 @@ import mlx.nn as nn
 
 from ..checkpoints import (
     Found,
+    Layout,
     Published,
     Search,
+    Source,
     check_made_for,
     context_size,
     named_head,
@@ -136,14 +139,22 @@ def give_head(
     head: str | Path | None,
     watch: MemoryWatch | None = None,
 ) -> Found | None:
-    """Attach the named head, else the first one found that fits. Only the former can fail."""
-
-    def take(found: Found) -> Found:
+    def attach_found(layout: Layout) -> None:
         if watch:
-            watch.expect(weight_bytes(model) + found.layout.size)
-        attach_head(model, read_layout(found.layout))
-        return found
+            watch.expect(weight_bytes(model) + layout.size)
+        attach_head(model, read_layout(layout))
 
+    return find_head(model, open_model(folder), config, head, attach_found)
+
+
+def find_head(
+    model: nn.Module,
+    source: Source,
+    config: dict[str, Any],
+    head: str | Path | None,
+    take: Callable[[Layout], None],
+) -> Found | None:
+    """`take` the named head, else the first one found that fits. Only the former can fail."""
     if head is not None:
         layout = named_head(head)
         check_made_for(layout, config)
@@ -154,14 +165,16 @@ def give_head(
             )
         if not can_take_head(model):
             raise MTPError(f"{why_unsupported(config)}; leave out --head")
-        return take(Found("named", layout))
+        take(layout)
+        return Found("named", layout)
     if type(model) not in FAMILIES:
         model.mtp.why_no_head = why_no_own_head(config)
         return None
-    search = Search(open_model(folder), config)
+    search = Search(source, config)
     for found in search:
         with search.noting():
-            return take(found)
+            take(found.layout)
+            return found
     model.mtp.why_no_head = search.why_none()
     return None
 

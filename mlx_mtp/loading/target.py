@@ -18,6 +18,7 @@ from ..checkpoints import (
     find_gguf,
     is_block_drafter,
     is_head_only,
+    literally,
     locate,
     model_files,
     names_gguf,
@@ -26,7 +27,8 @@ from ..checkpoints import (
     target_tensors,
     weight_files,
 )
-from ..checkpoints.gguf.config import require_supported
+from ..checkpoints.folder import read_tensors
+from ..checkpoints.gguf.file import require_finished
 from ..checkpoints.gguf.tokenizer import require_known_tokenizer
 from ..errors import MTPError, first_line
 from ..models import FAMILIES
@@ -86,7 +88,7 @@ def model_folder(
         before_download(size)
 
     def vet_gguf(file: Gguf) -> None:
-        model = whole_model(file)
+        check_gguf(model := GgufModel(file))
         vet(model.config, model.loaded_bytes())
 
     if names_gguf(name):
@@ -99,13 +101,14 @@ def model_folder(
     return folder
 
 
-def whole_model(file: Gguf, remote_head: Gguf | None = None) -> GgufModel:
-    """Refuses a GGUF that cannot run, from its tables alone."""
-    require_supported(file)
-    if file.is_head_only:
-        raise MTPError(f"{file} is a head, not a model; name its model, and give this as --head")
-    require_known_tokenizer(file)
-    return GgufModel(file, remote_head)
+def check_gguf(model: GgufModel) -> None:
+    """Refuses one that cannot run. Of one on the Hub, only the tables are looked at."""
+    if model.file.is_head_only:
+        raise MTPError(f"{model} is a head, not a model; name its model, and give this as --head")
+    model_class(model.path, model.config)
+    require_known_tokenizer(model.file)
+    if not model.file.remote:
+        require_finished(model.file)
 
 
 def require_splittable(name: str | Path, kind: type, config: Config) -> None:
@@ -121,15 +124,16 @@ def load_target(
     model_config: Config | None = None,
     adapter_path: str | Path | None = None,
     trust_remote_code: bool = False,
+    blank: bool = False,
 ) -> tuple[nn.Module, Config]:
-    """The model and its config. The weights are lazy, unless they come from a GGUF."""
+    """The model and its config. The weights are lazy, but a GGUF's are read unless `blank`."""
     if adapter_path is not None:
         require_adapters(adapter_path)
     source = open_model(folder)
     source.json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
     with _explained(f"{folder}", _foreign_quantisation(source)):
         if isinstance(source, GgufModel):
-            model, config = gguf.load_model(source, model_config or {})
+            model, config = gguf.load_model(source, model_config or {}, blank)
         else:
             model, config = _from_safetensors(folder, model_config or {}, trust_remote_code)
     if adapter_path is not None:
@@ -153,6 +157,7 @@ def require_adapters(folder: str | Path) -> None:
     for file in ("adapter_config.json", "adapters.safetensors"):
         if not Path(folder, file).is_file():
             raise MTPError(f"{folder} has no {file}; name the folder that mlx_lm.lora wrote")
+    read_tensors(Path(folder, "adapters.safetensors"))  # which refuses a cut or unfinished file
 
 
 def load_tokenizer(
@@ -198,7 +203,8 @@ def _from_safetensors(folder: Path, overrides: Config, trust: bool) -> tuple[nn.
     if config.get("model_file") is not None:  # mlx-lm then reads every shard, whatever we say
         if stray := sorted(set(Folder(folder).shards()) - set(weight_files(Folder(folder)))):
             raise MTPError(f"{folder} holds {stray[0]}, which its index omits; move that file away")
-        return utils.load_model(folder, True, model_config=overrides, trust_remote_code=trust)
+        with literally(folder) as path:
+            return utils.load_model(path, True, model_config=overrides, trust_remote_code=trust)
     text, tensors = TextConfig(config), target_tensors(folder)
     tied = _is_tied(text, tensors)
     kind, arguments = classes_of(config)
@@ -210,17 +216,18 @@ def _from_safetensors(folder: Path, overrides: Config, trust: bool) -> tuple[nn.
         model.sanitize = lambda _: _fitted(model, sanitize(tensors), tied)
         return model
 
-    model, config = utils.load_model(
-        folder,
-        True,
-        model_config=text.for_mlx_lm(tied),
-        get_model_classes=lambda config: (build, arguments),
-    )
+    with literally(folder) as path:
+        model, config = utils.load_model(
+            path,
+            True,
+            model_config=text.for_mlx_lm(tied),
+            get_model_classes=lambda config: (build, arguments),
+        )
     del model.sanitize
     set_positions(model, text)
-    for path, module in model.named_modules():
+    for name, module in model.named_modules():
         if type(module) is nn.Linear and not mx.issubdtype(module.weight.dtype, mx.floating):
-            raise ValueError(f"{path} holds {module.weight.dtype} with no scales")
+            raise ValueError(f"{name} holds {module.weight.dtype} with no scales")
     return model, config
 
 
@@ -268,9 +275,9 @@ def _explained(what: str, method: str | None = None) -> Iterator[None]:
         elif said.startswith("Missing") and tensor:
             message = f"{what} lacks the tensor {tensor}; {_AGAIN}"
         elif said.startswith("Received") and tensor:
-            message = f"{what} has a tensor {tensor} that its config.json has no use for; {_AGAIN}"
+            message = f"{what} has a tensor {tensor} that its config has no use for; {_AGAIN}"
         elif said.startswith("Expected shape"):
-            message = f"{what} does not match its config.json ({first_line(error)}); {_AGAIN}"
+            message = f"{what} does not match its config ({first_line(error)}); {_AGAIN}"
         else:
             message = (
                 f"mlx-lm cannot load {what} ({first_line(error)}); "

@@ -4,7 +4,9 @@ import functools
 import json
 import shutil
 import tempfile
+import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import families
 import gguf
@@ -13,20 +15,26 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny
+import tiny_families
 import tiny_gguf
+from block_drafters import Reference
 from command import mlx_mtp as command
 from huggingface_hub import constants
 from scripted import run
+from tiny_gguf import needs_llama_cpp
 
 import mlx_mtp
 from mlx_mtp import MTPError
 from mlx_mtp.checkpoints import read_gguf
+from mlx_mtp.checkpoints.gguf import quants
 from mlx_mtp.checkpoints.gguf.quants import REPACKED, format_of, read_arrays
 from mlx_mtp.loading.memory import weight_bytes
+from mlx_mtp.loading.target import load_target
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
-
-NAMES = ["llama", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_edge"]
+NAMES = ["llama", "qwen3_5", *tiny_families.MOE_CONFIGS, "gemma4", "gemma4_edge", "nemotron_h_moe"]
+NAMES += tiny_families.HEADLESS
+# llama.cpp b9222 cannot load these with their heads.
+NEWER_HEADS = ("qwen3_next", "deepseek_v3", "glm4_moe_lite", "nemotron_h_moe")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
 _ROOT = tempfile.TemporaryDirectory(prefix="tiny-gguf-")
@@ -49,13 +57,13 @@ def checkpoint(name):
 def gguf_of(name):
     """All lie in one folder, so each must find its own head by name."""
     model, head = checkpoint(name)
-    if name.startswith("gemma"):
+    if name.startswith("gemma4"):
         tiny_gguf.write(Path(_ROOT.name, f"mtp-{name}-F32.gguf"), *tiny_gguf.converted(head))
     return tiny_gguf.write(Path(_ROOT.name, f"{name}-F32.gguf"), *tiny_gguf.converted(model))
 
 
-def parts(name):
-    return tiny_gguf.converted(checkpoint(name)[0])
+def parts(name, head=True):
+    return tiny_gguf.converted(checkpoint(name)[0], head)
 
 
 def log_probabilities(model, ids=tiny.PROMPT):
@@ -63,40 +71,49 @@ def log_probabilities(model, ids=tiny.PROMPT):
     return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
 
 
+def assert_as_in_llama_server(loaded, path, tolerance):
+    model, tokenizer = loaded
+    text = "Sphinx of ~~~ quartz, <|end|>judge my vow: café 1234\n\n"
+    with tiny_gguf.llama_server(path) as post:
+        ids = post("/tokenize", content=text, parse_special=True)["tokens"]
+        options = {"n_predict": 4, "temperature": 0, "n_probs": 4, "ignore_eos": True}
+        options["logit_bias"] = [[token, False] for token in range(128, tiny.VOCAB)]  # whole UTF-8
+        steps = post("/completion", prompt=ids, **options)["completion_probabilities"]
+    assert tokenizer.encode(text, add_special_tokens=False) == ids and len(steps) == 4
+    ours = log_probabilities(model, ids + [step["id"] for step in steps])
+    for row, step in zip(ours[len(ids) - 1 :], steps, strict=False):
+        theirs = {top["id"]: top["logprob"] for top in step["top_logprobs"]}
+        np.testing.assert_allclose(row[list(theirs)], list(theirs.values()), atol=tolerance)
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize("name", NAMES)
-def test_a_gguf_is_the_checkpoint_that_it_came_from(name):
-    model, head = checkpoint(name)
-    ours, theirs = mlx_mtp.load(gguf_of(name)), mlx_mtp.load(model, head=head)
+def test_a_gguf_runs_as_its_checkpoint_and_as_in_llama_server(name, tmp_path):
+    (model, head), path = checkpoint(name), gguf_of(name)
+    ours = mlx_mtp.load(path)
+    theirs = mlx_mtp.load(model, head=None if head == model else head, kernels="stock")
     np.testing.assert_allclose(*(log_probabilities(m) for m, _ in (ours, theirs)), atol=1e-3)
     chat = [{"role": "user", "content": "Café 12"}]
     assert ours[1].apply_chat_template(chat) == theirs[1].apply_chat_template(chat)
     assert ours[1].eos_token_ids == {tiny.END, tiny.OTHER_END}
     if name == "gemma4_edge":  # whose assistant has lost its centroids, and scores every token
         assert run(ours, 16).stats.accepted
-    elif name != "llama":
-        assert run(ours, 16).drafts == run(theirs, 16).drafts
+    elif theirs[0].mtp.head:
+        assert run(ours, 8, drafter="mtp").drafts == run(theirs, 8, drafter="mtp").drafts
+    if name in NEWER_HEADS:
+        path = tiny_gguf.write(tmp_path / "headless.gguf", *parts(name, head=False))
+    assert_as_in_llama_server(ours, path, 0.02)
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name, kind", [*((name, None) for name in NAMES), ("qwen3_5_moe", "Q8_0")])
-def test_llama_server_gives_the_same_tokens_and_log_probabilities(name, kind, tmp_path):
-    path = tiny_gguf.quantise(gguf_of(name), tmp_path / "q.gguf", kind) if kind else gguf_of(name)
-    model, tokenizer = mlx_mtp.load(path)
-    text = "Sphinx of ~~~ quartz, <|end|>judge my vow: café 1234\n\n"
-    with tiny_gguf.llama_server(path) as post:
-        ids = post("/tokenize", content=text, parse_special=True)["tokens"]
-        steps = post("/completion", prompt=ids, n_predict=6, temperature=0, n_probs=4)
-    assert tokenizer.encode(text, add_special_tokens=False) == ids
-    ours = log_probabilities(
-        model, ids + [step["id"] for step in steps["completion_probabilities"]]
-    )
-    assert len(ours) == len(ids) + 6
-    for row, step in zip(ours[len(ids) - 1 :], steps["completion_probabilities"], strict=False):
-        theirs = {top["id"]: top["logprob"] for top in step["top_logprobs"]}
-        # For a quantised matrix, llama.cpp rounds the activations to 8 bits.
-        np.testing.assert_allclose(
-            row[list(theirs)], list(theirs.values()), atol=0.3 if kind else 0.02
-        )
+@pytest.mark.parametrize(
+    "name, kind", [("qwen3_5_moe", "Q8_0"), ("deepseek_v3", "Q8_0"), ("gpt_oss", "MXFP4_MOE")]
+)
+def test_a_quantised_gguf_runs_as_in_llama_server(name, kind, tmp_path):
+    """For a quantised matrix, llama.cpp rounds the activations to 8 bits."""
+    source = tiny_gguf.write(tmp_path / "f.gguf", *parts(name, head=False))
+    path = tiny_gguf.quantise(source, tmp_path / "q.gguf", kind)
+    assert_as_in_llama_server(mlx_mtp.load(path, kernels="stock", head=False), path, 0.3)
 
 
 @needs_llama_cpp
@@ -131,17 +148,78 @@ def test_each_type_is_repacked_exactly_or_widened_enough(tmp_path):
                 np.testing.assert_allclose(ours, stored[name], atol=1e-7, err_msg=tensor.kind)
 
 
-def test_fused_tensors_are_split(tmp_path):
-    architecture, values, tensors = parts("qwen3_5_moe")
-    for fused, names in {
-        "blk.0.attn_qkv_gate": ("blk.0.attn_qkv", "blk.0.attn_gate"),
-        "blk.0.ssm_beta_alpha": ("blk.0.ssm_beta", "blk.0.ssm_alpha"),
-        "blk.1.attn_qkv": ("blk.1.attn_q", "blk.1.attn_k", "blk.1.attn_v"),
-    }.items():
-        tensors[f"{fused}.weight"] = np.concatenate([tensors.pop(f"{n}.weight") for n in names])
-    path = tiny_gguf.write(tmp_path / "fused.gguf", architecture, values, tensors)
-    loaded = (mlx_mtp.load(file)[0] for file in (path, gguf_of("qwen3_5_moe")))
-    np.testing.assert_array_equal(*map(log_probabilities, loaded))
+def fused(tensors, name, *names):
+    tensors[f"{name}.weight"] = np.concatenate([tensors.pop(f"{own}.weight") for own in names])
+
+
+def fused_qwen(values, tensors, published):
+    fused(tensors, "blk.0.attn_qkv_gate", "blk.0.attn_qkv", "blk.0.attn_gate")
+    fused(tensors, "blk.0.ssm_beta_alpha", "blk.0.ssm_beta", "blk.0.ssm_alpha")
+    fused(tensors, "blk.1.attn_qkv", "blk.1.attn_q", "blk.1.attn_k", "blk.1.attn_v")
+
+
+def early_qwen3_next(values, tensors, published):
+    del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+    tensors["blk.0.ssm_in.weight"] = published["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+
+
+def early_deepseek(values, tensors, published):
+    for n in range(3):
+        del tensors[f"blk.{n}.attn_k_b.weight"], tensors[f"blk.{n}.attn_v_b.weight"]
+        matrix = published[f"model.layers.{n}.self_attn.kv_b_proj.weight"]
+        tensors[f"blk.{n}.attn_kv_b.weight"] = matrix
+    for key in ("attention.key_length", "attention.value_length"):
+        values[key] = values.pop(f"{key}_mla")
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("qwen3_5_moe", fused_qwen),
+        ("qwen3_next", early_qwen3_next),
+        ("deepseek_v3", early_deepseek),
+    ],
+)
+def test_other_layouts_of_a_model_give_its_logits(name, change, tmp_path):
+    architecture, values, tensors = parts(name)
+    usual = tiny_gguf.write(tmp_path / "usual.gguf", architecture, values, tensors, kind="Q8_0")
+    change(values, tensors, tiny.read_tensors(checkpoint(name)[0]))
+    other = tiny_gguf.write(tmp_path / "other.gguf", architecture, values, tensors, kind="Q8_0")
+    options = {"model_config": {"dtype": "float32"}, "kernels": "stock"}
+    found = (log_probabilities(mlx_mtp.load(path, **options)[0]) for path in (usual, other))
+    np.testing.assert_allclose(*found, atol=0.05 if name == "deepseek_v3" else 0)  # other groups
+
+
+def test_no_tensor_is_held_twice_while_loading(tmp_path):
+    """As in the smallest Gemma, most of this model is its embedding."""
+    architecture, values, tensors = parts("qwen3")
+    tensors["token_embd.weight"] = np.resize(tensors["token_embd.weight"], (2**17, tiny.WIDTH))
+    path = tiny_gguf.write(tmp_path / "m.gguf", architecture, values, tensors, kind="Q8_0")
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    tracemalloc.start()
+    with patch.object(quants, "CHUNK_WEIGHTS", 2**12), patch.object(quants, "MAX_THREADS", 1):
+        size = weight_bytes(load_target(path)[0])
+    staged = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert mx.get_peak_memory() - before < 1.1 * size and staged < size / 2
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "speculators", "gemma"])
+def test_a_block_drafter_in_a_gguf_drafts_as_its_checkpoint(kind, llama_folder, tmp_path):
+    drafter = Reference(kind, mx.zeros(1), mx.zeros(1))
+    path = tiny_gguf.write(tmp_path / "d.gguf", *tiny_gguf.block_drafter(drafter))
+    prompt = tiny.PROMPT[: 3 if kind == "speculators" else None]  # whose window slides in a GGUF
+
+    def drafts(**named):
+        loaded = mlx_mtp.load(llama_folder, kernels="stock", **named)
+        return run(loaded, 12, prompt, drafter="block", depth=2).drafts[:3]
+
+    assert drafts(draft_model=path) == drafts(head=drafter.write(tmp_path / "folder"))
+    if kind == "dflash2":
+        tiny_gguf.write(path, *tiny_gguf.block_drafter(drafter), kind="Q8_0")
+        assert drafts(head=path)
+        command("generate", "--model", path).assert_refused("a drafter", "--draft-model")
 
 
 def write_apart(folder):
@@ -222,7 +300,7 @@ def test_a_conversion_is_the_same_model_and_loads_in_mlx_lm(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "architecture, general, change, cause, cure",
+    "name, general, change, cause, cure",
     [
         ("clip", {}, {}, "projector", "model's own"),
         ("llama", {"general.type": "adapter"}, {}, "'adapter'", "a model's GGUF"),
@@ -232,10 +310,18 @@ def test_a_conversion_is_the_same_model_and_loads_in_mlx_lm(name, tmp_path):
         ("llama", {}, {"blk.0.ffn_up.scale": np.ones(1)}, "blk.0.ffn_up.scale", "another GGUF"),
         ("llama", {}, {"blk.1.attn_v.weight": None}, "layers.1.self_attn.v_proj", "download"),
         ("llama", {}, {"rope_freqs.weight": 9.0 - np.arange(32) % 2}, "RoPE factors", "MLX"),
+        ("llama", {"llama.attention.head_count": 4}, {}, "q_proj", "download"),
+        ("qwen3", {"qwen3.pooling_type": 3}, {}, "pooling_type", "MLX"),
+        ("qwen3", {"qwen3.attention.causal": False}, {}, "attention.causal", "MLX"),
+        ("qwen3", {}, {"rope_freqs.weight": np.ones(32)}, "rope_freqs", "another GGUF"),
+        ("gemma3_text", {"gemma3.final_logit_softcapping": 9.0}, {}, "softcapping", "another"),
+        ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, {}, "softmax", "MLX"),
+        ("qwen3_moe", {"qwen3moe.expert_used_count": [1, 2]}, {}, "each layer", "MLX"),
+        ("qwen2", {"qwen2.nextn_predict_layers": 1}, {}, "blk.1.", "another GGUF"),
     ],
 )
-def test_what_cannot_run_gets_one_line(tmp_path, architecture, general, change, cause, cure):
-    _, values, tensors = parts("llama")
+def test_what_cannot_run_gets_one_line(tmp_path, name, general, change, cause, cure):
+    architecture, values, tensors = parts(name) if name in NAMES else (name, *parts("llama")[1:])
     tensors = {name: t for name, t in (tensors | change).items() if t is not None}
     path = tiny_gguf.write(tmp_path / "m.gguf", architecture, values, tensors, general)
     command("generate", "--model", path).assert_refused(cause, cure)

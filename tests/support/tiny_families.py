@@ -111,6 +111,24 @@ NEMOTRON = {k: v for k, v in _NEXT_TOKEN.items() if not k.startswith(("first_k",
     "use_conv_bias": True,
     **dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False),
 }
+# Further models, which are made only to be written as GGUFs.
+_NO_HEAD = tiny.SHAPES | {"rope_theta": 500, "tie_word_embeddings": False}
+_SHORT_YARN = _YARN | {"original_max_position_embeddings": 64}
+HEADLESS = {
+    "qwen2": _NO_HEAD | {"head_dim": 32, "rope_scaling": _SHORT_YARN},
+    "qwen3": _NO_HEAD | {"tie_word_embeddings": True},
+    "qwen3_moe": _MOE | {"num_experts": 4, "decoder_sparse_step": 1, "mlp_only_layers": []},
+    "gemma3_text": _NO_HEAD
+    | {"num_hidden_layers": 6, "sliding_window": WINDOW, "query_pre_attn_scalar": 64}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "tie_word_embeddings": True},
+    "gpt_oss": _NO_HEAD
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": WINDOW}
+    | {"rope_scaling": _SHORT_YARN},
+    "nemotron_h_dense": {
+        k: v for k, v in NEMOTRON.items() if not re.search("moe|exp|next|mtp|_group$", k)
+    }
+    | {"layers_block_type": ["mamba", "mlp", "attention", "mamba", "mlp"]},
+}
 NAMES = [*MOE_CONFIGS, *GEMMA_CONFIGS, "nemotron_h"]
 
 # The Qwen head's gains have the published means, by which a head's layout is told.
@@ -130,8 +148,16 @@ def write(root, name):
     """Returns the model's folder, and the folder that holds its head."""
     if name in GEMMA_CONFIGS:
         return _write_gemma(root / "model", root / "assistant", name)
-    if name == "nemotron_h":
-        return (_write_nemotron(root / "model"),) * 2
+    if name in HEADLESS:
+        config = {"model_type": name} | HEADLESS[name]
+        shapes = _model_shapes(config)
+        if config["tie_word_embeddings"]:
+            shapes.pop("lm_head.weight", None)
+        return (save(root / "model", config, one_by_one(_draw(shapes, {}))),) * 2
+    if name.startswith("nemotron_h"):  # a GGUF's has either experts or plain MLPs
+        last = ["moe"] if name == "nemotron_h_moe" else ["mlp"]
+        kinds = {"layers_block_type": NEMOTRON["layers_block_type"][:-1] + last}
+        return (_write_nemotron(root / "model", NEMOTRON | kinds),) * 2
     return (_write_moe(root / "model", name),) * 2
 
 
@@ -245,8 +271,8 @@ def _write_moe(folder, name):
     return save(folder, config, tensors | head)
 
 
-def _write_nemotron(folder):
-    shapes = _model_shapes(NEMOTRON)
+def _write_nemotron(folder, config):
+    shapes = _model_shapes(config)
     shapes |= _renamed(
         shapes, {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.1.": "mtp.layers.1."}
     )
@@ -263,7 +289,7 @@ def _write_nemotron(folder):
     tensors["lm_head.weight"] *= 3 * _lengths()
     tensors["mtp.layers.0.eh_proj.weight"] *= 0.3
     tensors["mtp.layers.0.eh_proj.weight"][:, :WIDTH] = np.eye(WIDTH)
-    return save(folder, NEMOTRON, one_by_one(tensors))
+    return save(folder, config, one_by_one(tensors))
 
 
 def _write_gemma(folder, assistant, name):

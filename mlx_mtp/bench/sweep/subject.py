@@ -9,10 +9,12 @@ from ...checkpoints import (
     GgufModel,
     Search,
     downloaded,
+    find_gguf,
     local_files,
     local_path,
     model_fingerprint,
     named_head,
+    names_gguf,
     open_model,
     preview_gguf,
     published_drafter,
@@ -87,6 +89,7 @@ class Subject:
             read_block_drafter(named.block, self.config)
             found = local_path(named.block) or downloaded(str(named.block))
             block = found.parent if found and found.is_file() else found
+            block = find_gguf(named.block) if names_gguf(named.block) else block
         if named.model:
             model = model_folder(named.model, None, self._matrix.trust_remote_code).absolute()
         head = local_files(named_head(named.head)) if named.head else self._own_head()

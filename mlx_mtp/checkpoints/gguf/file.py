@@ -4,8 +4,9 @@ import math
 import re
 import struct
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,14 @@ import numpy as np
 from gguf import GGUFValueType
 
 from ...errors import MTPError, first_line
+from .. import holes
+from ..header import Entry
 
 MAGIC = b"GGUF"
 ASSISTANT = "gemma4-assistant"
 PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+OPENING_BYTES = 1024
+MAX_HEAD_TENSORS = 128  # a head has one layer, and an assistant four
 _LENGTH = struct.Struct("<Q")
 
 
@@ -27,6 +32,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]  # in NumPy's order, which is the reverse of GGUF's
     start: int
     nbytes: int
+    unpacked: bool = False  # whether it is read as floats, though it is quantised
 
     def rows(self, first: int, count: int) -> np.ndarray:
         """The bytes of those rows. They are read, since mapped pages would count as our memory."""
@@ -40,6 +46,7 @@ class Gguf:
     parts: list[Path]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    remote: str | None = None  # REPO:FILE, if only its tables have been read from the Hub
 
     def __str__(self) -> str:
         return str(self.path)
@@ -62,7 +69,7 @@ class Gguf:
         sizes = Counter[str]()
         for tensor in self.tensors.values():
             sizes[tensor.kind] += tensor.nbytes
-        return sizes.most_common(1)[0][0]
+        return max(sizes, key=sizes.__getitem__, default="F32")
 
     @property
     def file_type(self) -> str:
@@ -76,8 +83,22 @@ class Gguf:
 
     @property
     def is_head_only(self) -> bool:
+        return self.role == "head"
+
+    @cached_property
+    def role(self) -> str:
+        """One of "model", "head", "drafter" and "other", such as a projector or an adapter."""
+        role = _stated_role(self.metadata) if self.tensors else "other"
         has_layers = any(name.startswith("blk.0.") for name in self.tensors)
-        return self.architecture == ASSISTANT or (self.has_head and not has_layers)
+        return "head" if role == "model" and self.has_head and not has_layers else role
+
+    @cached_property
+    def tokenizer(self) -> dict[str, Any]:
+        prefix = "tokenizer.ggml."
+        return {k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}
+
+    def has(self, *endings: str) -> bool:
+        return any(name.endswith(endings) for name in self.tensors)
 
     def get(self, key: str, default: Any = None) -> Any:
         """One of the architecture's own values, such as `block_count`."""
@@ -89,14 +110,46 @@ class Gguf:
         return value
 
 
+def role_by_opening(data: bytes) -> str | None:
+    """The role of a file with too many tensors for a head, from the texts that open its metadata.
+
+    That spares reading the rest, which takes up to a second.
+    """
+    texts: list[str] = []
+    at = 24  # after the version and two counts
+    with suppress(struct.error):
+        if data[:4] == MAGIC and _LENGTH.unpack_from(data, 8)[0] > MAX_HEAD_TENSORS:
+            while len(texts) % 2 == 0 or data[at] == GGUFValueType.STRING:
+                start = at + _LENGTH.size + 4 * (len(texts) % 2)  # a value comes after its type
+                at = start + _LENGTH.unpack_from(data, start - _LENGTH.size)[0]
+                if at >= len(data):
+                    break
+                texts.append(data[start:at].decode(errors="replace"))
+    metadata = dict(zip(texts[::2], texts[1::2], strict=False))
+    return _stated_role(metadata) if "general.architecture" in metadata else None
+
+
+def _stated_role(metadata: dict[str, Any]) -> str:
+    architecture = str(metadata.get("general.architecture", "clip"))
+    if architecture == "clip" or metadata.get("general.type", "model") != "model":
+        return "other"
+    if architecture.startswith(("dflash", "dspark", "eagle")):
+        return "drafter"
+    return "head" if architecture.endswith(("assistant", "mtp")) else "model"
+
+
 def is_gguf(path: Path) -> bool:
     """By its name, or by its first bytes, since Ollama's files are named by their digests."""
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
-    if not path.is_file():
-        return False
+    with suppress(OSError):
+        return path.is_file() and opening(path).startswith(MAGIC)
+    return False
+
+
+def opening(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+        return file.read(OPENING_BYTES)
 
 
 def part_names(name: str) -> list[str]:
@@ -110,12 +163,21 @@ def part_names(name: str) -> list[str]:
 def read_gguf(path: Path) -> Gguf:
     """Read the tables of `path` and of its other parts, but none of their tensors."""
     parts = [path.with_name(name) for name in part_names(path.name)]
+    if len(parts) > 1 and path.is_file() and _table(path).metadata.get("split.count", 0) < 2:
+        parts = [path]  # the parts have been merged under the name of one
     if missing := next((part for part in parts if not part.is_file()), None):
         raise MTPError(f"{path} is one of {len(parts)} parts; download {missing.name} beside it")
-    return joined(parts, [_cached(part, _stamp(part)) for part in parts])
+    return joined(parts, list(map(_table, parts)))
 
 
-def joined(parts: list[Path], tables: list["Table"]) -> Gguf:
+def require_finished(file: Gguf) -> None:
+    for part in file.parts:
+        own = ((name, t) for name, t in file.tensors.items() if t.file == part)
+        entries = {name: Entry(t.kind, t.shape, t.start, t.start + t.nbytes) for name, t in own}
+        holes.require_finished(part, entries)
+
+
+def joined(parts: list[Path], tables: list["Table"], remote: str | None = None) -> Gguf:
     metadata = tables[0].metadata
     tensors = {name: tensor for table in tables for name, tensor in table.tensors.items()}
     if metadata.get("split.count", 1) > len(parts):
@@ -123,9 +185,7 @@ def joined(parts: list[Path], tables: list["Table"]) -> Gguf:
             f"{parts[0]} is one of {metadata['split.count']} parts; "
             "give them all their published names, and put them in one folder"
         )
-    if not tensors:
-        raise MTPError(f"{parts[0]} holds no tensors; name a model's GGUF")
-    return Gguf(parts, metadata, tensors)
+    return Gguf(parts, metadata, tensors, remote)
 
 
 class Table(NamedTuple):
@@ -135,9 +195,8 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise MTPError(f"{path} is not a GGUF file; download it again")
+    if not opening(path).startswith(MAGIC):
+        raise MTPError(f"{path} is not a GGUF file; download it again")
     try:
         reader = _Reader(path)
         metadata = {name: reader.value(field) for name, field in reader.fields.items()}
@@ -157,9 +216,9 @@ def read_table(path: Path) -> Table:
     return Table(metadata, tensors, int(reader.data_offset))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _table(path: Path) -> Table:
     stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return _cached(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 @lru_cache(maxsize=4)

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import mlx.core as mx
@@ -89,51 +89,66 @@ WIDENED = {
     **dict.fromkeys(("Q2_K", "IQ2_S", "IQ2_XS", "IQ2_XXS"), Format(4, 32)),
     **dict.fromkeys(("IQ1_S", "IQ1_M"), Format(4, 64)),
 }
-KINDS = {*FLOATS, *REPACKED, *WIDENED}
+_PLAIN = FLOATS | {"I32": mx.int32, "I64": mx.int64}
+KINDS = {*_PLAIN, *REPACKED, *WIDENED}
 
 
 def format_of(tensor: Tensor) -> Format | None:
-    """None for a tensor of floats."""
+    """None for a tensor that is read as plain numbers."""
+    if tensor.unpacked:
+        return None
     return REPACKED[tensor.kind][0] if tensor.kind in REPACKED else WIDENED.get(tensor.kind)
 
 
-def loaded_bytes(tensor: Tensor, dtype: mx.Dtype) -> int:
-    count, form = math.prod(tensor.shape), format_of(tensor)
-    if form is None:
-        return count * dtype.size
-    scaling = 2 * dtype.size if form.mode == "affine" else 1
-    return count * form.bits // 8 + count // form.group_size * scaling
+def blank_arrays(tensor: Tensor, dtype: mx.Dtype) -> list[mx.array]:
+    """Lazy zeros for the weight, and if it is quantised for its scales and any biases."""
+    *leading, width = tensor.shape
+    if (form := format_of(tensor)) is None:
+        parts = [(width, _PLAIN.get(tensor.kind, mx.float32))]
+    else:
+        groups = width // form.group_size
+        scaling = [(groups, dtype)] * 2 if form.mode == "affine" else [(groups, mx.uint8)]
+        parts = [(width * form.bits // 32, mx.uint32), *scaling]
+    return [mx.zeros((*leading, size), kind, stream=mx.cpu) for size, kind in parts]
 
 
 def read_arrays(tensor: Tensor, dtype: mx.Dtype) -> list[mx.array]:
-    """The weight, and if it is quantised its scales and any biases, with floats in `dtype`."""
-    *leading, width = tensor.shape
-    count, form = math.prod(leading), format_of(tensor)
-    if form is None:
-        floats = mx.array(tensor.rows(0, count)).view(FLOATS[tensor.kind])
-        return [floats.reshape(tensor.shape).astype(dtype)]
-    kind, step = gguf.GGMLQuantizationType[tensor.kind], max(1, CHUNK_WEIGHTS // width)
-    groups, affine = (count, width // form.group_size), form.mode == "affine"
-    scaling = [np.empty(groups, np.float32 if affine else np.uint8) for _ in range(1 + affine)]
-    packed = np.empty((count, width * form.bits // 8), np.uint8)
+    """Those arrays, filled in place a few rows at a time, so that none is ever held twice."""
+    arrays, form = blank_arrays(tensor, dtype), format_of(tensor)
+    count, step = math.prod(tensor.shape[:-1]), max(1, CHUNK_WEIGHTS // tensor.shape[-1])
+    outputs = [_bytes_of(array).reshape(count, -1) for array in arrays]
+    if tensor.kind in _PLAIN:
+        with tensor.file.open("rb") as file:
+            file.seek(tensor.start)
+            file.readinto(outputs[0].data)
+        return arrays
+    kind = gguf.GGMLQuantizationType[tensor.kind]
 
-    def convert(first: int) -> None:
-        rows = tensor.rows(first, min(step, count - first))
+    def converted(rows: np.ndarray) -> Parts:
+        if form is None:
+            return (gguf.dequantize(rows, kind),)
         if tensor.kind in REPACKED:
             blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
             codes, *factors = REPACKED[tensor.kind][1](blocks)
         else:
             codes, *factors = _quantise(gguf.dequantize(rows, kind), form, dtype)
-        for whole, part in zip(
-            (packed, *scaling), (_pack(codes, form.bits), *factors), strict=True
-        ):
-            whole[first : first + step] = part.reshape(len(rows), -1)
+        if form.mode == "affine":
+            factors = [gguf.quantize(part.ravel(), _kind_of(dtype)) for part in factors]
+        return _pack(codes, form.bits), *factors
+
+    def fill(first: int) -> None:
+        rows = tensor.rows(first, min(step, count - first))
+        for output, part in zip(outputs, converted(rows), strict=True):
+            output[first : first + step] = part.ravel().view(np.uint8).reshape(len(rows), -1)
 
     with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
-        list(pool.map(convert, range(0, count, step)))
-    arrays = [mx.array(packed.view(np.uint32))]
-    arrays += [mx.array(factors, dtype if affine else mx.uint8) for factors in scaling]
-    return [array.reshape(*leading, -1) for array in arrays]
+        list(pool.map(fill, range(0, count, step)))
+    return arrays
+
+
+def _bytes_of(array: Any) -> np.ndarray:
+    """A view, through which the array is written."""
+    return np.frombuffer(memoryview(array), np.uint8)
 
 
 def _quantise(values: np.ndarray, form: Format, dtype: mx.Dtype) -> Parts:
@@ -151,9 +166,12 @@ def _quantise(values: np.ndarray, form: Format, dtype: mx.Dtype) -> Parts:
     return np.rint(groups, out=groups).clip(0, top, out=groups).astype(np.uint8), scales, low
 
 
+def _kind_of(dtype: mx.Dtype) -> gguf.GGMLQuantizationType:
+    return gguf.GGMLQuantizationType[next(name for name in FLOATS if FLOATS[name] == dtype)]
+
+
 def _rounded(values: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
-    kind = gguf.GGMLQuantizationType[next(name for name in FLOATS if FLOATS[name] == dtype)]
-    return gguf.dequantize(gguf.quantize(values, kind), kind)
+    return gguf.dequantize(gguf.quantize(values, _kind_of(dtype)), _kind_of(dtype))
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:

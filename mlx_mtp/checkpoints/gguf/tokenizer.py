@@ -20,38 +20,81 @@ from transformers.integrations.gguf import gguf_tokenizer_mapping as known
 from ...errors import MTPError
 from .file import Gguf
 
-# A GGUF names one end token, and llama.cpp knows the others by their spelling.
+# A GGUF names few end tokens, and llama.cpp knows the others by their spelling.
 END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<|flush|>", "<|calls|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    *("<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>", "<|ifm|im_end|>"),
 }
-# Values of `tokenizer.ggml.pre`. Those in transformers' table split text by a pattern of their own.
-GPT2_SPLIT = ("gpt-2",)
-DIGITS_THEN_GPT2_SPLIT = ("smollm", "starcoder", "refact", "command-r")
-# These take a word that is in the vocabulary whole, and begin with BOS unless the file says not to.
-LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
+# Each of these keys names an end token. Where it is absent, llama.cpp looks for these spellings.
+_NAMED_ENDS = {
+    **dict.fromkeys(("eos", "eot", "eom"), ()),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# These mark gpt-oss's format and Solar's, where `<|end|>` ends only one message of a reply.
+_PARTED_REPLIES = {"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_CASED = (  # the letters that have a case, less those that DeepSeek's list omits
+    r"[[\p{Lu}\p{Ll}\p{Lt}\u0295]&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d"
+    r"\ua790-\uab6d\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df96}]]"
+)
+# For each value of `tokenizer.ggml.pre`, the patterns that split the text, one after another.
+SPLITS = {name: [pattern] for name, pattern in known.GGUF_PRE_TOKENIZER_SPLITS.items()}
+SPLITS |= {
+    "gpt-2": [_GPT2],
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
+    "pixtral": SPLITS["tekken"],
+    "glm4": SPLITS["llama3"],
+    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"],
+    "deepseek-llm": [
+        r"[\r\n]",
+        rf"\s?{_CASED}+",
+        r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        _CJK,
+        r"\p{N}+",
+    ],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ],
+}
+# These begin with BOS unless the file says not to.
+_WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
+_WHOLE_WORDS = (*_WITH_BOS, "glm4")  # a word that is in the vocabulary is never merged otherwise
 _TEMPLATE = "tokenizer.chat_template"  # further ones have ".NAME" after it
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
-def _values(file: Gguf) -> dict[str, Any]:
-    prefix = "tokenizer.ggml."
-    return {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
-
-
 def end_tokens(file: Gguf) -> list[int]:
-    values = _values(file)
-    named = [values[key] for kind in ("eos", "eot", "eom") if (key := f"{kind}_token_id") in values]
-    spelt = [index for index, token in enumerate(values.get("tokens", ())) if token in END_TOKENS]
-    return list(dict.fromkeys(named + spelt))
+    values = file.tokenizer
+    tokens, kinds = values.get("tokens", []), values.get("token_type", [])
+    ends, spellings = [], {"</s>", *END_TOKENS}
+    for key, otherwise in _NAMED_ENDS.items():
+        if 0 <= (named := values.get(f"{key}_token_id", -1)) < len(tokens):
+            ends.append(named)
+        else:
+            spellings.update(otherwise)
+    spelt = {token: index for index, token in enumerate(tokens) if token in spellings}
+    if "</s>" in spelt and kinds[spelt["</s>"] :][:1] != [TokenType.CONTROL]:
+        del spelt["</s>"]  # in Qwen and Gemma it is HTML
+    in_parts = any(pair <= spelt.keys() for pair in _PARTED_REPLIES)
+    message_end = spelt.get("<|end|>") if in_parts else None
+    return [index for index in dict.fromkeys([*ends, *spelt.values()]) if index != message_end]
 
 
 def require_known_tokenizer(file: Gguf) -> None:
     """Another way of splitting text would give other ids without any error."""
-    kind, split = (_values(file).get(key) for key in ("model", "pre"))
-    splits = {*known.GGUF_PRE_TOKENIZER_SPLITS, *GPT2_SPLIT, *DIGITS_THEN_GPT2_SPLIT}
-    if kind not in ("llama", "gemma4") and not (kind == "gpt2" and split in splits):
+    kind, split = (file.tokenizer.get(key) for key in ("model", "pre"))
+    if kind not in ("llama", "gemma4") and not (kind == "gpt2" and split in SPLITS):
         what = f"pre-tokenizer {split!r}" if kind == "gpt2" else f"tokenizer {kind!r}"
         raise MTPError(f"{file} has the {what}, which is not supported; name its MLX conversion")
 
@@ -59,7 +102,7 @@ def require_known_tokenizer(file: Gguf) -> None:
 def write_tokenizer(file: Gguf, folder: Path) -> None:
     """Write the files from which transformers loads it."""
     require_known_tokenizer(file)
-    values = _values(file)
+    values = file.tokenizer
     tokens, byte_level = values["tokens"], values["model"] == "gpt2"
     tokenizer = _byte_level(values) if byte_level else _sentencepiece(values)
     ends = set(end_tokens(file))
@@ -72,7 +115,7 @@ def write_tokenizer(file: Gguf, folder: Path) -> None:
     )
     ids = {name: values.get(f"{key}_token_id", len(tokens)) for name, key in _SPECIAL.items()}
     config = {name: tokens[index] for name, index in ids.items() if 0 <= index < len(tokens)}
-    usual = not byte_level or values["pre"] in LIKE_LLAMA3
+    usual = not byte_level or values["pre"] in _WITH_BOS
     # llama.cpp gives Gemma 4 its BOS even where an early conversion says not to.
     if "bos_token" in config and (
         values.get("add_bos_token", usual) or values["model"] == "gemma4"
@@ -97,11 +140,9 @@ def _byte_level(values: dict[str, Any]) -> Tokenizer:
     """transformers' own builder loses control tokens such as DeepSeek's, and SmolLM's digits."""
     split = values["pre"]
     merges = known.get_merges({"merges": []} | values)
-    model = models.BPE(_vocab(values), merges, ignore_merges=split in LIKE_LLAMA3)
-    pattern = known.GGUF_PRE_TOKENIZER_SPLITS.get(split)
-    first = pattern or (split in DIGITS_THEN_GPT2_SPLIT and r"\p{N}")
-    steps = [pre_tokenizers.Split(Regex(first), "isolated")] if first else []
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+    model = models.BPE(_vocab(values), merges, ignore_merges=split in _WHOLE_WORDS)
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
