@@ -11,7 +11,7 @@ from ..files import atomic_path, readable_size
 from .block_config import BlockConfig, read_block_config
 from .config import Config, target_sizes, text_config
 from .fetch import folder_for
-from .folder import Checkpoint, Folder, read_tensors
+from .folder import Folder, check_weights, read_tensors, target_tensors
 from .gguf.architectures import config_of
 from .gguf.file import read_gguf
 from .gguf.find import find_gguf, model_name, names_gguf
@@ -20,6 +20,7 @@ from .heads import StoredHead
 from .hub import downloaded, locate
 from .layouts import Source
 from .lineage import CARD, read_card
+from .opening import weight_bytes
 from .repo import Repo
 
 MASK_FILE = "mask_embedding.safetensors"
@@ -60,7 +61,7 @@ class Published(NamedTuple):
         """Its download in the Hub's cache, if that is whole."""
         with suppress(MTPError):
             if folder := downloaded(self.repo):
-                check_drafter_folder(folder)
+                check_weights(Folder(folder))
                 return folder
         return None
 
@@ -68,13 +69,13 @@ class Published(NamedTuple):
     def size(self) -> int | None:
         """Of its weights, or None if the Hub cannot say. The Hub is asked only once."""
         if folder := self.folder:
-            return weights_size(Folder(folder))
+            return weight_bytes(Folder(folder))
         note = folder_for(self.repo) / "size"
         with suppress(OSError, ValueError):
             return int(note.read_text())
         size = None
         with suppress(MTPError, OSError):
-            if size := weights_size(Repo(self.repo)) or None:
+            if size := weight_bytes(Repo(self.repo)) or None:
                 note.parent.mkdir(parents=True, exist_ok=True)
                 with atomic_path(note) as partial:
                     partial.write_text(str(size))
@@ -97,17 +98,6 @@ def published_drafter(model: Source) -> Published | None:
     return None
 
 
-def weights_size(drafter: Checkpoint) -> int:
-    return sum(map(drafter.size, drafter.shards()))
-
-
-def check_drafter_folder(folder: Path) -> None:
-    if not Folder(folder).shards():
-        raise MTPError(f"{folder} has no model*.safetensors; download the drafter's weights")
-    for file in Folder(folder).shards():
-        Folder(folder).header(file)  # which refuses one that is cut off
-
-
 def read_block_drafter(name: str | Path, model: Config) -> tuple[BlockConfig, StoredDrafter]:
     """The tensors are lazy. One that cannot fit the `model` is refused before its download."""
 
@@ -128,9 +118,8 @@ def read_block_drafter(name: str | Path, model: Config) -> tuple[BlockConfig, St
     path = locate(name, ["config.json", "model*.safetensors", MASK_FILE], None, vet)
     folder = Folder(path.parent if path.is_file() else path)
     config = vet(folder.json("config.json"))
-    check_drafter_folder(folder.path)
-    stored = (item for file in folder.shards() for item in read_tensors(folder.path / file).items())
-    tensors = {key.removeprefix("model."): tensor for key, tensor in stored}
+    check_weights(folder)
+    tensors = {k.removeprefix("model."): t for k, t in target_tensors(folder.path).items()}
     if folder.has(MASK_FILE):  # its one tensor has no agreed name
         for row in read_tensors(folder.path / MASK_FILE).values():
             tensors["mask_embedding"] = row

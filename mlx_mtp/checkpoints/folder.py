@@ -141,7 +141,7 @@ def check_model_folder(path: Path) -> None:
 def check_weights(folder: Folder) -> None:
     path, config = folder.path, folder.json("config.json")
     if not folder.shards():
-        raise MTPError(f"{path} has no model*.safetensors; download the model's weights")
+        raise MTPError(f"{path} has no model*.safetensors; download its weights")
     present = {name for file in weight_files(folder) for name in folder.header(file).entries}
     listed = weight_map(folder)
     wanted = listed.keys() - head_names(listed, config).keys() - present  # it runs without a head

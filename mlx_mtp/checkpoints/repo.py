@@ -44,6 +44,7 @@ class Repo(Checkpoint):
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
         self._parent, self.prefix = self, ""
+        self._texts: dict[str, bytes] = {}  # of the JSON files, which many steps ask for
         try:
             info = _listing(name, revision)
         except Exception as error:  # the Hub's HTTP client raises kinds of its own
@@ -90,7 +91,9 @@ class Repo(Checkpoint):
     def json(self, file: str) -> Config:
         if not self.has(file):
             return {}
-        return parse_json(self.read(file, MAX_JSON_BYTES), f"{file} of {self}")
+        if (key := self.prefix + file) not in self._texts:
+            self._texts[key] = self.read(file, MAX_JSON_BYTES)
+        return parse_json(self._texts[key], f"{file} of {self}")
 
     def header(self, file: str) -> Header:
         try:

@@ -42,8 +42,10 @@ def test_the_result_is_mlx_lms_with_a_head_beside_it(qwen_folder, tmp_path, flag
     configs = [tiny_families.config_of(folder) for folder in (ours, theirs)]
     texts = [config.pop("text_config") for config in configs]
     assert configs[0] == configs[1] and texts[0].items() >= texts[1].items()
-    for file in set(theirs.iterdir()) - {theirs / "config.json"}:
+    for file in set(theirs.iterdir()) - {theirs / "config.json", *theirs.glob("tokenizer*")}:
         assert (ours / file.name).read_bytes() == file.read_bytes(), file.name
+    written, published = (Folder(path).json("tokenizer.json") for path in (ours, qwen_folder))
+    assert all(written[key] == published[key] for key in ("model", "pre_tokenizer", "added_tokens"))
     logits = [mlx_lm.load(str(folder))[0](mx.array([tiny.PROMPT])) for folder in (ours, theirs)]
     assert mx.array_equal(*logits)
     assert run(load(ours)).stats.accepted
