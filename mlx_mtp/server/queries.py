@@ -25,7 +25,7 @@ class _Tokenize(Fields):
 
 class _Detokenize(Fields):
     model: str | None = None
-    tokens: list[int] = Field([])
+    tokens: list[int] = Field([], max_length=2**20)
 
 
 # The name of the model that a body asks about, and what answers once that model is loaded.

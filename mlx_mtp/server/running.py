@@ -1,5 +1,6 @@
 """Opens the port, and serves until SIGTERM or Ctrl-C."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -43,6 +44,10 @@ def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: i
     with suppress(ValueError, OSError):
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # A collection stops every thread. Left alone, it would walk all libraries' objects again and
+    # again while a large body is parsed.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
     worker = Worker(pool, max_queue)
     config = uvicorn.Config(
         guarded(make_app(worker), access),
@@ -50,6 +55,7 @@ def serve(listener: socket.socket, pool: ModelPool, access: Access, max_queue: i
         lifespan="off",
         ws="none",
         timeout_graceful_shutdown=GRACE,
+        timeout_keep_alive=120,  # longer than clients keep a connection, or the two would race
     )
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
     greeting = f"Serving {', '.join(pool.names)} at {url}v1\nIts page is at {url}"
