@@ -11,21 +11,35 @@ from queue import SimpleQueue
 from threading import Semaphore, Thread
 from typing import Any, TypeVar
 
+import mlx.core as mx
+
 T = TypeVar("T")
 
 unfinished: set[Future[Any]] = set()
+_computing: set[Future[Any]] = set()
 _tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
 _idle = Semaphore(0)
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Start `work` at once. Arrays that go in or come out must have been evaluated."""
+def in_background(work: Callable[[], T], computes: bool = False) -> Future[T]:
+    """Start `work` at once. Arrays that go in or come out must have been evaluated.
+
+    `computes` says that it gives MLX long operations.
+    """
     unfinished.add(future := Future[T]())
+    if computes:
+        _computing.add(future)
     future.set_running_or_notify_cancel()
     if not _idle.acquire(blocking=False):
         Thread(target=_serve, name="background", daemon=True).start()
     _tasks.put((work, future))
     return future
+
+
+def clear_cache() -> None:
+    """`mx.clear_cache`, unless that would have to wait for another thread's operations."""
+    if not _computing:
+        mx.clear_cache()
 
 
 def _serve() -> None:
@@ -36,13 +50,14 @@ def _serve() -> None:
 
 def _run(work: Callable[[], T], future: Future[T]) -> None:
     try:
-        result = work()
-    except BaseException as error:  # a panic in a Rust library is no `Exception`
-        unfinished.remove(future)
-        future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
-    else:
-        unfinished.remove(future)
+        try:
+            result = work()
+        finally:
+            unfinished.remove(future)
+            _computing.discard(future)
         future.set_result(result)
+    except BaseException as error:  # a panic in a Rust library is no `Exception`
+        future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
 
 
 atexit.register(lambda: wait([*unfinished]))  # a thread that exit finds in native code would abort

@@ -12,6 +12,8 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
+from .background import clear_cache
+
 
 def cpu_fact(*names: str) -> str:
     """The first processor's value for one of `names` in /proc/cpuinfo, else the architecture."""
@@ -43,7 +45,7 @@ def memory_bytes() -> int:
 
 def release_memory() -> None:
     """Give what has been freed back to the system. MLX keeps it, and so does Linux's allocator."""
-    mx.clear_cache()
+    clear_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

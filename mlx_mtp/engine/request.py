@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..background import clear_cache
 from ..cache import Prefix
 from ..drafters import select_drafters
 from ..errors import ModelFault, MTPError
@@ -146,7 +147,7 @@ class Request:
     def commit_chunk(self) -> None:
         if self.chunk and not self.finished:
             self.context.commit_chunk(self.chunk, self.last.id)
-            mx.clear_cache()
+            clear_cache()
             if not self._first_token_at:
                 self._report(self.context.position)
 
@@ -226,7 +227,7 @@ class Request:
         self.generated += 1
         self.recorder.count(self.generated, token.from_draft)
         if self.generated % 256 == 0:
-            mx.clear_cache()  # as in mlx-lm: the buffers that a growing context outgrew pile up
+            clear_cache()  # as in mlx-lm: the buffers that a growing context outgrew pile up
         text, reason, ended = self._text, None, token.id in self.end_ids
         segment = "" if ended else text.add(token.id)
         if ended or text.stopped or self.generated >= self.max_tokens:

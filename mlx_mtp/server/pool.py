@@ -228,7 +228,8 @@ class ModelPool:
         return True
 
     def _start_load(self, model: Model, size: int, displaced: list[Model]) -> None:
-        self.loading = Load(model, size, in_background(partial(self._load, model)), displaced)
+        result = in_background(partial(self._load, model), computes=True)
+        self.loading = Load(model, size, result, displaced)
 
     def _finish(self, load: Load) -> None:
         model = load.model
@@ -239,6 +240,7 @@ class ModelPool:
         model.loaded, model.size, model.load_error = load.result.result(), None, None
         model.last_used, self.loading = time.monotonic(), None
         self._unload_surplus(keep=model)
+        release_memory()
         for job in [job for wanted, job in [*self.claims] if wanted is model]:
             self._settle(model, job)
 
@@ -267,7 +269,6 @@ class ModelPool:
         )
         for preset in presets:
             log.info("  %s: %s", preset.name, engine.describe(preset))
-        release_memory()
         return loaded
 
     def _free(self, model: Model, least: int, wanted: int) -> bool:

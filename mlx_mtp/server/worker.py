@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import mlx.core as mx
 
 from ..api import device_stream
-from ..background import in_background
+from ..background import clear_cache, in_background
 from ..engine import Request, Response, Stats
 from ..errors import first_line
 from ..loading.tuning import resume_check
@@ -152,7 +152,7 @@ class _ModelThread(Thread):
                         self._run_until_idle()
                     except Exception as error:  # or the server would never answer again
                         self._fail_all(as_failure(error))
-                    mx.clear_cache()
+                    clear_cache()
         finally:
             for _, loaded in self._pool.loaded():
                 loaded.scheduler.close()

@@ -83,7 +83,7 @@ class PromptImages:
             return features
 
         if span.start not in self._encoded:
-            self._encoded[span.start] = in_background(encode)
+            self._encoded[span.start] = in_background(encode, computes=True)
         return self._encoded[span.start]
 
     def overlay(self, segment: Segment, start: int) -> Segment:

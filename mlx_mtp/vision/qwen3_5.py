@@ -1,6 +1,7 @@
 """Qwen3.5 and 3.6. An image's tokens have a row and a column, so it takes up few positions."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,8 @@ class QwenTower(Tower):
     def activation_bytes(self, tokens: int) -> int:
         vision, patches = self._vision, tokens * self._processor.merge_size**2
         pixels = 4 * 3 * vision.temporal_patch_size * tokens * self._side**2
-        return pixels + encoder_bytes(patches, vision, vision.num_heads, slice_rows())
+        queries = slice_rows(_query_cost(patches, vision.num_heads))
+        return pixels + encoder_bytes(patches, vision, vision.num_heads, queries)
 
     def encode(self, image: ImageFile, target: Target) -> mx.array:
         tower, inputs = self.network.vision_tower, self._processor(image.pixels(), size=self._size)
@@ -65,6 +67,10 @@ class QwenTower(Tower):
         return _InImage(mx.array(positions(spans, start, end)), self._sections)
 
 
+def _query_cost(patches: int, heads: int) -> int:
+    return 2 * patches * heads * 80  # the published heads are padded to that width
+
+
 class _SlicedAttention(stock.Attention):
     """For one image. All its scores at once could take 17 GB."""
 
@@ -72,7 +78,8 @@ class _SlicedAttention(stock.Attention):
         q, k, v = self.qkv(x).reshape(len(x), 3, 1, self.num_heads, -1).transpose(1, 2, 0, 3, 4)
         q, k = (stock.apply_rotary_pos_emb_vision(each, rotary_pos_emb) for each in (q, k))
         q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))  # [1, heads, patches, width]
-        out = in_slices(lambda queries: stock.ensure_fused_sdpa(queries, k, v, self.scale), q)
+        attend = partial(stock.ensure_fused_sdpa, k=k, v=v, scale=self.scale)
+        out = in_slices(attend, q, _query_cost(len(x), self.num_heads))
         return self.proj(out.swapaxes(1, 2).reshape(len(x), -1))
 
 

@@ -83,7 +83,7 @@ def test_drafts_chunks_and_slices_change_nothing(seeing, encoded, monkeypatch, n
     _, model, tokenizer = seeing(name)
     prompt = asking(tokenizer, "Is", None, None, "?")
     plain, seen = run(model, tokenizer, prompt, IMAGES, max_tokens=30), encoded(model)
-    monkeypatch.setattr("mlx_mtp.vision.slices.slice_rows", lambda: 50)
+    monkeypatch.setattr("mlx_mtp.vision.slices.slice_rows", lambda cost: 50)
     drafted = run(model, tokenizer, prompt, IMAGES, max_tokens=30, depth=3, prefill_step_size=11)
     assert_same(drafted, plain)
     assert any(response.from_draft for response in drafted) and len(seen) == 2
