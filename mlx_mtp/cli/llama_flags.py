@@ -20,6 +20,7 @@ _THEIR_VALUES = {
     "--seed": r"-1",
     "--top-k": r"-\d+",
     "--spec-draft-n-max": r"1[6-9]|[2-9]\d|\d{3,}",
+    "--xtc-threshold": r"1(\.0*)?|0?\.([6-9]|50*[1-9])\d*",
     "--parallel": r"-1",
     "--logit-bias": r"\d+[+-].*",
     "--device": r"(?!(auto|metal|cuda|cpu)$)(none|[a-z]+\d+(,[a-z]+\d+)*|blas)",
@@ -40,19 +41,16 @@ class LlamaCommand(click.Command):
             if is_switch.get(flag) or not (flag in is_switch or _FLAG.fullmatch(flag)):
                 ours.append(word)
                 continue
-            if waiting and not equals and (flag in is_switch or not re.match("-\\D", waiting[0])):
+            if waiting and not equals and (flag in is_switch or not re.match(r"-\D", waiting[0])):
                 value, equals = waiting.popleft(), "="
-            if flag == "--xtc-threshold" and re.fullmatch(
-                r"1(\.0*)?|0?\.([6-9]|50*[1-9])\d*", value
-            ):
+            is_theirs = re.fullmatch(_THEIR_VALUES.get(flag, "(?!)"), value, re.IGNORECASE)
+            if flag == "--xtc-threshold" and is_theirs:
                 last += ["--xtc-probability", "0"]  # two tokens cannot both be above a half
             elif flag == "--offline":
                 os.environ["HF_HUB_OFFLINE"] = "1"
             elif flag == "--hf-token":
                 os.environ["HF_TOKEN"] = value
-            elif flag in is_switch and not re.fullmatch(
-                _THEIR_VALUES.get(flag, "(?!)"), value, re.I
-            ):
+            elif flag in is_switch and not is_theirs:
                 ours += [flag, value] if equals else [flag]
             else:
                 theirs.append((flag, value if equals else "on"))

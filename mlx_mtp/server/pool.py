@@ -7,6 +7,7 @@ unloads. Downloads and loads run on other threads, so that the loaded models go 
 
 import gc
 import logging
+import math
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -111,8 +112,8 @@ class ModelPool:
         self.claims: list[tuple[Model, Job]] = []  # that wait for a model, the oldest first
         self.loading: Load | None = None
         self._displaced: list[Model] = []  # by a load that then failed
-        # While a load or a step waits for memory, no claim is granted, or it could wait for ever.
-        self._load_waits = self.step_waits = False
+        # While a load or a step waits for memory, later claims wait too, or it could wait for ever.
+        self._load_waits_since, self.step_waits = math.inf, False
         self._lock = Lock()  # so that no model unloads as a job is given it
         if len(self.models) == 1:
             self.models[0].loaded = self._load(self.models[0])
@@ -145,7 +146,9 @@ class ModelPool:
     def claim(self, model: Model, job: Job) -> bool:
         """Whether the job has its model now. If not, it is left to `serve_claims`."""
         with self._lock:
-            if model.loaded and not (self._load_waits or self.step_waits):
+            # A load that waits cannot begin before the jobs that are older than it have ended.
+            oldest = min((own.arrived for own in model.jobs if not own.ended), default=math.inf)
+            if model.loaded and oldest <= self._load_waits_since and not self.step_waits:
                 self._grant(model, job)
                 return True
             self.claims.append((model, job))
@@ -165,11 +168,11 @@ class ModelPool:
             return
         for model, job in list(self.claims):
             if not (job.ended or model.loaded or self._advance(model)):
-                self._load_waits = True
+                self._load_waits_since = job.arrived
                 return
             if job.ended or model.loaded:
                 self._settle(model, job)
-        self._load_waits = False
+        self._load_waits_since = math.inf
         if self._displaced and not (self.claims or self.loading):
             model = self._displaced.pop()
             if not model.loaded and model.bytes + self._bytes_in_use() <= self.limit:

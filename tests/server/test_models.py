@@ -103,6 +103,17 @@ def test_a_busy_model_is_not_unloaded(server):
     assert stream.read().endswith(b"data: [DONE]\n\n")
 
 
+def test_a_load_that_waits_for_busy_models_holds_up_none_of_their_requests(server):
+    for name in BIG[:2]:
+        text(server, name)
+    bodies = [{"model": name, "prompt": SLOW + "a" * 2000, "stream": True} for name in BIG]
+    *busy, waiting = [server.send(body, "/v1/completions").getresponse() for body in bodies]
+    assert text(server, "big/a") and loaded(server) == BIG[:2]
+    assert [request["state"] for request in status(server)["requests"]].count("prefill") == 2
+    for response in (waiting, *busy):
+        response.close()
+
+
 def test_a_long_prompt_waits_for_a_busy_model_and_then_takes_its_memory(server):
     text(server, "big/a")
     with pytest.raises(openai.BadRequestError, match="of memory") as refused:
