@@ -21,7 +21,7 @@ CONTEXT = 32768
 
 
 def attach_block(model: nn.Module, config: dict[str, Any], name: str | Path) -> None:
-    _attach(model, _lazy_block(model, config, name))
+    install_block(model, _lazy_block(model, config, name))
 
 
 def offer_published(
@@ -41,7 +41,7 @@ def offer_published(
         why = "would leave little memory for the context; --draft-model auto uses it anyway"
         log.info("The block drafter %s %s.", published, why)
         return
-    _attach(model, block)
+    install_block(model, block)
     log.info("Drafting with %s, from the Hub's cache; --draft-model none leaves it out.", published)
 
 
@@ -70,7 +70,7 @@ def _lazy_block(model: nn.Module, config: dict[str, Any], name: str | Path) -> n
     return block
 
 
-def _attach(model: nn.Module, block: nn.Module) -> None:
+def install_block(model: nn.Module, block: nn.Module) -> None:
     install(block, model.mtp.kernels, {})
     evaluate_gradually(block)
     model.mtp.block = block

@@ -3,8 +3,7 @@
 import click
 
 from .gguf import gguf
-from .launches import launches
 from .limits import limits
 
 if __name__ == "__main__":
-    click.Group(commands=[limits, launches, gguf], help=__doc__)()
+    click.Group(commands=[limits, gguf], help=__doc__)()

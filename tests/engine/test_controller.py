@@ -4,11 +4,11 @@ import random
 from statistics import mean
 
 import pytest
+from curves import CURVES, PUBLISHED_LOSS, best_possible, simulate
 
 from mlx_mtp.bench.forecast import Curve
 from mlx_mtp.drafters import DraftCost, MtpDrafter
 from mlx_mtp.engine.controller import PLAIN, Acceptance, Candidates, Choice, Controller, History
-from scripts.simulate import CURVES, PUBLISHED_LOSS, best_possible, simulate
 
 M1_ULTRA = CURVES["M1 Ultra, 27B, with rollback"]
 FLAT, HOT = CURVES["M5 Max, 27B, cold"], CURVES["M5 Max, 27B, hot"]

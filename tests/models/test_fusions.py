@@ -1,7 +1,6 @@
 """Whole models on the Metal backend's fusions, against mlx-lm."""
 
 import gc
-import json
 from copy import deepcopy
 
 import families
@@ -11,7 +10,6 @@ import mlx.optimizers as optim
 import mlx_lm
 import pytest
 import tiny
-from click.testing import CliRunner
 from emulator import metal_backend
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -22,7 +20,6 @@ from mlx_mtp.kernels.metal.linear import STOCK
 from mlx_mtp.kernels.tuning.trial import Trial
 from mlx_mtp.loading.tuning import uses_of
 from mlx_mtp.models import Target, attach, weight_of
-from scripts.benchmark.launches import launches
 
 FUSIONS = {"gated_delta_layer", "linear", "add_norm", "norm_rope", "route", "experts"}
 EXPERTS = {"experts_swiglu", "experts_down"}
@@ -211,11 +208,3 @@ def test_traces_serve_other_weights_and_end_with_their_plan():
     kernels.plan.clear()
     assert_same_logits(stock, ours)
     assert kernels.plan and not kernels.plan.derived
-
-
-def test_a_verify_pass_has_under_half_of_mlx_lms_launches():
-    counts = json.loads(CliRunner().invoke(launches, ["--json"], catch_exceptions=False).output)
-    assert list(counts) == ["27B", "35B-A3B"]
-    for model in counts.values():
-        assert 1500 < model["mlx_lm"] < 1800
-        assert 400 < model["ours"] <= model["mlx_lm"] / 2

@@ -57,7 +57,19 @@ def load_kernels(
 
 @functools.cache
 def load_bridge() -> ModuleType:
-    """The bridge, built against the installed MLX."""
+    bridge = load_extension(HERE / "bridge.cpp", HERE / "tensor.h")
+    try:
+        bridge.call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
+    except (TypeError, RuntimeError):  # the array's type is not known to this nanobind
+        raise BuildError(
+            'this nanobind does not match this MLX; run pip install ".[cpu]" in the checkout'
+        ) from None
+    return bridge
+
+
+@functools.cache
+def load_extension(source: Path, *own_headers: Path) -> ModuleType:
+    """The nanobind module `mlx_mtp_<the source's stem>`, built against the installed MLX."""
     try:
         import nanobind
     except ImportError:
@@ -69,30 +81,23 @@ def load_bridge() -> ModuleType:
     includes = [mlx / "include", bind / "include", bind / "ext/robin_map/include", headers]
     flags = ["-O2", "-DNDEBUG", "-DNB_DOMAIN=mlx", "-DNB_COMPACT_ASSERTIONS"]
     version = _digest(
-        [HERE / "bridge.cpp", HERE / "tensor.h"],
+        [source, *own_headers],
         *flags,
         *map(metadata.version, ("mlx", "nanobind")),
         sysconfig.get_config_var("SOABI"),
     )
     # No run path: the libmlx.so that mlx.core has loaded is the one to use.
     path = _built(
-        f"bridge-{version}.so",
-        [HERE / "bridge.cpp", bind / "src/nb_combined.cpp"],
+        f"{source.stem}-{version}.so",
+        [source, bind / "src/nb_combined.cpp"],
         [*flags, *(f"-isystem{folder}" for folder in includes)],
         [f"-L{mlx / 'lib'}", "-lmlx"],
     )
-    bridge = _opened(path, _import_bridge)
-    try:
-        bridge.call(0, 1, [mx.zeros(1)], [], [])  # never evaluated
-    except (TypeError, RuntimeError):  # the array's type is not known to this nanobind
-        raise BuildError(
-            'this nanobind does not match this MLX; run pip install ".[cpu]" in the checkout'
-        ) from None
-    return bridge
+    return _opened(path, functools.partial(_import, f"mlx_mtp_{source.stem}"))
 
 
-def _import_bridge(path: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("mlx_mtp_bridge", path)
+def _import(name: str, path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,0 +1,53 @@
+"""Forecast this package's speed against mlx-lm's on Macs. Every figure is modelled."""
+
+import json
+import logging
+from typing import Any
+
+import click
+
+from . import stand_ins
+from .chips import CHIPS
+from .mac import Mac
+from .models import MODELS
+
+
+def _choice(flag: str, *values: str) -> Any:
+    return click.option(flag, type=click.Choice(values), multiple=True, default=values)
+
+
+@click.command(help=__doc__)
+@_choice("--chip", *CHIPS)
+@_choice("--model", *MODELS)
+@_choice("--drafter", "head", "block")
+@_choice("--context", "short", "32k")
+@click.option("--no-host", is_flag=True, help="Leave out Python's time, so that a run repeats.")
+@click.option("--json", "as_json", is_flag=True)
+def main(chip: Any, model: Any, drafter: Any, context: Any, no_host: bool, as_json: bool) -> None:
+    process = stand_ins.install(Mac(CHIPS[chip[0]]))
+    from .calibration import calibrate, median_error
+    from .forecasts import forecast, host_scale
+
+    logging.disable(logging.WARNING)
+    chips, calibration = calibrate()
+    process.host_scale = 0 if no_host else host_scale()
+    forecasts = [
+        row for c in chip for m in model for row in forecast(process, chips[c], m, drafter, context)
+    ]
+    error = round(median_error(calibration), 3)
+    if as_json:
+        constants = {name: chip.fitted._asdict() for name, chip in chips.items()}
+        report = {"calibration": calibration, "median_error": error, "constants": constants}
+        click.echo(json.dumps(report | {"forecasts": forecasts}, indent=1))
+    else:
+        click.echo(f"{_table(calibration)}\n\nMedian error outside the fit: {error:.0%}\n")
+        click.echo(f"Modelled, against mlx-lm:\n\n{_table(forecasts)}")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+if __name__ == "__main__":
+    main()

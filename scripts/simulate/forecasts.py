@@ -1,0 +1,140 @@
+"""Runs mlx-lm and this package on a simulated Mac, through the calls that users make."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlx_mtp
+from mlx_mtp import api
+from mlx_mtp.chat import Engine, Prompt
+from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.models import Target
+from mlx_mtp.presets import Preset
+
+from . import texts
+from .chips import Chip
+from .mac import BUILD_27B, Mac
+from .models import our_model, stock_model
+from .stand_ins import Process, launches_of
+
+CONTEXTS = {"short": 500, "32k": 32000}  # tokens of prompt
+REPLY, BASELINE_REPLY = 160, 8  # mlx-lm's tokens all take the same time
+TOKENIZER, SCRIPT = texts.tokenizer(), texts.Script()
+
+
+def host_scale() -> float:
+    """What an M1 takes for a second of this machine's Python, going by mlx-lm's 27B."""
+    model, seconds = stock_model("27B"), []
+    cache = make_prompt_cache(model)
+    for _ in range(15):
+        began = time.thread_time()
+        logits = model(mx.array([[0]]), cache)
+        seconds.append(time.thread_time() - began)
+        launches_of(logits)
+    return BUILD_27B / statistics.median(seconds)
+
+
+def forecast(
+    process: Process, chip: Chip, name: str, drafters: list[str], contexts: list[str]
+) -> Iterator[dict[str, Any]]:
+    """A row for each drafter, context and text. Ratios are of our speed to mlx-lm's."""
+    mac, stock = process.use(Mac(chip)), stock_model(name)
+    _mlx_lm(mac, stock, _prompt(16))  # which compiles its own kernels
+    baselines = {context: _mlx_lm(mac, stock, _prompt(CONTEXTS[context])) for context in contexts}
+    compiled = set(mac.compiled)
+    for drafter in drafters:
+        mac = process.use(Mac(chip))
+        mac.compiled |= compiled
+        with tempfile.TemporaryDirectory() as os.environ["MLX_MTP_CACHE"]:
+            checks = []
+            for _ in range(2):
+                model = our_model(name, drafter)
+                checks.append(round(_check_seconds(mac, model, drafter), 3))
+            facts = {"chip": chip.name, "model": name, "drafter": drafter, "check_seconds": checks}
+            for context in contexts:
+                reading, token, launches = baselines[context]
+                for text, row in _ours(mac, model, drafter, _prompt(CONTEXTS[context])).items():
+                    prefills = [reading / row.pop(key) for key in ("generate", "serve")]
+                    yield facts | {
+                        "context": context,
+                        "text": text,
+                        "decode": round(token / row.pop("token"), 3),
+                        "prefill": round(min(prefills), 3),
+                        "prefill_generate": round(prefills[0], 3),
+                        "prefill_serve": round(prefills[1], 3),
+                        "launches": round(row.pop("launches") / launches, 3),
+                        "mlx_lm_tokens_per_second": round(1 / token, 1),
+                        **row,
+                    }
+
+
+def _prompt(length: int) -> list[int]:
+    return [*map(texts.word, range(length))]
+
+
+def _timed(responses: Iterator[Any]) -> tuple[float, float, Any]:
+    """The seconds to the first token and for each later one, and the last response."""
+    began, times = time.perf_counter(), []
+    for last in responses:  # noqa: B007
+        times.append(time.perf_counter())
+    return times[0] - began, (times[-1] - times[0]) / max(1, len(times) - 1), last
+
+
+def _mlx_lm(mac: Mac, model: nn.Module, prompt: list[int]) -> tuple[float, float, int]:
+    """Its time to the first token, a token's in mid-reply, and a pass's launches."""
+    began, times, cache = time.perf_counter(), [], make_prompt_cache(model)
+    for _ in mlx_lm.stream_generate(model, TOKENIZER, prompt, BASELINE_REPLY, prompt_cache=cache):
+        times.append(time.perf_counter())
+    before = mac.launches.total()
+    mx.eval(model(mx.array([[0]]), cache))
+    token = statistics.median(b - a for a, b in pairwise(times[1:-1]))
+    return times[0] - began, token, mac.launches.total() - before
+
+
+def _check_seconds(mac: Mac, model: nn.Module, drafter: str) -> float:
+    """What the check takes of a new process's `generate`, with the compilations that it causes."""
+    mac.restart()
+    SCRIPT.acceptance, seconds, check = texts.ACCEPTANCE[drafter, "code"], [0.0], api.check_kernels
+
+    def timed(*args: Any) -> None:
+        began = time.perf_counter()
+        check(*args)
+        seconds[0] += time.perf_counter() - began
+
+    api.check_kernels = timed
+    mlx_mtp.generate(model, TOKENIZER, _prompt(40), max_tokens=32)
+    api.check_kernels = check
+    return seconds[0]
+
+
+def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[str, Any]:
+    engine = Engine(model, TOKENIZER, cache_bytes=8 << 30)
+
+    def served(tokens: int) -> Iterator[Any]:
+        keywords = engine.admit(Prompt(prompt), Preset(), {"max_tokens": tokens, "temp": 0})
+        return engine.generate(Prompt(prompt), keywords)
+
+    mlx_mtp.generate(model, TOKENIZER, _prompt(40), max_tokens=1)
+    row = {
+        "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2))[0],
+        "serve": _timed(served(2))[0],
+    }
+    (seconds := pass_timer(Target(model)))(4)
+    before = mac.launches.total()
+    seconds(4)
+    row["launches"] = mac.launches.total() - before
+    rows = {}
+    for text in ("code", "prose"):
+        SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]
+        _, token, last = _timed(served(REPLY))  # the prompt comes from the prefix cache
+        rows[text] = row | {"token": token, "tokens_per_cycle": round(REPLY / last.stats.cycles, 2)}
+    return rows
