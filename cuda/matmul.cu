@@ -9,7 +9,7 @@ const unsigned first = blockIdx.y * WIDTH;
 
 Tile<T> tiles[WIDTH / 16];
 UNROLL for (int t = 0; t < WIDTH / 16; t++) tiles[t] = {matrix, scales, biases, first + 16 * t};
-multiply_tiles<BITS, GROUP, AHEAD>(sums, x, tiles, sizes);
+multiply_tiles<BITS, GROUP>(sums, x, tiles, sizes);
 
 for (unsigned at = threadIdx.x; at < sizes.tokens * WIDTH; at += blockDim.x) {
   const unsigned token = at / WIDTH, output = first + at % WIDTH;

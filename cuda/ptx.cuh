@@ -10,9 +10,6 @@ DEVICE_FUNC uint4 load_once(const uint4* from) {
   return v;
 }
 
-// Starts to bring the sector that holds `at` into L2. Nothing waits for it.
-DEVICE_FUNC void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
-
 // (word & mask) | set. Written so in C++, with two constants, it takes two instructions.
 DEVICE_FUNC unsigned mask_and_set(unsigned word, unsigned mask, unsigned set) {
   unsigned d;

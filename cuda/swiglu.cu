@@ -11,7 +11,7 @@ const unsigned first = blockIdx.y * WIDTH;
 
 const Tile<T> tiles[2] = {
     {gate_matrix, gate_scales, gate_biases, first}, {up_matrix, up_scales, up_biases, first}};
-multiply_tiles<BITS, GROUP, AHEAD>(sums, x, tiles, sizes);
+multiply_tiles<BITS, GROUP>(sums, x, tiles, sizes);
 
 for (unsigned at = threadIdx.x; at < sizes.tokens * WIDTH; at += blockDim.x) {
   const unsigned token = at / WIDTH, output = first + at % WIDTH;

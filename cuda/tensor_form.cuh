@@ -84,34 +84,9 @@ struct Arranged {
   }
 };
 
-// Two lanes ask for the two 32-byte sectors that each output has in a step.
-template <int BITS, typename T, int TILES>
-DEVICE_FUNC void prefetch_step(const Tile<T> (&tiles)[TILES], Sizes sizes, unsigned step) {
-  const unsigned length = runs_of<BITS>(sizes), run = 4 * step + threadIdx.x % 2 * 2;
-  UNROLL for (int t = 0; t < TILES; t++) {
-    const unsigned output = min(tiles[t].first + threadIdx.x % 32 / 2, sizes.outputs - 1);
-    const uint4* matrix = static_cast<const uint4*>(tiles[t].matrix);
-    if (run < length) prefetch(matrix + (output * length + run));
-  }
-}
-
-// A tile's scales lie together, as do its biases, so the block asks for all of them at once.
-template <int GROUP, typename T, int TILES>
-DEVICE_FUNC void prefetch_scales(const Tile<T> (&tiles)[TILES], Sizes sizes) {
-  const unsigned groups = sizes.inputs / GROUP;
-  UNROLL for (int t = 0; t < TILES; t++) {
-    const unsigned end = min(tiles[t].first + 16, sizes.outputs) * groups;
-    const unsigned first = tiles[t].first * groups + 16 * threadIdx.x;
-    ROLLED for (unsigned at = first; at < end; at += 16 * blockDim.x) {
-      prefetch(tiles[t].scales + at);
-      prefetch(tiles[t].biases + at);
-    }
-  }
-}
-
-// While a warp multiplies one step, it loads the next, and has AHEAD more on their way to L2.
-// A deeper queue in registers gains nothing, as ptxas then waits for all of its loads at once.
-template <int BITS, int GROUP, int AHEAD, typename T, int TOKENS, int TILES>
+// While a warp multiplies one step, it loads the next. A deeper queue in registers gains nothing, as
+// ptxas then waits for all of its loads at once, and prefetching into L2 cost an H100 10 to 20%.
+template <int BITS, int GROUP, typename T, int TOKENS, int TILES>
 DEVICE_FUNC void tensor_sums(
     Sums<TOKENS, TILES>& sums, const T* x, const Tile<T> (&tiles)[TILES], Sizes sizes) {
   const unsigned warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
@@ -121,14 +96,11 @@ DEVICE_FUNC void tensor_sums(
   if (warp < steps) {
     Loaded<T, BITS, GROUP, TOKENS, TILES> next = {};
     next.load(x, tiles, sizes, warp);
-    if constexpr (BITS != 0 && AHEAD != 0) prefetch_scales<GROUP>(tiles, sizes);
-    UNROLL for (int i = 1; i <= AHEAD; i++) prefetch_step<BITS>(tiles, sizes, warp + i * warps);
 
     unsigned step = warp;
     ROLLED while (step + warps < steps) {
       const Arranged<T, BITS, GROUP, TOKENS, TILES> now(next);
       next.load(x, tiles, sizes, step += warps);
-      if constexpr (AHEAD != 0) prefetch_step<BITS>(tiles, sizes, step + AHEAD * warps);
       now.multiply(own);
     }
     if (4 * step + lane % 4 >= runs_of<BITS>(sizes)) next = {};  // a repeated run adds nothing

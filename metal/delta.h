@@ -17,15 +17,6 @@ METAL_FUNC void apply_token(
   }
 }
 
-// The same with a key in device memory, where `at` is the lane's first octet.
-template <int LANES, int OCTETS, typename K>
-METAL_FUNC void delta_step(
-    thread Octet* state, const device K* keys, uint at, float value, float decay, float beta) {
-  Octet key[OCTETS];
-  UNROLL for (int i = 0; i < OCTETS; i++) key[i] = load_octet(keys, at + i * LANES);
-  apply_token<LANES, OCTETS>(state, key, value, decay, beta);
-}
-
 // A lane's octets of a query or a key.
 template <int LANES, int OCTETS>
 METAL_FUNC void load_part(thread Octet* to, const threadgroup float* from, uint part) {

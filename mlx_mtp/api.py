@@ -15,7 +15,7 @@ from .engine import Options, Request, Response, Scheduler
 from .engine.interrupts import DeferredInterrupt
 from .engine.options import effective_keywords
 from .errors import MTPError
-from .loading.tuning import check_kernels
+from .loading.tuning import Usage, check_kernels
 from .models import Target
 from .sampling import Settings, make_settings
 from .sharding import group_of, in_lockstep
@@ -46,7 +46,7 @@ def stream_generate(
             scheduler, request = in_lockstep(
                 group, target, tokenizer, lambda: _read_call(target, tokenizer, prompt, keywords)
             )
-            _check_kernels(target, request.options)
+            _check_kernels(target, request)
         else:
             scheduler = Scheduler(target)
             request = make_request(target, tokenizer, prompt, keywords)
@@ -78,7 +78,7 @@ def make_request(
 ) -> Request:
     """A request for a scheduler, from the keywords of `stream_generate`."""
     request = Request(target, tokenizer, *_read_call(target, tokenizer, prompt, keywords))
-    _check_kernels(target, request.options)
+    _check_kernels(target, request)
     return request
 
 
@@ -127,10 +127,11 @@ def wrapped(tokenizer: Any) -> TokenizerWrapper:
     return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
 
 
-def _check_kernels(target: Target, options: Options) -> None:
-    check_kernels(
-        target.model, (options.kv_bits, options.kv_group_size) if options.kv_bits else None
-    )
+def _check_kernels(target: Target, request: Request) -> None:
+    options = request.options
+    tokens = Usage().tokens if options.depth == "auto" else 1 + int(options.depth)
+    kv = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
+    check_kernels(target.model, Usage(tokens, len(request.prompt), kv))
 
 
 def _read_call(

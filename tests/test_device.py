@@ -12,8 +12,9 @@ from command import mlx_mtp as command
 import mlx_mtp
 from mlx_mtp import MTPError, api, device
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.kernels.backend import Case
+from mlx_mtp.kernels.cases import Case
 from mlx_mtp.kernels.metal import MetalKernels
+from mlx_mtp.kernels.metal.linear import MATRIX, VECTOR
 
 ABSENT = "cuda" if mx.metal.is_available() else "metal"
 
@@ -65,23 +66,20 @@ def test_cuda_gets_its_settings_unless_the_user_has_others(machine):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "name", "offered"),
+    ("architecture", "forms", "attends"),
     [
-        ("applegpu_g13s", "Apple M1 Max", True),
-        ("applegpu_g16g", "Apple M4", True),
-        ("applegpu_g17g", "Apple M5", False),
-        ("air64_v27", "Apple Paravirtual device", False),
+        ("applegpu_g13s", {VECTOR, MATRIX}, True),
+        ("applegpu_g16g", {MATRIX}, True),
+        ("applegpu_g17g", set(), False),
+        ("air64_v27", {VECTOR, MATRIX}, True),  # a virtual GPU, on which the workflow tries all
     ],
 )
-def test_matrix_kernels_are_offered_from_m1_to_m4(monkeypatch, architecture, name, offered):
-    facts = {"architecture": architecture, "device_name": name}
-    monkeypatch.setattr(mx, "device_info", lambda: facts)
+def test_each_chip_is_offered_its_kernels(monkeypatch, architecture, forms, attends):
+    monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
     kernels, product = MetalKernels(), (mx.float16, 4, 64, 1024, 1024, True)
-    assert bool(kernels.withheld) != offered
-    assert bool(kernels.launches(Case("matmul", product, 8))) == offered
-    assert {launch[0] for launch in kernels.launches(Case("matmul", product, 4))} == {0, offered}
-    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, False, True), 4, 256)
-    assert bool(kernels.launches(heads)) == offered
+    assert {launch[0] for launch in kernels.launches(Case("matmul", product, 4))} == forms
+    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, False, (64,), True), 4)
+    assert bool(kernels.launches(heads)) == attends != bool(kernels.withheld)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ from command import mlx_mtp
 
 from mlx_mtp.bench import doctor
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.kernels.tuning.trial import Trial
 from scripts import smoke_test
 
-RIGHT, WRONG = "  route  right, and used in 0 of 6 cases", "  route  not used: it did not run"
+RIGHT, WRONG = "  route  right, and used in passes of 1 tokens", "  route  not used: it did not run"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +29,7 @@ def test_what_counts_as_a_fault(report, backend, accepted, drafted, fault):
 def test_it_runs_the_commands_and_reports_before_it_fails(llama_folder, tmp_path, monkeypatch):
     select_kernels()  # compiled in the usual cache folder, before that moves
     monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
-    monkeypatch.setattr(Trial, "seconds", lambda _, launch, length: 0.001 if launch else 0.1)
+    monkeypatch.delenv("MLX_MTP_CHECK")
     monkeypatch.setattr(doctor, "BANDWIDTH_MATRIX", (256, 256))
     monkeypatch.setattr(smoke_test, "command", lambda *arguments: mlx_mtp(*arguments).out)
     monkeypatch.setattr(smoke_test, "LEAST_ACCEPTANCE", 1.1)

@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from ..api import stream_generate
 from ..drafters import DraftCost, select_drafters
-from ..loading.passes import pass_timer
+from ..loading.passes import Passes
 from ..machine import wired
 from ..models import Segment, Target
 from ..sampling import Sampler, make_settings
@@ -24,17 +24,16 @@ ACCEPTANCE_PROMPTS, ACCEPTANCE_TOKENS = 2, 64
 
 
 @wired()
-def measure_curve(model: nn.Module, rounds: int = 7, kv_bits: int | None = None) -> Curve:
+def measure_curve(model: nn.Module, rounds: int = 5, kv_bits: int | None = None) -> Curve:
     """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
-    time_pass = pass_timer(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
+    timer = Passes(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
     tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
     passes: dict[int, list[float]] = {count: [] for count in tokens}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for count, seen in passes.items():
-            seen.append(time_pass(count))
-    # The first round compiles.
-    return Curve({count: 1000 * median(seen[1:]) for count, seen in passes.items()})
+            seen.append(timer.time(count).seconds)
+    return Curve({count: 1000 * median(seen) for count, seen in passes.items()})
 
 
 @wired()

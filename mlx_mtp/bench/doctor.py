@@ -2,7 +2,6 @@
 
 import platform
 import time
-from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ import mlx.nn as nn
 
 from .. import device, machine
 from ..kernels import Kernels, Weight
-from ..kernels.backend import Case
+from ..kernels.check import Checker
 from ..kernels.gpu import GpuKernels
-from ..kernels.tuning import Tuner
 from ..loading.memory import usable_bytes
-from ..loading.tuning import tuner_of, uses_of, whole_model
+from ..loading.tuning import Usage, check_kernels, checker_of
 from ..models import Target
 from .curve import curve_table, measure_acceptance, measure_curve, measure_drafters
 from .forecast import CODE, PROSE, Curve
@@ -67,11 +65,7 @@ def describe(report: dict[str, Any]) -> str:
         f"Versions: {', '.join(' '.join(item) for item in report['versions'].items())}",
         f"Kernels: {report['backend']}",
     ]
-    for kernel in report["kernels"]:
-        gains = "-".join(f"{gain:.2f}" for gain in dict.fromkeys(kernel["speedup"]))
-        speed = f"; {gains}x stock's speed" if gains else ""
-        left = f"; {kernel['unchecked']} cases left to check" if kernel["unchecked"] else ""
-        lines.append(f"  {kernel['name']:<12} {kernel['verdict']}{speed}{left}")
+    lines += [f"  {kernel['name']:<18} {kernel['verdict']}" for kernel in report["kernels"]]
     if report["not_run"]:
         lines.append(f"  not run: {report['not_run']}")
     if forecast := report.get("forecast"):
@@ -98,7 +92,7 @@ def _bandwidth(kernels: Kernels) -> float:
     weight = Weight(mx.ones(BANDWIDTH_MATRIX, mx.bfloat16))
     x = mx.ones((1, BANDWIDTH_MATRIX[1]), mx.bfloat16)
     mx.eval(weight.matrix, x)
-    # This shape was never checked, so it would go to stock. Only on a CPU is that slow.
+    # Only on a CPU is stock MLX too slow to show it.
     kernels = Kernels() if isinstance(kernels, GpuKernels) else type(kernels)()
     seconds = []
     for _ in range(4):
@@ -109,34 +103,27 @@ def _bandwidth(kernels: Kernels) -> float:
 
 
 def _kernels(target: Target) -> list[dict[str, Any]]:
-    if not (tuner := tuner_of(target)):
+    if not (checker := checker_of(target.kernels)):
         return []
-    uses = uses_of(target)
-    tuner.check(uses, whole_model(target))
-    by_op: dict[str, list[Case]] = defaultdict(list)
-    for case in uses:
-        by_op[case.op].append(case)
-    left = Counter(case.op for case in tuner.left(uses))
-    return [_kernel(op, cases, tuner, left[op]) for op, cases in sorted(by_op.items())]
+    check_kernels(target.model, Usage())
+    return [_kernel(op.name, checker) for op in checker.backend.ops]
 
 
-def _kernel(op: str, cases: list[Case], tuner: Tuner, unchecked: int) -> dict[str, Any]:
-    results = [result for case in cases if (result := tuner.profile.result(case))]
-    used = sum(tuner.launch(case) is not None for case in cases)
-    if op in tuner.failures:
-        words = f"not used: {tuner.failures[op]}".replace(str(Path.home()), "~")
-    elif results:
-        words = f"right, and used in {used} of {len(results)} cases"
+def _kernel(op: str, checker: Checker) -> dict[str, Any]:
+    """`used` counts the sizes of pass in which it runs."""
+    profile, plans = checker.profile, checker.backend.plans
+    sizes = sorted({tokens for (tokens, _), plan in plans.items() if op in plan})
+    if op in profile.barred:
+        sizes, words = [], f"not used: {profile.barred[op]}".replace(str(Path.home()), "~")
+    elif op in checker.failed:
+        sizes, words = [], "not used: its check met an error, and is repeated at the next start"
+    elif not any(key.startswith(f"{op} ") for key in profile.right):
+        sizes, words = [], "not needed so far"
+    elif sizes:
+        words = f"right, and used in passes of {', '.join(map(str, sizes))} tokens"
     else:
-        words = "not checked" if unchecked else "not needed, as a larger kernel does its work"
-    gains = [round(result.speedup, 2) for result in results if result.timed]
-    return {
-        "name": op,
-        "verdict": words,
-        "used": used,
-        "unchecked": unchecked,
-        "speedup": gains and [min(gains), max(gains)],
-    }
+        words = "right, but no faster than stock"
+    return {"name": op, "verdict": words, "used": len(sizes)}
 
 
 def _forecasts(model: nn.Module, tokenizer: Any) -> dict[str, Any]:

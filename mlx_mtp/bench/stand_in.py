@@ -6,7 +6,7 @@ from mlx.utils import tree_map
 from mlx_lm.models import qwen3_5
 
 from ..kernels import select_kernels
-from ..kernels.tuning.examples import noise
+from ..kernels.examples import noise
 from ..models import FAMILIES, attach
 from ..models.head import new_head
 from ..models.layers import install

@@ -21,20 +21,6 @@ class AssistantDrafter(MtpDrafter):
         assert isinstance(target.attachment.head, Assistant)
         self._assistant, self._caches, self._position = target.attachment.head, caches, 0
 
-    @staticmethod
-    def dummy_run(
-        target: Target, caches: Caches, hidden: mx.array
-    ) -> tuple[mx.array, list[DraftOutput]]:
-        assistant = target.attachment.head
-        assert isinstance(assistant, Assistant)
-        embedding = target.embed(mx.zeros(1, mx.uint32))
-        scored, _ = assistant(embedding, hidden[:, -1:], assistant.shared_kv(caches, 1), 0)
-        ids = assistant.candidates(scored)
-        # Any tokens will do, and the chosen ones could not be had without running the model.
-        ids = None if ids is None else mx.arange(len(ids), dtype=mx.uint32)
-        output = _output(assistant, ids)
-        return scored, [output] if output else []
-
     def restore(self, cache: DrafterCache | None, position: int) -> None:
         self._position = position
 
@@ -64,7 +50,8 @@ class AssistantDrafter(MtpDrafter):
     def _draft_token(self, scored: mx.array, drafts: list[mx.array]) -> mx.array:
         ids = self._assistant.candidates(scored)
         if output := _output(self._assistant, ids):
-            return self._sampler.draft_token(scored, *output, drafts)
+            logits = self._target.kernels.matmul(scored, output.weight)
+            return self._sampler.draft_token_from(logits, ids, drafts)
         table = self._assistant.output_layer
         logits = table.as_linear(scored) if ids is None else scored @ table(ids).T
         return self._sampler.draft_token_from(logits, ids, drafts)

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Self
 import mlx.core as mx
 
 from ..cache import Caches, DrafterCache
-from ..models import FINAL, DraftOutput, Hidden, Target
+from ..models import FINAL, Hidden, Target
 from ..sampling import Sampler, Token
 
 
@@ -80,13 +80,3 @@ class MtpDrafter(Drafter):
         self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
     ) -> None:
         self._target, self._sampler = target, sampler
-
-    @staticmethod
-    def dummy_run(
-        target: Target, caches: Caches, hidden: mx.array
-    ) -> tuple[mx.array, list[DraftOutput]]:
-        """Build a draft step's graph on a pass's `hidden`, so that its kernels can be checked.
-
-        Returns the state that is scored, and a matrix of each shape that may score it.
-        """
-        raise NotImplementedError

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ..cache import DrafterCache, detached
 from ..models import BlockModel, Hidden, Target
-from ..sampling import Sampler, Token, make_settings
+from ..sampling import Sampler, Token
 from .base import DraftCost, Drafter
 
 MAX_BACKLOG = 64  # passes held unread while nothing is drafted
@@ -27,19 +27,6 @@ class BlockDrafter(Drafter):
         self._backlog: list[
             tuple[Hidden, int]
         ] = []  # each pass's states, and how many are committed
-
-    @classmethod
-    def dummy_run(cls, target: Target, tokens: int) -> None:
-        """Build the graph of a cycle with so many tokens, so that its kernels can be checked."""
-        model = target.attachment.block
-        assert model is not None
-        sampler = Sampler(make_settings(target.vocab_size, temp=1, seed=0), target.kernels, [0], 0)
-        states = mx.zeros((1, tokens, model.config.width), target.dtype)
-        for requests in {1, max(1, tokens // model.config.block_size)}:
-            drafters = [cls(target, sampler) for _ in range(requests)]
-            for drafter in drafters:
-                drafter.update(dict.fromkeys(drafter.layers, states), [Token.given(0)] * tokens)
-            cls.propose(drafters, [min(tokens, model.config.max_drafts)] * requests)
 
     @property
     def max_depth(self) -> int:

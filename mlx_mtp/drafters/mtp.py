@@ -9,7 +9,7 @@ from mlx_lm.models.cache import KVCache
 
 from ..cache import Caches, DrafterCache, detached
 from ..checkpoints import COPY_ROWS
-from ..kernels import PackedCache, SamplingParams, TailCache
+from ..kernels import PackedCache, TailCache
 from ..models import FINAL, DraftOutput, Head, Hidden, Target, weight_of
 from ..sampling import Sampler, Token
 from .base import MtpDrafter
@@ -41,26 +41,6 @@ class HeadDrafter(MtpDrafter):
         self._last: Token | None = None
         self._rare_share = 0.0
         self._copier = _copier(target, self._head, prompt)
-
-    @staticmethod
-    def dummy_run(
-        target: Target, caches: Caches, hidden: mx.array
-    ) -> tuple[mx.array, list[DraftOutput]]:
-        head = target.attachment.head
-        assert isinstance(head, Head)
-        embeddings = target.embed(mx.zeros(hidden.shape[1], mx.uint32))
-        state = head(embeddings, hidden, cache := KVCache())[:, -1:]
-        state = head(embeddings[:, -1:], state, TailCache(cache))[:, -1]
-        outputs = list(filter(None, (_output(target, common) for common in (False, True))))
-        copier = _copier(target, head, [0, 0])
-        for output in outputs:
-            # A batch scores the states of all its requests in one product.
-            target.kernels.matmul(hidden[0], output.weight)
-            own = target.kernels.matmul(state, output.weight)
-            offers = copier and copier.offers(output, 1)
-            logits, ids = offers.scores(state, own, []) if offers else (own, output.ids)
-            target.kernels.sample(logits, SamplingParams(1.0), [0], ids)
-        return state, outputs
 
     def restore(self, cache: DrafterCache | None, position: int) -> None:
         if cache and cache.owner is self._head:
@@ -130,8 +110,6 @@ class HeadDrafter(MtpDrafter):
         offers: Offers | None,
         drafts: list[mx.array],
     ) -> mx.array:
-        if logits is None and output and not offers:
-            return self._sampler.draft_token(state, *output, drafts)
         logits = _logits(self._target, state, output) if logits is None else logits
         ids = output.ids if output else None
         if offers:

@@ -1,72 +1,114 @@
 """What all backends share: deciding, call by call, between a kernel and stock MLX."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
+from . import examples
+from .cases import Case
 from .reference import Kernels
 
-# Calls are grouped into buckets, each named by the size at which it is checked.
-TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16, 32)
-CONTEXT_BUCKETS = (256, 4096, 16384)
-
 Launch = tuple[int, ...]  # a kernel's launch settings, whose meaning is the kernel's own
+Plan = Mapping[str, int]  # the operations that are on, each with the index of its launch settings
+
+# Operations are turned on in these groups, each where it makes a whole pass faster.
+FUSIONS, EXPERTS, PRODUCTS, ATTENTION = "fusions", "experts", "products", "attention"
 
 
-class Case(NamedTuple):
-    """Calls that run the same code at about the same cost."""
+class Op(NamedTuple):
+    """All that is known of one kernel."""
 
-    op: str  # the method of `Kernels`
-    shape: tuple[Any, ...]  # types, formats and sizes: everything but the tokens and the context
-    tokens: int
-    context: int = 0
+    reference: Callable[..., Any]  # the method of `Kernels` that defines it
+    example: Callable[..., examples.Arguments]  # a call like the given one, with random inputs
+    case: Callable[..., Case | None]  # of a call; None if no kernel could take it
+    # The settings for a case, the likeliest to win first. Empty if the kernel does not take it.
+    launches: Callable[[Any, Case], Sequence[Launch]]
+    run: Callable[..., Any]  # takes the backend, the case, the launch, and the call's arguments
+    group: str = FUSIONS
+    agrees: Callable[..., bool] = examples.agrees  # whether an example's result is the reference's
+
+    @property
+    def name(self) -> str:
+        return self.reference.__name__
 
 
-def token_bucket(tokens: int) -> int:
-    """The smallest bucket that holds `tokens`. The last bucket holds all larger counts."""
-    return tokens if tokens <= 4 else 8 if tokens <= 8 else 16 if tokens <= 16 else 32
-
-
-def context_bucket(tokens: int) -> int:
-    return 256 if tokens <= 1024 else 4096 if tokens <= 8192 else 16384
-
-
-class Plan(dict[Case, Launch | None]):
-    """The launch of each case met so far. Whoever changes a decision clears it."""
-
-    def __init__(self) -> None:
-        # What a backend has built from these decisions, such as traces, and so ends with them.
-        self.derived: dict[Any, Any] = {}
-
-    def clear(self) -> None:
-        super().clear()
-        self.derived.clear()
+class Undecided(Exception):
+    """A kernel cannot be checked on this call, since MLX is tracing its weights."""
 
 
 class Backend(Kernels):
-    """Kernels for one kind of device.
+    """Kernels for one kind of device. A call runs on one if that is in the plan, and is right."""
 
-    An operation names its `Case`, asks `choose`, and calls `super()` if the answer is None.
-    """
-
-    # Changes with the kernels' sources, so that results on older ones lapse.
-    version: str
+    ops: ClassVar[Sequence[Op]]
+    # What a plan can turn on that is no kernel, and so needs no check.
+    switches: ClassVar[Sequence[str]] = ()
+    # Where stock MLX is no match for the kernels, they are not timed against it, and read prompts.
+    stock_competes = True
+    version: str  # changes with the kernels' sources, so that results on older ones lapse
     withheld = ""  # which of its kernels are not even tried on this device, and why
 
     def __init__(self) -> None:
-        self.plan = Plan()
-        # Answers for a case that is not in the plan yet. Tuning replaces it with its results.
-        self.decide: Callable[[Case], Launch | None] = self._first_launch
+        super().__init__()
+        self.plans: dict[tuple[int, str], Plan] = {}  # by the tokens and the context
+        self.default_plan: Plan = dict.fromkeys([*(op.name for op in self.ops), *self.switches], 0)
+        self.check: Callable[[Op, Case, Launch, examples.Arguments], bool] = lambda *_: True
+        self.chosen: dict[Case, Launch | None] = {}
+        self.derived: dict[Any, Any] = {}  # what is built from those choices, such as traces
+        self.undecided = 0  # calls that went to stock MLX for now
+        for op in self.ops:
+            setattr(self, op.name, partial(self._dispatch, op, getattr(self, op.name)))
+
+    def group(self, group: str) -> list[str]:
+        names = [op.name for op in self.ops if op.group == group]
+        return [*names, *self.switches] if group == FUSIONS else names
+
+    def untimed_plan(self) -> Plan:
+        """For a pass that was never timed: the kernels that take launches away, and add none."""
+        return dict.fromkeys(self.group(FUSIONS) + self.group(ATTENTION), 0)
+
+    def plan_for(self, tokens: int, context: str = "") -> Plan:
+        return self.plans.get((tokens, context), self.default_plan)
+
+    def follow(self, tokens: int, context: str, plan: Plan, seconds: float) -> None:
+        """Use `plan` for such passes, which take so long with it."""
+        if self.plans.get((tokens, context)) != plan:
+            self.plans[tokens, context] = plan
+            self.forget_choices()
+        if not context:
+            self.pass_seconds[tokens] = seconds
+
+    @contextmanager
+    def trying(self, tokens: int, context: str, plan: Plan) -> Iterator[None]:
+        before, self.plans = self.plans, self.plans | {(tokens, context): plan}
+        self.forget_choices()
+        try:
+            yield
+        finally:
+            self.plans = before
+            self.forget_choices()
 
     def launches(self, case: Case) -> Sequence[Launch]:
-        """The settings worth trying, the likeliest to win first. Empty if no kernel takes it."""
-        raise NotImplementedError
+        taken = case.tokens <= self.max_decode_tokens or not self.stock_competes
+        return (
+            next(op for op in self.ops if op.name == case.op).launches(self, case) if taken else ()
+        )
 
-    def choose(self, case: Case) -> Launch | None:
-        """The settings to run `case` with, or None for stock MLX."""
+    def forget_choices(self) -> None:
+        self.chosen.clear()
+        self.derived.clear()
+
+    def _dispatch(self, op: Op, fallback: Callable[..., Any], *args: Any) -> Any:
+        if (case := op.case(*args)) is None:
+            return fallback(*args)
+        launch = self.chosen[case] if case in self.chosen else self._choose(op, case, args)
+        return op.run(self, case, launch, *args) if launch else fallback(*args)
+
+    def _choose(self, op: Op, case: Case, args: examples.Arguments) -> Launch | None:
+        launches, index = self.launches(case), self.plan_for(*case[2:]).get(op.name)
+        launch = launches[min(index, len(launches) - 1)] if launches and index is not None else None
         try:
-            return self.plan[case]
-        except KeyError:
-            return self.plan.setdefault(case, self.decide(case))
-
-    def _first_launch(self, case: Case) -> Launch | None:
-        return next(iter(self.launches(case)), None)
+            self.chosen[case] = launch if launch and self.check(op, case, launch, args) else None
+        except Undecided:
+            self.undecided += 1
+        return self.chosen.get(case)

@@ -1,12 +1,12 @@
-"""What the backends share for routed experts: MLX's gathered product, and a call's shape."""
+"""What the backends share for routed experts: MLX's gathered product, and a call's case."""
 
 import functools
 import math
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from .cases import Case, tokens_of
 from .operands import Weight
 
 
@@ -28,10 +28,10 @@ def gather_matmul(x: mx.array, weight: Weight, indices: mx.array, is_sorted: boo
     return mx.gather_mm(x.astype(mx.float32), matrix, rows, indices).astype(x.dtype)
 
 
-def experts_shape(
+def experts_case(
     x: mx.array, indices: mx.array, scores: mx.array, gate: Weight, up: Weight, down: Weight
-) -> tuple[Any, ...]:
-    """The type, the experts for each token, two layouts, and whether the operands fit together."""
+) -> Case:
+    """Its shape is the type, the experts for each token, two layouts, and whether all fits."""
     (*tokens, width), chosen, stack = x.shape, indices.shape, gate.layout.shape
     fits = (
         gate.layout == up.layout
@@ -40,7 +40,7 @@ def experts_shape(
         and chosen == scores.shape == (*tokens, chosen[-1])
         and indices.itemsize == 4
     )
-    return x.dtype, chosen[-1], gate.layout, down.layout, fits
+    return Case("experts", (x.dtype, chosen[-1], gate.layout, down.layout, fits), tokens_of(x))
 
 
 @functools.lru_cache(maxsize=256)

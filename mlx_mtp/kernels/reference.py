@@ -33,13 +33,16 @@ T = TypeVar("T")
 class Kernels:
     """Stock MLX: the oracle of the conformance suite, and every backend's fallback.
 
-    A backend overrides the operations it has, and calls `super()` for shapes it does not take.
-    All operations are lazy.
+    A backend has an `Op` for each operation that it has a kernel for. All operations are lazy,
+    and take their arguments by position.
     """
 
     name = "stock"
     merges = False  # whether `linear` gains from weights that are rows of one matrix
     max_decode_tokens = 16  # of a pass with drafts: the few-token kernels end here
+
+    def __init__(self) -> None:
+        self.pass_seconds: dict[int, float] = {}  # by a pass's tokens, where that has been timed
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model shares its kernels."""
@@ -292,12 +295,6 @@ class Kernels:
             scores = filtered(logprobs, params) / params.temp + gumbel(columns, keys)
         best = mx.argmax(scores, axis=-1)
         return best if ids is None else ids[best], logprobs
-
-    def draft_sample(
-        self, x: mx.array, weight: Weight, params: SamplingParams, key: int, ids: mx.array | None
-    ) -> mx.array:
-        """`sample` on the logits `weight(x)` of one token: `(1, inputs)` gives `(1,)`."""
-        return self.sample(self.matmul(x, weight), params, (key,), ids)[0]
 
     # Training's operations, on many tokens. Only on a CPU are MLX's own too slow.
 

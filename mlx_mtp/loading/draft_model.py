@@ -5,7 +5,6 @@ import mlx.nn as nn
 from ..drafters import require_same_vocabulary
 from ..models import Target, attach, quantise_head
 from .memory import evaluate_gradually
-from .tuning import check_kernels
 
 
 def attach_draft_model(model: nn.Module, draft: nn.Module) -> None:
@@ -19,5 +18,4 @@ def attach_draft_model(model: nn.Module, draft: nn.Module) -> None:
     attached = attach(draft, loaded.kernels, loaded.context_size)
     attached.vocabulary, attached.check_tokens = loaded.vocabulary, loaded.check_tokens
     evaluate_gradually(draft)
-    check_kernels(draft)
     model.mtp.draft_model = draft

@@ -33,7 +33,7 @@ from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .origin import record_origin
 from .passes import CHECK_TEXT
 from .target import load_target, load_tokenizer, model_folder, require_splittable
-from .tuning import check_kernels
+from .tuning import checker_of
 
 _DIFFERENT_MODELS = "the ranks found different models under one name; give each the same files"
 
@@ -90,6 +90,7 @@ def load(
         watch.expect(weight_bytes(model))
         tokenizer = load_tokenizer(folder, config, tokenizer_config, trust_remote_code)
         attach(model, select_kernels(kernels), context_size(config))
+        checker_of(model.mtp.kernels)
         model.mtp.vocabulary = tokenizer.convert_ids_to_tokens(range(0, tokenizer.vocab_size, 61))
         model.mtp.folder = folder.absolute()
         model.mtp.check_tokens = tokenizer.encode(CHECK_TEXT)
@@ -114,7 +115,6 @@ def load(
     del whole_output  # or reading this rank's share of it would keep it all
     if not lazy:
         evaluate_gradually(model)
-        check_kernels(model)
         if found and not ranks:  # a pass needs every rank, and only the first has a head
             settle_head(model, tokenizer, config, found)
     if not (model_config or ranks):

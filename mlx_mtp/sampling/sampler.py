@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..kernels import Kernels, SamplingParams, Weight
+from ..kernels import Kernels, SamplingParams
 from .settings import Processor, Settings, is_pure
 
 
@@ -92,19 +92,10 @@ class Sampler:
         mx.async_eval(parts)
         return self._all_at_once([*map(Token, *parts)], tokens)
 
-    def draft_token(
-        self, x: mx.array, output: Weight, ids: mx.array | None, drafts: Sequence[mx.array]
-    ) -> mx.array:
-        """A drafter's token from its state `x`, at the position after its `drafts` so far."""
-        if self._pure:
-            return self.draft_token_from(self._kernels.matmul(x, output), ids, drafts)
-        key = self._key(len(drafts))
-        return self._kernels.draft_sample(x, output, self._settings.params, key, ids)
-
     def draft_token_from(
         self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
     ) -> mx.array:
-        """`draft_token`, from logits for `ids` or for the first tokens of the vocabulary."""
+        """The draft after `drafts`, from logits for `ids` or for the vocabulary's first tokens."""
         if self._pure:  # the processors index by token id
             columns = slice(logits.shape[-1]) if ids is None else ids
             whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)

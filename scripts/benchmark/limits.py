@@ -16,7 +16,7 @@ from mlx_mtp.cli.options import DEFAULT_MODEL
 from mlx_mtp.converting import convert
 from mlx_mtp.files import cache_folder, weights_fingerprint
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.loading.passes import Passes
 from mlx_mtp.loading.target import model_folder
 from mlx_mtp.models import Head, Target
 from tests.support import tiny
@@ -30,8 +30,11 @@ Folders = dict[str, Path]
 
 def passes(folders: Folders, rounds: int) -> None:
     for name, folder in folders.items():
-        seconds = pass_timer(Target(mlx_mtp.load(folder)[0]), context=128)
-        arms = {count: lambda _, count=count, f=seconds: 1000 * f(count) for count in (1, 4, 8)}
+        passes = Passes(Target(mlx_mtp.load(folder)[0]), context=128)
+        arms = {
+            count: lambda _, count=count, p=passes: 1000 * p.time(count).seconds
+            for count in (1, 4, 8)
+        }
         runs = interleave(arms, [None], 40 * rounds)
         for count in (4, 8):
             report(f"{name}, a pass over {count} tokens against 1", runs[count], runs[1], "ms")

@@ -14,7 +14,7 @@ import numpy as np
 import mlx_mtp
 from mlx_mtp.kernels.cpu import CpuKernels
 from mlx_mtp.kernels.cpu.build import load_kernels
-from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.loading.passes import Passes
 from mlx_mtp.models import Target
 from mlx_mtp.models.layers import weight_of
 
@@ -34,12 +34,12 @@ def roofline(folders: dict[str, Path], rounds: int) -> None:
         size, weights, loop = _matrices(target)
         # As much memory as the model has, so that the processor's cache helps both alike.
         shares = np.array_split(np.ones(size, np.uint8), target.kernels.threads)
-        seconds, reads, products = pass_timer(target), 0.0, 0.0
+        passes, reads, products = Passes(target), 0.0, 0.0
         best = dict.fromkeys(TOKEN_COUNTS, math.inf)
         for _ in range(5 * rounds):  # in turn, so that the limits and the passes meet the same load
             reads = max(reads, _rate("read_bytes", shares, len(shares[-1])))
             products = max(products, _rate(loop, shares, MULTIPLY_STEPS))
-            best = {tokens: min(ours, seconds(tokens)) for tokens, ours in best.items()}
+            best = {tokens: min(ours, passes.time(tokens).seconds) for tokens, ours in best.items()}
         limits = f"{reads / 1e9:.1f} GB/s read; {products / 1e9:.0f} billion multiply-adds a second"
         print(f"| {name}, the limits of {len(shares)} threads | | {limits} | |", flush=True)
         for tokens, ours in best.items():

@@ -31,7 +31,6 @@ def main(arguments: Sequence[str] | None = None, model: Model = QWEN3_6_27B) -> 
     print(f"{torch.cuda.get_device_properties(0).name}, sources {card.SOURCES.version()}")
     survey = Survey(options.bits, timed=not options.check_only)
     costs = {layer: cost for layer in model.layers if (cost := survey.linear(layer))}
-    survey.draft_sample(model.layers[-1])
     survey.gated_delta(model)
     met = _report(costs, card.copy_bandwidth()) if costs else True
     print("", *(f"WRONG: {case}" for case in survey.wrong), sep="\n")
@@ -41,9 +40,9 @@ def main(arguments: Sequence[str] | None = None, model: Model = QWEN3_6_27B) -> 
 
 def _report(costs: dict[Layer, Cost], bandwidth: float) -> bool:
     print(f"\nCopy bandwidth, read and written: {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'fastest launch':<16}{'4 tokens / 1':>12}{'of copy':>10}{'vs cuBLAS':>11}")
+    print(f"{'fastest launch':<18}{'4 tokens / 1':>12}{'of copy':>10}{'vs cuBLAS':>11}")
     for layer, cost in costs.items():
-        print("{:<16}{:11.2f}x{:10.0%}{:10.2f}x".format(layer.name, *cost.ratios(bandwidth)))
+        print("{:<18}{:11.2f}x{:10.0%}{:10.2f}x".format(layer.name, *cost.ratios(bandwidth)))
     print("\nTargets, for all the products of a pass together:")
     found = verdicts(whole_pass(costs), bandwidth)
     for line, met in found.items():

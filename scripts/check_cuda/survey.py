@@ -42,18 +42,6 @@ class Survey:
         one, four = (min(times[tokens, launch] for launch in launches) for tokens in (1, 4))
         return Cost(sum(matrix.size for matrix in sets[0]), one, four, times["cublas"])
 
-    def draft_sample(self, layer: Layer) -> None:
-        print(f"\ndraft_sample, {layer.outputs} x {layer.inputs}")
-        launches = grids.cuda_launches("draft_sample", layer.outputs, layer.inputs)
-        sets, x = self._matrices(layer), normal(1, layer.inputs)
-
-        def trial(copy: int, temp: float, launch: Launch) -> Trial:
-            return workloads.draft_sample(sets[copy][0], x, temp, launch)
-
-        self._check("draft_sample", trial, (0.0, 1.0), launches, "temp")
-        if self.timed:
-            self._time(trial, len(sets), (0.0, 1.0), launches, "temp")
-
     def gated_delta(self, model: Model) -> None:
         _, heads, size = model.delta_heads
         print(f"\ngated_delta, {heads} heads of {size} x {size}")
@@ -81,11 +69,10 @@ class Survey:
         trial: Callable[..., Trial],
         values: Sequence[Any],
         launches: Sequence[Launch],
-        label: str = "tokens",
     ) -> None:
         cases = [(value, launch) for value in values for launch in launches]
         wrong = [case for case in cases if not trial(0, *case).passes()]
-        self.wrong += [f"{name}, {label} {value}, launch {launch}" for value, launch in wrong]
+        self.wrong += [f"{name}, tokens {value}, launch {launch}" for value, launch in wrong]
         print(f"  {len(cases) - len(wrong)} of {len(cases)} checks pass", flush=True)
 
     def _time(
@@ -94,14 +81,13 @@ class Survey:
         copies: int,
         values: Sequence[Any],
         launches: Sequence[Launch],
-        label: str = "tokens",
         **rivals: list[card.Step],
     ) -> dict[Any, float]:
         cases = [(value, launch) for value in values for launch in launches]
         chains = {case: [trial(copy, *case).run for copy in range(copies)] for case in cases}
         repeats = -(-SHORTEST_CHAIN // copies)
         times = card.seconds({key: steps * repeats for key, steps in (chains | rivals).items()})
-        print(f"  {'us, by launch':<14}" + "".join(f"{f'{label} {v}':>10}" for v in values))
+        print(f"  {'us, by launch':<14}" + "".join(f"{f'tokens {v}':>10}" for v in values))
         for launch in launches:
             cells = "".join(f"{times[value, launch] * 1e6:10.1f}" for value in values)
             print(f"  {launch!s:<14}{cells}", flush=True)

@@ -13,7 +13,7 @@ class Layer(NamedTuple):
 
 
 class Model(NamedTuple):
-    layers: Sequence[Layer]  # the output matrix comes last
+    layers: Sequence[Layer]  # with projections merged, as `load` leaves them
     delta_heads: tuple[int, int, int]  # key heads, value heads, and their size
 
 
@@ -21,11 +21,8 @@ QWEN3_6_27B = Model(
     (
         Layer("gate and up", "swiglu", 17408, 5120, 64),
         Layer("down", "matmul", 5120, 17408, 64),
-        Layer("delta qkv", "matmul", 10240, 5120, 48),
-        Layer("delta z", "matmul", 6144, 5120, 48),
-        Layer("delta a, b", "matmul", 48, 5120, 96),
-        Layer("attention q", "matmul", 12288, 5120, 16),
-        Layer("attention k, v", "matmul", 1024, 5120, 32),
+        Layer("delta inputs", "matmul", 16480, 5120, 48),
+        Layer("attention inputs", "matmul", 14336, 5120, 16),
         Layer("mixer out", "matmul", 5120, 6144, 64),
         Layer("vocabulary", "matmul", 248320, 5120, 1),
     ),

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,10 +36,6 @@ def normal(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.bfloat16)
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=card.DEVICE)
-
-
-def _words(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values.view(np.int32)).to(card.DEVICE).view(torch.uint32)
 
 
 def _close(ours: Tensor, expected: Tensor) -> bool:
@@ -84,35 +79,6 @@ def linear(matrices: list[Matrix], x: Tensor, launch: Launch) -> Trial:
         return _close(y, torch.nn.functional.silu(gate) * up[0] if up else gate)
 
     return Trial(run, [y], is_right)
-
-
-def draft_sample(matrix: Matrix, x: Tensor, temp: float, launch: Launch) -> Trial:
-    product = grids.cuda_linear(matrix.format, matrix.outputs, 1, launch)
-    scoring, merging = grids.draft(product, True)
-    ids = np.arange(matrix.outputs, dtype=np.uint32)[::-1].copy()
-    key = np.array([0x7F4A7C15, 0x9E3779B9], np.uint32)
-    inputs = [x, *matrix.buffers, _words(ids), _words(key), torch.tensor(temp, device=card.DEVICE)]
-    best = [_empty(product["grid"][1], dtype=dtype) for dtype in (torch.float32, torch.uint32)]
-    token = _empty(1, dtype=torch.uint32)
-    score = card.bind("draft_sample", inputs, best, scoring)
-    merge = card.bind("draft_merge", [*best, inputs[4]], [token], merging)
-
-    def is_right() -> bool:
-        logits = matrix.times(x)[0].cpu().numpy()
-        scores = logits + temp * _gumbel(ids, key)
-        picked = scores[ids == token.view(torch.int32).item()]
-        return picked.size == 1 and scores.max() - picked[0] <= TOLERANCE * np.abs(logits).max()
-
-    return Trial(lambda: (score(), merge()), [*best, token], is_right)
-
-
-def _gumbel(ids: np.ndarray, key: np.ndarray) -> np.ndarray:
-    bits = ids ^ key[0]
-    for added in (key[1], 0):
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-            bits = (bits ^ bits >> shift) * np.uint32(factor)
-        bits += added
-    return -np.log(-np.log(((bits >> 9) + 0.5) / 2**23))
 
 
 def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Trial:

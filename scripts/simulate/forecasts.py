@@ -4,9 +4,10 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,7 +17,8 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlx_mtp
 from mlx_mtp import api
 from mlx_mtp.chat import Engine, Prompt
-from mlx_mtp.loading.passes import pass_timer
+from mlx_mtp.kernels.check import Checker
+from mlx_mtp.loading.passes import Passes
 from mlx_mtp.models import Target
 from mlx_mtp.presets import Preset
 
@@ -103,17 +105,23 @@ def _mlx_lm(mac: Mac, model: nn.Module, prompt: list[int]) -> tuple[float, float
 def _check_seconds(mac: Mac, model: nn.Module, drafter: str) -> float:
     """What the check takes of a new process's `generate`, with the compilations that it causes."""
     mac.restart()
-    SCRIPT.acceptance, seconds, check = texts.ACCEPTANCE[drafter, "code"], [0.0], api.check_kernels
+    SCRIPT.acceptance, spent = texts.ACCEPTANCE[drafter, "code"], [0.0]
 
-    def timed(*args: Any) -> None:
-        began = time.perf_counter()
-        check(*args)
-        seconds[0] += time.perf_counter() - began
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            before, began = spent[0], time.perf_counter()
+            result = function(*args)
+            spent[0] = before + time.perf_counter() - began  # one may call the other
+            return result
 
-    api.check_kernels = timed
-    mlx_mtp.generate(model, TOKENIZER, _prompt(40), max_tokens=32)
-    api.check_kernels = check
-    return seconds[0]
+        return call
+
+    with (
+        patch.object(api, "check_kernels", timed(api.check_kernels)),
+        patch.object(Checker, "__call__", timed(Checker.__call__)),
+    ):
+        mlx_mtp.generate(model, TOKENIZER, _prompt(40), max_tokens=32)
+    return spent[0]
 
 
 def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[str, Any]:
@@ -128,10 +136,11 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[s
         "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2))[0],
         "serve": _timed(served(2))[0],
     }
-    (seconds := pass_timer(Target(model)))(4)
-    before = mac.launches.total()
-    seconds(4)
-    row["launches"] = mac.launches.total() - before
+    passes, counts = Passes(Target(model)), [mac.launches.total()]
+    for repeats in (1, 2):
+        passes.time(4, repeats)
+        counts.append(mac.launches.total())
+    row["launches"] = (counts[2] - counts[1]) - (counts[1] - counts[0])
     rows = {}
     for text in ("code", "prose"):
         SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]

@@ -141,6 +141,7 @@ std::tuple<std::vector<std::string>, int, int> run(Arrays wanted) {
     mx::array node = stack.back();
     const size_t height = stack.size();
     if (node.status() == mx::array::unscheduled) {
+      if (!node.has_primitive()) throw std::invalid_argument("an array of a trace has no value");
       for (auto in = node.inputs().rbegin(); in != node.inputs().rend(); in++)
         if (in->status() == mx::array::unscheduled) stack.push_back(*in);
       if (stack.size() > height) continue;

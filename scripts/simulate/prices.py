@@ -175,7 +175,7 @@ def _our_product(chip: Chip, launch: Launch) -> Work:
     x, matrix = launch.inputs[:2]
     tokens, weights = int(launch.details["TOKENS"]), x.shape[-1] * matrix.shape[0]
     each = tokens * VECTOR if tokens <= 4 else UNPACK + MATRIX * tokens / 8
-    return Work(1, launch.nbytes, weights * (1 + (launch.name == "swiglu")) * each)
+    return Work(1, launch.nbytes, weights * each)
 
 
 def _our_experts(chip: Chip, launch: Launch) -> Work:
@@ -209,8 +209,8 @@ _PRICES: dict[str, Callable[[Chip, Launch], Work]] = {
     "gated_delta_step_packed_btree": _mlx_lm_delta_rule,
     **dict.fromkeys(("Gather", "GatherAxis"), _gather),
     **dict.fromkeys(("Sort", "ArgSort", "Partition", "ArgPartition"), _sort),
-    **dict.fromkeys(("matmul", "swiglu", "draft_sample"), _our_product),
+    "matmul": _our_product,
     **dict.fromkeys(("experts_swiglu", "experts_down"), _our_experts),
-    **dict.fromkeys(("gated_delta", "gated_delta_layer"), _our_delta_rule),
+    "gated_delta_layer": _our_delta_rule,
     "attend": _our_attention,
 }

@@ -6,7 +6,6 @@ real: mlx-lm, this package, and the graphs that they build.
 
 import functools
 import gc
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -127,7 +126,6 @@ def install(mac: Mac) -> Process:
     def reading(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda array: (process.evaluate(array), method(array))[1]
 
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     gc.disable()  # its pauses would count as the host's
     time.perf_counter = time.monotonic = process.clock
     for name in ("item", "tolist", "__bool__", "__int__", "__float__"):

@@ -41,9 +41,8 @@ class Script:
     acceptance = 0.0
 
     def __init__(self) -> None:
-        draw, one, one_from, many = (
-            getattr(Sampler, name)
-            for name in ("_draw", "draft_token", "draft_token_from", "draft_tokens_from")
+        draw, one_from, many = (
+            getattr(Sampler, name) for name in ("_draw", "draft_token_from", "draft_tokens_from")
         )
 
         def own(sampler: Sampler, logits: mx.array) -> tuple[mx.array, mx.array]:
@@ -52,7 +51,6 @@ class Script:
             return scripted([word(first + at) for at in range(len(tokens))], tokens), logprobs
 
         Sampler._draw = own
-        Sampler.draft_token = lambda s, *args: self._drafts(s, len(args[-1]), one(s, *args))
         Sampler.draft_token_from = lambda s, *a: self._drafts(s, len(a[-1]), one_from(s, *a))
         Sampler.draft_tokens_from = lambda s, *args: self._drafts(s, 0, many(s, *args))
 

@@ -18,18 +18,16 @@ from scripted import run_mlx_lm
 from mlx_mtp.bench import doctor, same_text, stand_in
 from mlx_mtp.bench.same_text import differences, verdict
 from mlx_mtp.cache import DeltaCache, rollback
-from mlx_mtp.kernels import select_kernels
+from mlx_mtp.kernels import examples, select_kernels
 from mlx_mtp.kernels.backend import Backend
-from mlx_mtp.kernels.tuning import tuner
-from mlx_mtp.kernels.tuning.trial import Trial
 
 
 @pytest.fixture
 def quick(tmp_path, monkeypatch):
-    """A cache folder of its own, small sizes, and kernels that always win their timing."""
+    """A cache folder of its own, and small sizes."""
     select_kernels()
     monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
-    monkeypatch.setattr(Trial, "seconds", lambda _, launch, length: 0.001 if launch else 0.1)
+    monkeypatch.delenv("MLX_MTP_CHECK")
     monkeypatch.setattr(doctor, "BANDWIDTH_MATRIX", (256, 256))
     small = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 256}
     heads = {"num_attention_heads": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -92,7 +90,7 @@ def test_tune_prints_the_curve_before_and_after(llama_folder, quick, tmp_path):
     assert "before, ms" in result.out and "after, ms" in result.out
     [profile] = tmp_path.glob("profiles/*.json")
     assert str(profile) in result.out
-    assert any(v["launch"] for v in json.loads(profile.read_text())["results"].values())
+    assert all(v["thorough"] for v in json.loads(profile.read_text())["timings"].values())
 
 
 def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
@@ -103,23 +101,18 @@ def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
     assert isinstance(select_kernels(), Backend)
     assert {"swiglu", "gated_delta_layer"} <= {kernel["name"] for kernel in report["kernels"]}
     others = {k["name"]: k["verdict"] for k in report["kernels"] if "right" not in k["verdict"]}
-    assert others == {"attend": "not needed, as a larger kernel does its work"}
+    assert set(others.values()) == {"not needed so far"}
 
     text = mlx_mtp("doctor").out
-    assert report["chip"] in text and "stock's speed" in text
+    assert report["chip"] in text and "used in passes of 1, 2" in text
     for private in (getpass.getuser(), str(Path.home()), socket.gethostname()):
         assert private not in text.split()
     assert "/" not in text.replace("GB/s", "")
 
 
-def test_doctor_counts_what_is_left_to_check(quick, monkeypatch):
-    monkeypatch.setattr(tuner, "FIRST_USE_SECONDS", 0)
-    assert re.search(r"swiglu +not checked; \d+ cases left to check", mlx_mtp("doctor").out)
-
-
 def test_doctor_reports_a_wrong_kernel(quick, monkeypatch):
-    monkeypatch.setattr(Trial, "is_right", lambda self, _: self._case.op != "swiglu")
-    assert "swiglu       not used: it gave a wrong answer" in mlx_mtp("doctor").out
+    monkeypatch.setitem(examples.TOLERANCE, mx.bfloat16, -1)
+    assert re.search("swiglu +not used: it gave a wrong answer", mlx_mtp("doctor").out)
 
 
 def test_doctor_forecasts_from_the_models_own_curve(llama_folder, quick):

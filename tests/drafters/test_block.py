@@ -149,7 +149,7 @@ def test_it_drafts_the_same_on_metal(llama_folder, stock, tmp_path):
         patch("mlx_mtp.loading.load.select_kernels", lambda _: kernels),
     ):
         result = drafting(load(llama_folder, head=drafter.write(tmp_path)), 11, PROMPT[:3])
-    assert any(case.op == "attend" and launch for case, launch in kernels.plan.items())
+    assert any(case.op == "attend" and launch for case, launch in kernels.chosen.items())
     assert_drafts_are(drafter, stock, result, PROMPT[:3])
 
 

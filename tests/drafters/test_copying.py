@@ -18,7 +18,6 @@ from mlx_mtp.checkpoints import read_head
 from mlx_mtp.drafters import copying
 from mlx_mtp.drafters.matching import Matcher
 from mlx_mtp.kernels import Kernels
-from mlx_mtp.loading import tuning
 from mlx_mtp.models import Target
 from mlx_mtp.training.dataset import Sample
 from mlx_mtp.training.student import student
@@ -148,16 +147,13 @@ def test_a_processor_that_changes_nothing_changes_no_draft(copies):
 
 
 @pytest.mark.parametrize(("bits", "vocab"), [(4, COMMON.tolist()), (None, None)])
-def test_deep_drafts_use_only_kernels_that_were_checked(tmp_path, bits, vocab):
+def test_drafts_may_go_deeper_than_the_offers(tmp_path, bits, vocab):
     source = tiny.write_llama(tmp_path / "source", dtype=mx.bfloat16, tied=bool(bits))
     folder = tiny.convert(tiny.let_copy(source, vocab), tmp_path / "model", bits=bits)
     loaded = mlx_mtp.load(folder)
     ours = run(loaded, 30, TEXT, depth=copying.MATCH_OFFERS + 2)
     assert ours.stats.accepted
     assert ours.tokens[:8] == run_mlx_lm(mlx_lm.load(str(folder)), 8, TEXT).tokens
-    kernels = loaded[0].mtp.kernels
-    used = {case for case, launch in kernels.plan.items() if launch}
-    assert used and used <= tuning.uses_of(Target(loaded[0])).keys()
 
 
 def test_only_the_latest_rare_tokens_are_offered(copies):

@@ -14,7 +14,6 @@ from mlx_mtp.kernels import (
     DecoderLayer,
     DecoderLayers,
     DeltaInputs,
-    Kernels,
     Norm,
     PackedCache,
     SamplingParams,
@@ -117,7 +116,7 @@ def test_fused_layers_match_their_parts(dtype, bits, group):
         return kernels.decoder_layers(x, layers, caches, mask)
 
     def joined_counts():
-        return {shape[1] for _, shape, kinds in kernels.plan.derived if len(kinds) > 1}
+        return {shape[1] for _, shape, kinds in kernels.derived if len(kinds) > 1}
 
     # So many tokens run on the parts, as does the first call with each smaller count.
     caches, expected = [KVCache() for _ in layers], run(x, [KVCache() for _ in layers])
@@ -163,12 +162,3 @@ def test_sampling(params):
     for chunk in chunks([1, 2, 4, 33]):
         part = kernels.sample(logits[chunk], params, range(40)[chunk])
         assert all(mx.array_equal(a, b[chunk]) for a, b in zip(part, whole, strict=True))
-
-
-@pytest.mark.parametrize("winner", [None, 1, 4, 32])
-def test_the_first_use_check_cannot_split_the_token_counts(winner):
-    kernels, x, matrix = CpuKernels(), normal(0, (9, 256), F32), weight(1, 40, 256, F32, 0, 0)
-    kernels.decide = lambda case: (1,) if case.tokens == winner else None
-    ours, stock = CpuKernels().matmul(x, matrix), Kernels().matmul(x, matrix)
-    assert not mx.array_equal(ours, stock)
-    assert mx.array_equal(kernels.matmul(x, matrix), ours if winner else stock)

@@ -17,7 +17,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 
 from mlx_mtp.kernels import DecoderLayer, DecoderLayers, Kernels, Norm, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
-from mlx_mtp.kernels.tuning.examples import renewed, widened
+from mlx_mtp.kernels.examples import renewed, widened
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 # Of the largest value. A backend may round between the steps of a fused operation, as stock does.
@@ -30,14 +30,11 @@ class LoggedCpu(CpuKernels):
 
     def __init__(self, *target):
         super().__init__(*target)
-        call, names = self._call, {address: name for name, address in self._kernel.items()}
         self.log = Log()
 
-        def logged(kernel, *args):
-            self.log.append(Record(names[kernel], None, {}, {}))
-            return call(kernel, *args)
-
-        self._call = logged
+    def call(self, kernel, *args):
+        self.log.append(Record(kernel, None, {}, {}))
+        return super().call(kernel, *args)
 
 
 BACKENDS = {"metal": lambda: gpu_backend("metal", checked=False)}
@@ -65,7 +62,7 @@ def only(*devices):
 def launched(backend, op, *args):
     """The result of a call, which must not have fallen back on stock MLX."""
     backend.log.clear()
-    result = getattr(backend, op)(*args)
+    mx.eval(result := getattr(backend, op)(*args))
     assert backend.log, f"no kernel ran for {op}"
     return result
 
@@ -76,11 +73,11 @@ def listed(result):
 
 def results(backend, op, args):
     """The outputs at each launch setting."""
-    backend.plan.clear()
+    backend.forget_choices()
     yield listed(launched(backend, op, *renewed(args)))
-    for case in [case for case, launch in backend.plan.items() if launch]:
+    for case in [case for case, launch in backend.chosen.items() if launch]:
         for launch in backend.launches(case)[1:]:
-            backend.plan[case] = launch
+            backend.chosen[case] = launch
             yield listed(launched(backend, op, *renewed(args)))
 
 
@@ -262,7 +259,7 @@ def test_decoder_layers(backend, dtype, bits, group):
             for kernels, cache in ((backend, ours), (Kernels(), theirs))
         )
         assert mx.abs(found - expected).max() <= 2 * TOLERANCE[dtype] * mx.abs(expected).max()
-    assert ("decoder_layers" if backend.name == "cpu" else "swiglu") in backend.log.kernels
+    assert ("decoder_layers" if backend.name == "cpu" else "matmul") in backend.log.kernels
     half = x, gain, *weights[4:]
     assert_close([launched(backend, "add_feed_forward", *half)], "add_feed_forward", half)
     for a, b in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):
@@ -306,11 +303,11 @@ def test_attention_over_a_quantised_cache(backend):
         )
         for kernels in (backend, Kernels())
     )
-    assert "attend" in backend.log.kernels
     assert mx.allclose(ours, theirs, atol=1e-4)
+    assert "attend" in backend.log.kernels
 
 
-@only("metal", "cuda")
+@only("cuda")
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize(("accepted", "commit"), [(None, True), (0, False), (2, False), (4, True)])
 def test_gated_delta(backend, dtype, accepted, commit):
@@ -322,9 +319,12 @@ def test_gated_delta(backend, dtype, accepted, commit):
 @pytest.mark.parametrize("sizes", [(32, 32), (64, 38)], ids=str)
 @pytest.mark.parametrize(("accepted", "commit"), [(None, True), (0, False), (2, False), (4, True)])
 def test_gated_delta_layer(backend, sizes, accepted, commit):
-    """A GPU backend without a kernel for all of it still has one for the delta rule."""
+    """CUDA has a kernel only for the delta rule, and Metal only for keys as long as values."""
     call = calls.gated_delta_layer(F32, 3, (2, 4, *sizes), accepted, commit)
-    conform(backend, call.op, *call.args)
+    if backend.name == "metal" and sizes[0] != sizes[1]:
+        assert_close(call.on(backend), call.op, call.args)
+    else:
+        conform(backend, call.op, *call.args)
 
 
 @only("cpu", "metal")
@@ -365,17 +365,6 @@ def test_sample(backend, params):
         for ours in results(backend, "sample", (logits, params, keys, ids)):
             assert ours[0].tolist() == tokens.tolist()
             assert mx.allclose(ours[1], logprobs, atol=1e-5)
-
-
-@pytest.mark.parametrize("params", SAMPLING[:2])
-def test_draft_sample(backend, params):
-    for key in range(6):
-        x, output, _, noise_key, ids = calls.draft_sample(F32, 4, 300, 128, 0, True, key).args
-        args = x, output, params, noise_key, ids
-        for [token] in results(backend, "draft_sample", args):
-            assert token.tolist() == Kernels().draft_sample(*args).tolist()
-    nonsense = backend.draft_sample(x * mx.nan, *args[1:])
-    assert nonsense.item() in ids.tolist()
 
 
 @only("cpu")

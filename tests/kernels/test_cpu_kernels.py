@@ -23,7 +23,7 @@ TARGETS = [build.NATIVE, *(["-march=x86-64-v2"] if platform.machine() == "x86_64
 def our_product(x, matrix, target=build.NATIVE):
     kernels = CpuKernels(target)
     y = kernels.matmul(x, matrix)
-    assert any(kernels.plan.values()), "no kernel ran"
+    assert any(kernels.chosen.values()), "no kernel ran"
     return y
 
 

@@ -49,9 +49,8 @@ def run(call):
         product,
         lambda: calls.linear("swiglu", F32, 8, 32, 9, 40, 128),
         lambda: calls.gated_delta(F32, 3, (2, 4, 64, 40), 2, False),  # with strided inputs
-        lambda: calls.draft_sample(F32, 4, 333, 64, 2.0, True),
     ],
-    ids=["matmul", "swiglu", "gated_delta", "draft_sample"],
+    ids=["matmul", "swiglu", "gated_delta"],
 )
 def test_a_precompiled_kernel_gets_its_arguments_right(compiler, call):
     run(call())

@@ -50,8 +50,6 @@ def written():
         calls.linear("swiglu", BF16, 4, 32, 16, 32, 128),
         calls.linear("matmul", F32, 8, 128, 16, 32, 128),
         calls.linear("matmul", F16, 0, 0, 4, 32, 128),
-        calls.draft_sample(BF16, 8, 32, 128, 1.0, True),
-        calls.draft_sample(F16, 4, 32, 128, 1.0, True),
         calls.gated_delta(F32, 2, (1, 1, 256, 8), 1, False),
         calls.gated_delta(BF16, 2, (1, 1, 128, 8), 1, False),
     ):

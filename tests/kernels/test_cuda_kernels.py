@@ -13,14 +13,11 @@ CALLS = {
     "matmul": lambda: calls.linear("matmul", BF16, 4, 32, 3, 37, 2208),
     "swiglu": lambda: calls.linear("swiglu", BF16, 8, 32, 11, 21, 608),
     "plain": lambda: calls.linear("swiglu", F16, 0, 0, 8, 21, 272),
-    "draft": lambda: calls.draft_sample(F16, 4, 333, 256, 2.0, True),
     "delta": lambda: calls.gated_delta(BF16, 3, (2, 6, 24, 37), 2, False),
-    "prompt": lambda: calls.gated_delta(BF16, 40, (1, 2, 24, 5), None, True),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
 BUGS = {
     "no barrier": ("plain", "linear.cuh", "__syncthreads();", "", "race|uninitialised"),
-    "prefetch too far": ("plain", "tensor_form.cuh", "if (run < length) ", "", "bounds read"),
     "swapped": ("plain", "tensor_form.cuh", "upper.at[i], lower", "lower.at[i], upper", "wrong"),
     "spare lanes": ("delta", "gated_delta.cu", "min(wanted, size - 1)", "wanted", "bounds read"),
 }  # fmt: skip

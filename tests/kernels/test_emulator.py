@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 import pytest
-from emulator import CompileError, EmulatedKernel, KernelFault, metal_backend, require_emulator
+from emulator import CompileError, EmulatedKernel, KernelFault, Log, metal_backend, require_emulator
 from emulator.calls import linear
 
 
@@ -14,7 +14,7 @@ def _needs_emulator():
 def snippet(source, header="", threads=1, **options):
     """Inputs: `x` is 0..15, `small` is 0..3, and `s` is the scalar 2. `out` has one float."""
     spec = {"input_names": ["x", "small", "s"], "output_names": ["out"], "header": header}
-    kernel = EmulatedKernel(name="snippet", source=source, **spec, **options)
+    kernel = EmulatedKernel(name="snippet", source=source, log=(log := Log()), **spec, **options)
     (out,) = kernel(
         inputs=[mx.arange(16.0), mx.arange(4.0), 2.0],
         output_shapes=[(1,)],
@@ -22,7 +22,7 @@ def snippet(source, header="", threads=1, **options):
         grid=(threads, 1, 1),
         threadgroup=(threads, 1, 1),
     )
-    return out.item(), kernel.bytes_read
+    return out.item(), log[0].bytes_read
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_read_far_outside_a_buffer_is_not_taken_for_a_read_of_another():
     for at in (size * half // 2 for half in (*range(-16, 0), *range(2, 18))):
         inputs = [*(mx.zeros(size) for _ in names), at]
         with pytest.raises(KernelFault, match=f"out-of-bounds read .* at byte {4 * at} of d "):
-            kernel(inputs=inputs, grid=(1, 1, 1), threadgroup=(1, 1, 1), **call)
+            mx.eval(kernel(inputs=inputs, grid=(1, 1, 1), threadgroup=(1, 1, 1), **call))
 
 
 def test_a_barrier_of_one_launch_does_not_hide_a_race_in_the_next():
@@ -118,11 +118,21 @@ def test_counts_bytes_over_all_threads():
 def test_logs_copies_and_compilations():
     x, weight = linear("matmul", mx.float16, 0, 0, 2, 8, 64).args
     with metal_backend() as kernels:
-        kernels.matmul(x, weight)
+        mx.eval(kernels.matmul(x, weight))
         assert not kernels.log.copies
-        kernels.matmul(x[..., :32], weight._replace(matrix=weight.matrix[:, :32]))
+        mx.eval(kernels.matmul(x[..., :32], weight._replace(matrix=weight.matrix[:, :32])))
         assert kernels.log.copies == {("matmul", n) for n in ("x", "matrix", "scales", "biases")}
         assert ("matmul", "matrix") in kernels.log.large_copies
         assert kernels.log.compilations == 1
-        kernels.matmul(mx.concatenate([x, x], axis=1), weight)
+        mx.eval(kernels.matmul(mx.concatenate([x, x], axis=1), weight))
         assert kernels.log.compilations == 2
+
+
+def test_a_launch_is_lazy_and_can_be_traced():
+    x, weight = linear("matmul", mx.float16, 0, 0, 2, 8, 64).args
+    with metal_backend() as kernels:
+        replay = mx.compile(lambda x: kernels.matmul(x, weight))
+        results = [replay(x), replay(2 * x)]
+        assert not kernels.log
+        assert mx.allclose(2 * results[0], results[1], atol=1e-3) and results[0].any()
+        assert kernels.log.kernels == ["matmul"] * 2

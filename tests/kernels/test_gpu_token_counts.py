@@ -15,15 +15,13 @@ CALLS = {
 }
 TAKEN = {
     ("metal", "matmul"): range(2, 17),
-    ("metal", "swiglu"): range(2, 17),
-    ("metal", "gated_delta"): range(1, 17),
     ("metal", "attend"): range(1, 17),
 }
 if sys.platform == "linux":
     TAKEN |= {
         ("cuda", "matmul"): range(1, 17),
         ("cuda", "swiglu"): range(1, 17),
-        ("cuda", "gated_delta"): COUNTS,
+        ("cuda", "gated_delta"): range(1, 17),
         ("cuda", "attend"): (),
     }
 

@@ -29,6 +29,7 @@ def test_a_gated_delta_layer_has_the_same_bits_however_its_tokens_are_committed(
     with metal_backend() as kernels:
         whole, *after = call.on(kernels)
         out, *deferred = kernels.gated_delta_layer(state, window, inputs, 5, later, weights, True)
+        mx.eval(whole, out)
         assert kernels.log.kernels == [call.op] * 2
         assert kernels.log.compilations == 1
     assert all(map(mx.array_equal, [out, *deferred], [whole[:, 5:], *after]))

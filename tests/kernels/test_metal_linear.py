@@ -54,8 +54,8 @@ def test_a_row_has_the_same_bits_at_any_row_count_of_a_form(counts):
     x, weight = linear("matmul", F32, 4, 64, 16, 20, 1344).args
     with metal_backend(checked=False) as kernels:
         first, *others = (kernels.matmul(x[:, :tokens], weight)[:, :2] for tokens in counts)
-        assert len(kernels.log) == len(counts)
         assert all(mx.array_equal(first, other) for other in others)
+        assert len(kernels.log) == len(counts)
 
 
 def test_sizes_and_the_rows_of_a_band_share_a_compilation():

@@ -15,14 +15,12 @@ CALLS = {
     "attend": lambda: calls.attend(F32, 0, 0, 2, (2, 1, 64), 1031),
     "window": lambda: calls.windowed(F32, 2, (2, 1, 64), 40, 9),
     "tail": lambda: calls.with_tail(F32, (2, 2, 64), 40, 3),
-    "delta": lambda: calls.gated_delta(F32, 3, (2, 6, 24, 37), 2, False),
     "layer": lambda: calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False),
     "sample": lambda: calls.sample(F32, 16, 600, SamplingParams(9.0, top_k=3), False),
     "add": lambda: calls.add_norm(F32, 1, 40),
     "rope": lambda: calls.norm_rope(F32, 3, 80, 80),
     "route": lambda: calls.route(F32, 3, 37, 10, False),
     "experts": lambda: calls.experts(F32, 0, 2, 2, 48, 16),
-    "draft": lambda: calls.draft_sample(F32, 4, 333, 64, 2.0, True),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
 BUGS = {
@@ -43,9 +41,6 @@ BUGS = {
     "window too wide": ("window", "attend.metal", "uint(window))", "uint(window) + 1)", "wrong"),
     "wrong strides": ("tail", "attend.metal", "? tail_keys_strides", "? keys_strides", "bounds"),
     "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
-    "rejected token accepted": (
-        "delta", "gated_delta.metal", "< uint(accepted)", "<= uint(accepted)", "wrong"
-    ),
     "rejected token convolved": (
         "layer", "convolution.h", ">= from.fresh_start", "> from.fresh_start", "wrong result"
     ),
@@ -75,7 +70,7 @@ BUGS = {
     "another token's scores": (
         "experts", "experts_down.metal", "token * TOP + slot]", "slot]", "wrong"
     ),
-    "other noise": ("draft", "sampling.h", "id ^ low", "id + low", "wrong result"),
+    "other noise": ("sample", "sampling.h", "id ^ low", "id + low", "wrong result"),
     "lanes disagree": (
         "matmul", "linear.h", "if (my.lane % 8 == 0) sums[r * WIDTH + column + o] = total;",
         "sums[r * WIDTH + column + o] = total * (1.0f + 2e-5f * float(my.lane % 8));",
@@ -108,4 +103,4 @@ def test_loading_weights_for_each_row_is_counted(plant):
     reloaded = "unpack_octet(load_run<T, BITS, GROUP, 8>(w, scales, biases, starts[o] + run), 0)"
     plant("linear.h", "sum[r][o], weights,", f"sum[r][o], {reloaded},")
     workload = traffic.WORKLOADS["matmul, 16-bit"]
-    assert traffic.counted(workload, 4) > 1.1 * traffic.counted(workload, 1)
+    assert traffic.counted(workload, 4) > 1.1 * traffic.counted(workload, 2)

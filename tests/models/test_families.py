@@ -18,13 +18,9 @@ from tiny_families import NAMES
 
 import mlx_mtp
 from mlx_mtp.bench.curve import measure_drafters
-from mlx_mtp.kernels import TailCache
-from mlx_mtp.kernels.backend import Backend, Case, token_bucket
-from mlx_mtp.kernels.tuning.whole_model import largest_error
+from mlx_mtp.kernels import Kernels, TailCache
 from mlx_mtp.loading import load as loading
-from mlx_mtp.loading import tuning
-from mlx_mtp.loading.passes import CheckPasses
-from mlx_mtp.models import Target, layers
+from mlx_mtp.models import layers
 
 PROMPT = tiny.PROMPT[:12]  # Gemma's window fills four tokens on
 each_family = pytest.mark.parametrize("name", NAMES)
@@ -76,30 +72,20 @@ def test_chained_steps_leave_the_heads_cache_alone(name, monkeypatch):
     assert cache.offset == 10 and not (cache.keys[:, :, 10:].any() or cache.values[:, :, 10:].any())
 
 
-class Noting(Backend):
-    """Notes the matrices and the cases that reach it, and leaves the work to stock MLX."""
-
-    name, version = "noting", "1"
+class Noting(Kernels):
+    """Notes the matrices that reach it."""
 
     def __init__(self):
         super().__init__()
         self.matrices = set()
 
-    def launches(self, case):
-        return [(1,)]
-
     def matmul(self, x, weight):
         self.matrices.add(id(weight.matrix))
-        self.choose(Case("matmul", weight.matrix.shape, token_bucket(x.size // x.shape[-1])))
         return super().matmul(x, weight)
-
-    def draft_sample(self, x, weight, params, key, ids):
-        self.choose(Case("draft_sample", (weight.matrix.shape, params.temp > 0, ids is None), 1))
-        return super().draft_sample(x, weight, params, key, ids)
 
 
 @each_family
-def test_quantised_linears_reach_the_kernels_in_cases_that_the_dummy_run_made(name):
+def test_quantised_linears_reach_the_kernels(name):
     kernels = Noting()
     with patch.object(loading, "select_kernels", lambda _: kernels):
         loaded = families.load(name, 4)
@@ -108,8 +94,6 @@ def test_quantised_linears_reach_the_kernels_in_cases_that_the_dummy_run_made(na
     for module in (loaded[0], loaded[0].mtp.head):
         linears = [m for m in module.modules() if isinstance(m, nn.QuantizedLinear)]
         assert linears and {id(linear.weight) for linear in linears} <= kernels.matrices
-    assert any(case.op == "draft_sample" for case in kernels.plan)
-    assert kernels.plan.keys() <= tuning.uses_of(Target(loaded[0])).keys()
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])
@@ -117,17 +101,8 @@ def test_this_machines_kernels_pass_their_check(name, tmp_path, monkeypatch, cap
     loaded = families.load(name, 4)
     monkeypatch.setenv("MLX_MTP_CACHE", str(tmp_path))
     monkeypatch.delenv("MLX_MTP_CHECK")
-    monkeypatch.setattr(tuning, "TOKEN_BUCKETS", (1, 2))
     assert run(loaded, 8, PROMPT).tokens == run_mlx_lm(families.stock(name, 4), 8, PROMPT).tokens
     assert "stock MLX in place of" not in caplog.text
-
-
-@each_family
-def test_the_whole_model_check_raises_no_false_alarm(name):
-    passes = CheckPasses(Target(families.loaded(name)[0]), None)
-    expected = passes.plain()
-    assert len(expected) > 2, "the caches are compared too"
-    assert largest_error(passes.speculative(), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])

@@ -15,13 +15,11 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_mtp.kernels import Kernels
+from mlx_mtp.kernels.backend import EXPERTS as GROUP
+from mlx_mtp.kernels.backend import FUSIONS
 from mlx_mtp.kernels.metal import MetalKernels
-from mlx_mtp.kernels.metal.linear import STOCK
-from mlx_mtp.kernels.tuning.trial import Trial
-from mlx_mtp.loading.tuning import uses_of
 from mlx_mtp.models import Target, attach, weight_of
 
-FUSIONS = {"gated_delta_layer", "linear", "add_norm", "norm_rope", "route", "experts"}
 EXPERTS = {"experts_swiglu", "experts_down"}
 QWEN = {"gated_delta_layer", "add_norm", "norm_rope", "route", *EXPERTS}
 LAUNCHED = {
@@ -36,16 +34,16 @@ TOKENS = mx.array(tiny.PROMPT[:8])
 class Traced(MetalKernels):
     """It launches no kernel, so it runs anywhere."""
 
-    def launches(self, case):
-        return [STOCK] if case.op == "linear" else []
+    ops = ()
 
 
 class MergesOnly(Traced):
+    outputs = frozenset()  # of its products
     compiled = Kernels.compiled  # on a CPU, a trace costs seconds of compilation
 
-
-def only_fusions(kernels):
-    return lambda case: next(iter(kernels.launches(case)), None) if case.op in FUSIONS else None
+    def matmul(self, x, weight):
+        self.outputs |= {len(weight.matrix)}
+        return super().matmul(x, weight)
 
 
 def mixed(path, layer):
@@ -85,7 +83,7 @@ def merged_widths(model):
 @pytest.mark.parametrize("name", LAUNCHED)
 def test_a_family_on_its_fusions(name):
     with metal_backend(checked=False) as kernels:
-        kernels.decide = only_fusions(kernels)
+        kernels.default_plan = dict.fromkeys(kernels.group(FUSIONS) + kernels.group(GROUP), 0)
         stock, ours = twins(families.folders(name)[0], kernels)
         if name == "gemma4":
             stock.layers[0].enable_moe = ours.layers[0].enable_moe = False  # as in the 31B
@@ -93,21 +91,6 @@ def test_a_family_on_its_fusions(name):
         assert set(kernels.log.kernels) == LAUNCHED[name]
         # GLM's own router gives its indices as a slice.
         assert {name for _, name in kernels.log.copies} <= {"indices"}
-
-
-def test_the_first_use_check_can_try_each_fusion():
-    with metal_backend(checked=False) as kernels:
-        _, model = twins(families.folders("qwen3_5_moe")[0], kernels)
-        uses = {c: use for c, use in uses_of(Target(model)).items() if c.tokens == 4}
-        assert {case.op for case in uses} >= FUSIONS
-        kernels.decide = lambda case: None
-        for case in (case for case in uses if case.op in FUSIONS):
-            trial = Trial(kernels, case, uses[case].method, uses[case].calls)
-            outputs = trial.result(kernels.launches(case)[0])
-            assert trial.is_right(outputs), case
-            for spoilt in range(len(outputs)):
-                wrong = [y[..., ::-1] if n == spoilt else y for n, y in enumerate(outputs)]
-                assert outputs[spoilt].shape[-1] == 1 or not trial.is_right(wrong), case
 
 
 @pytest.mark.parametrize(
@@ -125,7 +108,7 @@ def test_projections_merge_in_any_format(qwen_folder, quantisation, widths):
     stock, ours = twins(qwen_folder, kernels, **quantisation)
     assert_same_logits(stock, ours)
     assert merged_widths(ours) == widths
-    assert {case.shape[3] for case, launch in kernels.plan.items() if launch} >= set(widths)
+    assert set(widths) <= kernels.outputs
 
 
 def test_merged_weights_are_held_once(qwen_folder):
@@ -203,8 +186,8 @@ def test_traces_serve_other_weights_and_end_with_their_plan():
         for layer in *stock.layers, *ours.layers:
             layer.post_attention_layernorm.weight = noise
         assert_same_logits(stock, ours)
-    assert len(kernels.plan.derived) == 3
-    kernels.decide = lambda case: None
-    kernels.plan.clear()
+    assert len(kernels.derived) == 3
+    kernels.default_plan = {}
+    kernels.forget_choices()
     assert_same_logits(stock, ours)
-    assert kernels.plan and not kernels.plan.derived
+    assert not kernels.derived

@@ -174,7 +174,7 @@ def test_a_script_may_keep_its_model_whole_or_split_it_itself(job):
 
 def test_a_rank_checks_its_kernels_without_the_other(job):
     expected = run(mlx_mtp.load(job.folders["llama"]), 8).tokens
-    assert both(job, "checking") == [{"tokens": expected, "checks": count} for count in (1, 0)]
+    assert both(job, "checking") == [{"tokens": expected, "timed": {}}] * 2
 
 
 @pytest.mark.parametrize(

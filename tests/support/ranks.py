@@ -12,6 +12,7 @@ import os
 import random
 import re
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -28,8 +29,7 @@ from tiny import END, PROMPT
 import mlx_mtp
 from mlx_mtp.engine import Request, speculator
 from mlx_mtp.engine.controller import PLAIN, Choice, Controller
-from mlx_mtp.kernels import Kernels
-from mlx_mtp.kernels.tuning import Tuner
+from mlx_mtp.kernels import Kernels, select_kernels
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading.memory import weight_bytes
 from mlx_mtp.models import install
@@ -207,10 +207,13 @@ def printed(loaded):
 
 
 def checking(folder):
-    """Only rank 0 has kernels to check, and its tuner would time a whole pass if it could."""
-    with patch.dict(os.environ, MLX_MTP_CHECK="1"), patch.object(Tuner, "check") as check:
-        check.side_effect = lambda uses, model: model and model.seconds(2)
-        return {"tokens": run(load(folder), 8).tokens, "checks": check.call_count}
+    """Each rank checks its kernels, and none times a pass, which would wait for the others."""
+    with tempfile.TemporaryDirectory() as cache:
+        select_kernels()  # compiled in the usual cache folder, before that moves
+        with patch.dict(os.environ, MLX_MTP_CHECK="1", MLX_MTP_CACHE=cache):
+            loaded = load(folder)
+        with patch.dict(os.environ, MLX_MTP_CHECK="1"):
+            return {"tokens": run(loaded, 8).tokens, "timed": loaded[0].mtp.kernels.pass_seconds}
 
 
 def out_of_step(folder):

@@ -1,6 +1,6 @@
 """The CPU backend: vectorised, threaded C++ kernels as lazy MLX operations."""
 
 from .build import BuildError
-from .launch import CpuKernels
+from .kernels import CpuKernels
 
 __all__ = ["BuildError", "CpuKernels"]

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ...errors import first_line
 from ...files import atomic_path, cache_folder
-from ..gpu.linear import Kernel
+from ..gpu.linear import Program
 from . import signature
 
 log = logging.getLogger("mlx_mtp")
@@ -78,7 +78,7 @@ class CachedKernel:
     MLX gives a precompiled kernel no strides, so strided inputs are copied.
     """
 
-    def __init__(self, compiler: Compiler, spec: dict[str, Any], fallback: Kernel) -> None:
+    def __init__(self, compiler: Compiler, spec: dict[str, Any], fallback: Program) -> None:
         self._compiler, self._spec, self._fallback = compiler, spec, fallback
         self._cubins: dict[str, bytes] = {}
         self._bound = functools.lru_cache(1024)(self._bind)

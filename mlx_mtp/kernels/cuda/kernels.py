@@ -1,25 +1,24 @@
-"""The CUDA backend: the shared GPU operations, from one token up."""
+"""The CUDA backend: products from one token up, and the delta rule."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import mlx.core as mx
 
-from ..backend import Case, Launch
-from ..gpu import GpuKernels, grids, query_split
-from ..gpu.linear import Kernel
+from ..gpu import GpuKernels, query_split
+from ..gpu.linear import Program
 from ..gpu.sources import CUDA
 from ..operands import Mask, stock_mask
 from .compiled import CachedKernel, find_compiler
+from .delta import GATED_DELTA
+from .linear import MATMUL, SWIGLU
 
 _LARGEST_CUDNN_HEAD = 128
-_MOST_OUTPUTS = 65535 * 16  # CUDA's limit on blocks along y
-_MOST_WEIGHTS = 2**32 * 8  # runs of 16 bytes are counted in 32 bits
 
 
 class CudaKernels(GpuKernels):
     name = "cuda"
     sources = CUDA
+    ops = MATMUL, SWIGLU, GATED_DELTA
 
     def __init__(self) -> None:
         self._compiler = find_compiler()
@@ -27,18 +26,9 @@ class CudaKernels(GpuKernels):
         if self._compiler:  # what it compiles is other code than MLX's, with a check of its own
             self.version += f"-{self._compiler.version}"
 
-    def build(self, **spec: Any) -> Kernel:
-        kernel = cast(Kernel, mx.fast.cuda_kernel(**spec))
+    def build(self, **spec: Any) -> Program:
+        kernel = cast(Program, mx.fast.cuda_kernel(**spec))
         return CachedKernel(self._compiler, spec, kernel) if self._compiler else kernel
-
-    def linear_launches(self, case: Case) -> Sequence[Launch]:
-        outputs, inputs = case.shape[3:5]
-        fits = outputs <= _MOST_OUTPUTS and outputs * inputs < _MOST_WEIGHTS
-        taken = fits and 0 < case.tokens <= 16
-        return grids.cuda_launches(case.op, outputs, inputs) if taken else ()
-
-    def settings(self, case: Case, launch: Launch) -> grids.Settings:
-        return grids.cuda_linear(case.shape[:3], case.shape[3], case.tokens, launch)
 
     def attend(
         self,

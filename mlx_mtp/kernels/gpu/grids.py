@@ -11,11 +11,8 @@ Launch = tuple[int, ...]
 Settings = dict[str, Any]  # the template, grid and threadgroup of a launch
 Format = tuple[Any, int, int]  # the activations' type, bits (0 if plain) and group size
 
-_MERGE_WARPS = 8
 # With fewer outputs, a large CUDA GPU has so few blocks that each needs all the warps it can have.
-_WIDE = 8192
-# With fewer inputs, no other variant could gain enough to pay for its compilation.
-_LONG = 2048
+_WIDE, _NARROW = 8192, 4096
 
 
 def settings(template: dict[str, Any], warps: int, grid: tuple[int, ...]) -> Settings:
@@ -27,39 +24,23 @@ def settings(template: dict[str, Any], warps: int, grid: tuple[int, ...]) -> Set
 
 
 @functools.cache
-def linear(
-    format: Format, outputs: int, tokens: int, width: int, warps: int, **more: int
-) -> Settings:
+def linear(format: Format, outputs: int, tokens: int, width: int, warps: int) -> Settings:
     """A block of `warps` for each `width` outputs. `tokens` is the most that it has room for."""
     dtype, bits, group_size = format
     template = {"T": dtype, "BITS": bits, "GROUP": group_size, "TOKENS": tokens, "WIDTH": width}
-    return settings(template | more, warps, (32 * warps, -(-outputs // width)))
+    return settings(template, warps, (32 * warps, -(-outputs // width)))
 
 
 def cuda_launches(op: str, outputs: int, inputs: int) -> tuple[Launch, ...]:
-    """`(width, steps prefetched, warps)` for a linear kernel. The warps are read at run time."""
-    width = 16 if op == "swiglu" else 32
+    """`(width, warps)` for a linear kernel. The warps are read at run time."""
+    width = 16 if op == "swiglu" or outputs < _NARROW else 32
     # A warp takes up to 128 inputs in a step, and one without a step only takes up room.
     counts = [n for n in ((4, 8, 2) if outputs >= _WIDE else (8, 4, 2)) if 128 * n <= inputs] or [1]
-    launches = tuple((width, 2, warps) for warps in counts)
-    if inputs < _LONG:
-        return launches
-    narrower = ((16, 2, 4), (16, 2, 8)) if op == "matmul" and outputs < _WIDE else ()
-    return *launches, (width, 0, counts[0]), *narrower
+    return *((width, warps) for warps in counts), *[(16, counts[0])] * (width > 16)
 
 
 def cuda_linear(format: Format, outputs: int, tokens: int, launch: Launch) -> Settings:
-    width, ahead, warps = launch
-    return linear(format, outputs, 8 if tokens <= 8 else 16, width, warps, AHEAD=ahead)
-
-
-def draft(product: Settings, trimmed: bool) -> tuple[Settings, Settings]:
-    """For the two kernels that sample a draft token, given the settings of its product."""
-    merge = {"SIMDS": _MERGE_WARPS, "TRIMMED": trimmed}
-    return (
-        product | {"template": [*product["template"], ("TRIMMED", trimmed)]},
-        settings(merge, _MERGE_WARPS, (32 * _MERGE_WARPS, 1)),
-    )
+    return linear(format, outputs, 8 if tokens <= 8 else 16, *launch)
 
 
 def delta_launches(key_size: int) -> tuple[Launch, ...]:

@@ -5,10 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..cases import Case, tokens_of
 from ..operands import Weight
 from .grids import Settings
 
-Kernel = Callable[..., list[mx.array]]
+Program = Callable[..., list[mx.array]]  # what `mx.fast.metal_kernel` or `cuda_kernel` returns
 
 # The formats that the kernels unpack.
 FLOATS = (mx.float16, mx.bfloat16, mx.float32)
@@ -23,10 +24,8 @@ def shape(x: mx.array, weight: Weight) -> tuple[Any, ...]:
     return dtype, bits, group_size, sizes[0], sizes[-1], fits
 
 
-def pair_shape(x: mx.array, gate: Weight, up: Weight) -> tuple[Any, ...]:
-    first = shape(x, gate)
-    fusable = gate.layout == up.layout and gate.bias is None and up.bias is None
-    return *first[:-1], first[-1] and fusable
+def case(x: mx.array, weight: Weight) -> Case:
+    return Case("matmul", shape(x, weight), tokens_of(x))
 
 
 def takes(shape: tuple[Any, ...]) -> bool:
@@ -43,11 +42,11 @@ def buffers(weight: Weight) -> tuple[Any, ...]:
     return weight.matrix, weight.scales, weight.biases
 
 
-def run(kernel: Kernel, settings: Settings, x: mx.array, *weights: Any) -> mx.array:
-    """`weights` are the `buffers` of each matrix."""
-    return kernel(
-        inputs=[x, *weights],
-        output_shapes=[(*x.shape[:-1], weights[0].shape[0])],
+def run(program: Program, settings: Settings, x: mx.array, *weights: Weight) -> mx.array:
+    [y] = program(
+        inputs=[x, *(buffer for weight in weights for buffer in buffers(weight))],
+        output_shapes=[(*x.shape[:-1], len(weights[0].matrix))],
         output_dtypes=[x.dtype],
         **settings,
-    )[0]
+    )
+    return y if weights[0].bias is None else y + weights[0].bias

@@ -35,8 +35,6 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "route": ("logits", "indices scores"),
     "experts_swiglu": (f"x indices {_PAIR}", "hidden"),
     "experts_down": ("hidden indices scores matrix scales biases", "y"),
-    "draft_sample": ("x matrix scales biases ids key temp", "scores columns"),
-    "draft_merge": ("scores columns ids", "token"),
     "sample_chunks": (_SAMPLING, "tops masses winners"),
     "sample": (f"{_SAMPLING} tops masses winners {_FILTERS}", "tokens"),
 }

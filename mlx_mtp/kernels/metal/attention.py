@@ -1,4 +1,4 @@
-"""Launches the attention kernels. A launch is `(tokens per span, most tiles per threadgroup)`."""
+"""Attention of a few tokens. A launch is `(tokens per span, most tiles per threadgroup)`."""
 
 import functools
 from typing import Any
@@ -6,19 +6,23 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import QuantizedKVCache
 
-from ..backend import Case, Launch, context_bucket, token_bucket
-from ..gpu.linear import BITS, FLOATS, GROUP_SIZES, Kernel
+from .. import examples
+from ..backend import ATTENTION, Launch, Op
+from ..cases import LONG_CONTEXT, Case, token_bucket
+from ..gpu import GpuKernels
+from ..gpu.linear import BITS, FLOATS, GROUP_SIZES
 from ..operands import Mask, TailCache, WindowMask
+from ..reference import Kernels
 from .scalars import scalar
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
 
-# Short spans fill the GPU, and long ones write less for the merge. A span that is fixed within a
-# bucket, rather than a share of the context, gives a query the same bits whatever follows it.
-_SPANS = {256: (64, 128), 4096: (256, 128, 512), 16384: (512, 256, 1024)}
+# Short spans fill the GPU, and long ones write less for the merge. A span that is fixed over a
+# range of lengths gives a query the same bits whatever follows it.
+_SPANS = (64, 128), (256, 128, 512), (512, 256, 1024)
 
 
-def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Mask) -> Case:
+def _case(queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask) -> Case:
     batch, heads, length, size = queries.shape
     bits, group_size, tail = 0, 0, type(cache) is TailCache
     if isinstance(keys, mx.array):
@@ -42,9 +46,11 @@ def case(queries: mx.array, keys: Any, values: Any, cache: Any, mask: Mask) -> C
         and width * 32 == size * (bits or 32)
         and length <= tokens
     )
-    # A tail is a case of its own, since its fallback is far slower.
-    shape = queries.dtype, bits, group_size, heads, kv_heads, size, tail, taken
-    return Case("attend", shape, token_bucket(length), context_bucket(tokens))
+    spans = _SPANS[(tokens > LONG_CONTEXT) + (tokens > 8 * LONG_CONTEXT)]
+    shape = queries.dtype, bits, group_size, heads, kv_heads, size, tail, spans, taken
+    # Stock MLX has no fused kernel for a quantised cache or a tail, so those have their own plans.
+    context = "quantised" if bits else "" if tokens <= LONG_CONTEXT else "tail" if tail else "long"
+    return Case("attend", shape, token_bucket(length), context)
 
 
 def _tiles(case: Case) -> int:
@@ -53,14 +59,14 @@ def _tiles(case: Case) -> int:
     return -(-heads // kv_heads * case.tokens // 8)
 
 
-def launches(case: Case) -> tuple[Launch, ...]:
-    dtype, bits, group_size, _, _, size, _, taken = case.shape
+def _launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
+    dtype, bits, group_size, _, _, size, _, spans, taken = case.shape
+    taken = taken and case.tokens <= 16 and not backend.withheld
     known = bits == 0 or (bits in BITS and group_size in GROUP_SIZES)
     if not (taken and known and dtype in FLOATS and size in HEAD_SIZES):
         return ()
     # At most 64 accumulators a lane. Half that reads the cache again, but keeps more threads busy.
     most = 8 if size <= 256 else 4
-    spans = _SPANS[case.context]
     lighter = ((spans[0], most // 2),) if _tiles(case) > most // 2 else ()
     return *((span, most) for span in spans), *lighter
 
@@ -68,15 +74,15 @@ def launches(case: Case) -> tuple[Launch, ...]:
 @functools.cache
 def _layout(case: Case, most_tiles: int) -> tuple[list[tuple[str, Any]], int, int]:
     """The template arguments, and a threadgroup's threads and queries."""
-    dtype, bits, group_size, _, _, size, _, _ = case.shape
+    dtype, bits, group_size, _, _, size, *_ = case.shape
     batches = -(-_tiles(case) // most_tiles)
     tiles, simds = -(-_tiles(case) // batches), min(size // 32, 8)
     template = {"T": dtype, "BITS": bits, "GROUP": group_size, "D": size}
     return [*template.items(), ("TILES", tiles), ("SIMDS", simds)], 32 * simds, 8 * tiles
 
 
-def run(
-    kernels: tuple[Kernel, Kernel],
+def _run(
+    backend: GpuKernels,
     case: Case,
     launch: Launch,
     queries: mx.array,
@@ -86,8 +92,7 @@ def run(
     scale: float,
     mask: Mask,
 ) -> mx.array:
-    attend, merge = kernels
-    dtype, bits, _, heads, kv_heads, size, has_tail, _ = case.shape
+    dtype, bits, _, heads, kv_heads, size, has_tail, _, _ = case.shape
     span, most_tiles = launch
     template, threads, packed = _layout(case, most_tiles)
     # What a call lacks is stood in for by its keys and values, and is then never read.
@@ -100,7 +105,7 @@ def run(
     spans = -(-tokens // span) + -(-tail_tokens // span)
     window = mask.window if isinstance(mask, WindowMask) else tokens + tail_tokens
     numbers = tail_tokens, span, float(scale), int(mask is not None), window
-    partial = attend(
+    partial = backend.program("attend")(
         inputs=[queries, *stored, *tail, *map(scalar, numbers)],
         template=template,
         grid=(threads * spans, kv_heads, -(-heads // kv_heads * length // packed)),
@@ -108,7 +113,7 @@ def run(
         output_shapes=[(heads, length, spans, size + 4)],
         output_dtypes=[mx.float32],
     )
-    (out,) = merge(
+    (out,) = backend.program("attend_merge")(
         inputs=partial,
         template=template[:1],
         grid=(size, length, heads),
@@ -117,3 +122,6 @@ def run(
         output_dtypes=[dtype],
     )
     return out.transpose(0, 2, 1, 3)
+
+
+ATTEND = Op(Kernels.attend, examples.attend, _case, _launches, _run, ATTENTION)

@@ -1,20 +1,31 @@
-"""Launches the kernel of a gated-delta layer. A launch is `(lanes per row of the state,)`."""
+"""A gated-delta layer in one launch. A launch is `(lanes per row of the state,)`."""
 
 import functools
 
 import mlx.core as mx
 
-from ..backend import Case, Launch, token_bucket
-from ..gpu import grids
-from ..gpu.linear import FLOATS, Kernel
+from .. import examples
+from ..backend import Launch, Op
+from ..cases import Case, token_bucket
+from ..gpu import GpuKernels, grids
+from ..gpu.linear import FLOATS
 from ..operands import DeltaInputs, DeltaWeights
+from ..reference import Kernels
 from .scalars import scalar
 
 # By head size. The state of a larger head does not fit in a threadgroup's registers.
 _LANES = {32: (4,), 64: (8,), 128: (8, 16)}
 
 
-def case(state: mx.array, window: mx.array, inputs: DeltaInputs, weights: DeltaWeights) -> Case:
+def _case(
+    state: mx.array,
+    window: mx.array,
+    past: object,
+    accepted: int,
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    commit: bool,
+) -> Case:
     dtype, (batch, tokens, channels), conv = inputs.qkv.dtype, inputs.qkv.shape, weights.conv
     taps = conv.shape[1]
     taken = (
@@ -26,7 +37,7 @@ def case(state: mx.array, window: mx.array, inputs: DeltaInputs, weights: DeltaW
     return Case("gated_delta_layer", shape, token_bucket(tokens))
 
 
-def launches(case: Case) -> tuple[Launch, ...]:
+def _launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, batch, _, size, key_size, _, taps, taken = case.shape
     fits = taken and dtype in FLOATS and batch == 1 and size == key_size and taps > 1
     return tuple((lanes,) for lanes in _LANES.get(size, ())) if fits else ()
@@ -41,8 +52,8 @@ def _settings(case: Case, launch: Launch) -> grids.Settings:
     return grids.settings(template, simds, (32 * simds, heads)) | types
 
 
-def run(
-    kernel: Kernel,
+def _run(
+    backend: GpuKernels,
     case: Case,
     launch: Launch,
     state: mx.array,
@@ -56,7 +67,7 @@ def run(
     if past is None:
         past, accepted = inputs, 0
     conv, a_log, dt_bias, (gain, eps), _ = weights
-    return kernel(
+    return backend.program("gated_delta_layer")(
         inputs=[
             *(mx.contiguous(state), window, *inputs, past.qkv, past.b, past.a),
             *(conv, a_log, dt_bias, gain, scalar(eps), scalar(accepted), scalar(int(commit))),
@@ -64,3 +75,8 @@ def run(
         output_shapes=[inputs.z.shape, state.shape, window.shape],
         **_settings(case, launch),
     )
+
+
+GATED_DELTA_LAYER = Op(
+    Kernels.gated_delta_layer, examples.gated_delta_layer, _case, _launches, _run
+)

@@ -1,4 +1,4 @@
-"""Launches the router and the experts of an MoE layer.
+"""The router and the experts of an MoE layer.
 
 A launch of the experts is `(outputs per threadgroup, SIMD-groups of the first kernel)`.
 """
@@ -8,24 +8,28 @@ import math
 
 import mlx.core as mx
 
-from ..backend import Case, Launch, token_bucket
-from ..gpu import grids, linear
-from ..gpu.linear import FLOATS, Kernel
+from .. import examples
+from ..backend import EXPERTS, Launch, Op
+from ..cases import Case, token_bucket
+from ..gpu import GpuKernels, grids, linear
+from ..gpu.linear import FLOATS
+from ..moe import experts_case
 from ..operands import Weight
+from ..reference import Kernels
 
 _MOST_EXPERTS = 1024  # a lane holds a 32nd of the logits in registers
 _MOST_CHOSEN = 32  # and one chosen expert
 _MOST_WEIGHTS = 2**32 * 8  # runs of 8 weights or more are counted in 32 bits
 
 
-def route_case(logits: mx.array, top_k: int, normalise: bool) -> Case:
+def _route_case(logits: mx.array, top_k: int, normalise: bool) -> Case:
     *batch, tokens, experts = logits.shape
     return Case(
         "route", (logits.dtype, experts, top_k, normalise, batch == [1]), token_bucket(tokens)
     )
 
 
-def route_launches(case: Case) -> tuple[Launch, ...]:
+def _route_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, experts, top_k, _, taken = case.shape
     fits = 0 < top_k <= min(experts, _MOST_CHOSEN) and experts <= _MOST_EXPERTS
     return ((1,),) if taken and fits and dtype in FLOATS else ()
@@ -39,11 +43,13 @@ def _route_settings(case: Case, tokens: int) -> grids.Settings:
     return grids.settings(template, 1, (32, tokens)) | outputs
 
 
-def route(kernel: Kernel, case: Case, logits: mx.array) -> list[mx.array]:
-    return kernel(inputs=[logits], **_route_settings(case, logits.shape[1]))
+def _route(
+    backend: GpuKernels, case: Case, launch: Launch, logits: mx.array, *_: object
+) -> list[mx.array]:
+    return backend.program("route")(inputs=[logits], **_route_settings(case, logits.shape[1]))
 
 
-def experts_launches(case: Case) -> tuple[Launch, ...]:
+def _experts_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, top_k, gate, down, taken = case.shape
     taken = taken and top_k <= _MOST_CHOSEN and math.prod(gate.shape) < _MOST_WEIGHTS
     for kind, bits, group_size, shape in (gate, down):
@@ -67,8 +73,8 @@ def _experts_settings(case: Case, launch: Launch, leading: tuple[int, ...]) -> l
     return found
 
 
-def experts(
-    kernels: tuple[Kernel, Kernel],
+def _experts(
+    backend: GpuKernels,
     case: Case,
     launch: Launch,
     x: mx.array,
@@ -78,7 +84,19 @@ def experts(
     up: Weight,
     down: Weight,
 ) -> mx.array:
-    swiglu, project = kernels
+    swiglu, project = map(backend.program, ("experts_swiglu", "experts_down"))
     first, second = _experts_settings(case, launch, x.shape[:-1])
     (hidden,) = swiglu(inputs=[x, indices, *linear.buffers(gate), *linear.buffers(up)], **first)
     return project(inputs=[hidden, indices, scores, *linear.buffers(down)], **second)[0]
+
+
+ROUTE = Op(Kernels.route, examples.activations, _route_case, _route_launches, _route)
+ROUTED_EXPERTS = Op(
+    Kernels.experts,
+    examples.experts,
+    experts_case,
+    _experts_launches,
+    _experts,
+    EXPERTS,
+    examples.experts_agree,
+)

@@ -1,39 +1,46 @@
-"""Launches the sampling kernels. A launch is `(columns per chunk,)`."""
+"""Sampling without a sort. A launch is `(columns per chunk,)`."""
 
 import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..backend import Case, Launch, token_bucket
-from ..gpu.linear import FLOATS, Kernel
+from .. import examples
+from ..backend import Launch, Op
+from ..cases import Case, token_bucket
+from ..gpu import GpuKernels
+from ..gpu.linear import FLOATS
 from ..operands import SamplingParams
-from ..sampling import key_words
+from ..reference import Kernels
+from ..sampling import key_words, log_probabilities
 
 _SIMDS = 8
 
 
-def case(logits: mx.array, params: SamplingParams, ids: mx.array | None) -> Case:
+def _case(
+    logits: mx.array, params: SamplingParams, keys: object, ids: mx.array | None = None
+) -> Case:
     tokens, size = logits.shape
     # Greedy sampling is one launch in stock MLX. The kernels count tokens in floats.
     taken = params.temp > 0 and size < 2**24 and (ids is None or ids.shape == (size,))
     return Case("sample", (logits.dtype, size, ids is not None, taken), token_bucket(tokens))
 
 
-def launches(case: Case) -> tuple[Launch, ...]:
+def _launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, _, _, taken = case.shape
     return ((256,),) if taken and dtype in FLOATS else ()
 
 
-def run(
-    kernels: tuple[Kernel, Kernel],
+def _run(
+    backend: GpuKernels,
+    case: Case,
     launch: Launch,
     logits: mx.array,
     params: SamplingParams,
     keys: Sequence[int],
-    ids: mx.array | None,
-) -> mx.array:
-    summarise, select = kernels
+    ids: mx.array | None = None,
+) -> tuple[mx.array, mx.array]:
+    summarise, select = map(backend.program, ("sample_chunks", "sample"))
     (tokens, size), (chunk,), words = logits.shape, launch, key_words(keys)
     chunks = -(-size // chunk)
     # Without ids, the keys stand in for them and are never read.
@@ -60,11 +67,15 @@ def run(
         math.log(params.min_p) if params.min_p > 0 else -math.inf,
         min(params.min_tokens_to_keep, size),
     ]
-    return select(
+    [sampled] = select(
         inputs=[*shared, *summary, *filters],
         template=[("T", logits.dtype), ("CHUNK", chunk), ("SIMDS", _SIMDS)],
         grid=(32 * _SIMDS, tokens, 1),
         threadgroup=(32 * _SIMDS, 1, 1),
         output_shapes=[(tokens,)],
         output_dtypes=[mx.uint32],
-    )[0]
+    )
+    return sampled, log_probabilities(logits)  # which stay lazy, so a draft never computes them
+
+
+SAMPLE = Op(Kernels.sample, examples.sample, _case, _launches, _run, agrees=examples.samples_agree)

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
 
     def on(self, kernels: Kernels) -> list[mx.array]:
-        result = getattr(kernels, self.op)(*self.args)
+        mx.eval(result := getattr(kernels, self.op)(*self.args))
         return list(result) if isinstance(result, tuple | list) else [result]
 
     def expected(self) -> list[mx.array]:
@@ -192,17 +192,6 @@ def experts(dtype: mx.Dtype, bits: int, tokens: int, top_k: int, width: int, inn
     return Call("experts", (normal(5, (1, tokens, width), dtype), indices[None], scores, *weights))
 
 
-def draft_sample(
-    dtype: mx.Dtype, bits: int, outputs: int, inputs: int, temp: float, trimmed: bool, key: int = 0
-) -> Call:
-    ids = mx.array(np.random.default_rng(2).permutation(248320)[:outputs], mx.uint32)
-    x, head = normal(key, (1, inputs), dtype), weight(1, outputs, inputs, dtype, bits, 64)
-    noise_key = (key + 1) * 0x9E3779B97F4A7C15 % 2**64
-    return Call(
-        "draft_sample", (x, head, SamplingParams(temp), noise_key, ids if trimmed else None)
-    )
-
-
 def sample(dtype: mx.Dtype, tokens: int, size: int, params: SamplingParams, trimmed: bool) -> Call:
     ids = mx.array(np.random.default_rng(2).permutation(248320)[:size], mx.uint32)
     keys = [(row + 1) * 0x9E3779B97F4A7C15 % 2**64 for row in range(tokens)]
@@ -223,12 +212,12 @@ def assert_close(
 
 def each_launch(kernels: LoggedKernels, call: Call) -> Iterator[Launch]:
     """Plan each launch of the call's case in turn, with an empty log."""
-    kernels.plan.clear()
+    kernels.forget_choices()
     call.on(kernels)
-    (case,) = kernels.plan
+    (case,) = kernels.chosen
     assert kernels.launches(case), f"no kernel takes {case}"
     for launch in kernels.launches(case):
-        kernels.plan[case] = launch
+        kernels.chosen[case] = launch
         kernels.log.clear()
         yield launch
 
@@ -246,6 +235,6 @@ def check(call: Call, backend: str = "metal", roundings: int = 1, **options: Any
             assert not kernels.log.large_copies
             assert_close(got, expected, roundings=roundings)
             if not kernels.native:
-                skewed.plan = kernels.plan
+                skewed.chosen = kernels.chosen
                 same = map(mx.array_equal, got, call.on(skewed))
                 assert all(same), "the result depends on the thread order"

@@ -1,7 +1,7 @@
 """What the emulator raises."""
 
 
-class CompileError(Exception):
+class CompileError(RuntimeError):
     """The source breaks a rule of its language, or uses something that the shim lacks."""
 
 

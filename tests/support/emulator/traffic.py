@@ -6,9 +6,6 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_mtp.kernels.backend import Case
-from mlx_mtp.kernels.gpu import linear
-
 from . import calls
 from .backend import metal_backend
 from .calls import Call
@@ -23,8 +20,12 @@ class Workload(NamedTuple):
     tokens: tuple[int, ...] = TOKENS
 
 
-def _linear(op: str, bits: int) -> Workload:
-    return Workload(lambda tokens: calls.linear(op, BF16, bits, 64, tokens, 64, 5120), slice(1, 3))
+def _matmul(bits: int) -> Workload:
+    return Workload(
+        lambda tokens: calls.linear("matmul", BF16, bits, 64, tokens, 64, 5120),
+        slice(1, 3),
+        TOKENS[1:],
+    )
 
 
 def _attend(bits: int, heads: tuple[int, int, int]) -> Workload:
@@ -32,21 +33,14 @@ def _attend(bits: int, heads: tuple[int, int, int]) -> Workload:
 
 
 WORKLOADS = {
-    "matmul, 4-bit": _linear("matmul", 4),
-    "matmul, 8-bit": _linear("matmul", 8),
-    "matmul, 16-bit": _linear("matmul", 0),
-    "swiglu, 4-bit": _linear("swiglu", 4),
+    "matmul, 4-bit": _matmul(4),
+    "matmul, 8-bit": _matmul(8),
+    "matmul, 16-bit": _matmul(0),
     "attend, Qwen, 16-bit": _attend(0, (6, 1, 256)),
     "attend, Qwen, 4-bit": _attend(4, (6, 1, 256)),
     "attend, Gemma full, 16-bit": _attend(0, (8, 1, 512)),
-    "gated_delta": Workload(
-        lambda tokens: calls.gated_delta(BF16, tokens, (1, 3, 128, 128), 2, False), slice(1)
-    ),
     "gated_delta_layer": Workload(
         lambda tokens: calls.gated_delta_layer(BF16, tokens, (1, 3, 128, 128), 2, False), slice(1)
-    ),
-    "draft_sample, 4-bit": Workload(
-        lambda _: calls.draft_sample(BF16, 4, 64, 5120, 1.0, True), slice(1, 2), (1,)
     ),
 }
 
@@ -62,12 +56,6 @@ def counted(workload: Workload, tokens: int) -> int:
     call = workload.call(tokens)
     with metal_backend() as kernels:
         call.on(kernels)
-        if not kernels.log:  # one row of a linear is left to stock: run the kernel all the same
-            x, *weights = call.args
-            case = Case(call.op, linear.shape(x, weights[0]), 1)
-            launch = kernels.launches(case._replace(tokens=2))[0]
-            buffers = (part for weight in weights for part in linear.buffers(weight))
-            linear.run(getattr(kernels, f"_{call.op}"), kernels.settings(case, launch), x, *buffers)
         read = kernels.log[0].bytes_read
     large = ("matrix", "scales", "biases", "state")
     cached = ("keys", "values") if call.op == "attend" else ()

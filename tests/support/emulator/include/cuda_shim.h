@@ -72,8 +72,6 @@ template <bool BFLOAT> __forceinline__ float4 halves(unsigned a, unsigned b) {
 
 DEVICE_FUNC uint4 load_once(const uint4* from) { return *from; }
 DEVICE_FUNC unsigned mask_and_set(unsigned word, unsigned mask, unsigned set) { return (word & mask) | set; }
-// It reads a byte, so that the address is checked.
-DEVICE_FUNC void prefetch(const void* at) { (void)*static_cast<const volatile char*>(at); }
 
 template <bool BFLOAT> __attribute__((noinline)) unsigned fma_pair(unsigned a, unsigned b, unsigned c) {
   unsigned pair = 0;

@@ -1,14 +1,24 @@
-"""Launches the gated-delta kernel."""
+"""The gated delta rule."""
 
 import mlx.core as mx
 
-from ..backend import Case, Launch, token_bucket
+from .. import examples
+from ..backend import Launch, Op
+from ..cases import Case, token_bucket
+from ..gpu import GpuKernels, grids
+from ..gpu.linear import FLOATS
 from ..operands import DeltaWrites
-from . import grids
-from .linear import FLOATS, Kernel
+from ..reference import Kernels
 
 
-def case(state: mx.array, queries: mx.array, writes: DeltaWrites) -> Case:
+def _case(
+    state: mx.array,
+    past: object,
+    accepted: int,
+    queries: mx.array,
+    writes: DeltaWrites,
+    commit: bool,
+) -> Case:
     batch, count, key_heads, key_size = queries.shape
     heads, size = writes.values.shape[2:]
     taken = (
@@ -23,13 +33,14 @@ def case(state: mx.array, queries: mx.array, writes: DeltaWrites) -> Case:
     return Case("gated_delta", shape, token_bucket(count))
 
 
-def launches(case: Case) -> tuple[Launch, ...]:
+def _launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, _, _, key_size, _, taken = case.shape
     return grids.delta_launches(key_size) if taken and dtype in FLOATS else ()
 
 
-def run(
-    kernel: Kernel,
+def _run(
+    backend: GpuKernels,
+    case: Case,
     launch: Launch,
     state: mx.array,
     past: DeltaWrites | None,
@@ -42,10 +53,13 @@ def run(
         past, accepted = writes, 0
     # The kernel takes strides for the rest, which spares a copy of each slice.
     whole = map(mx.contiguous, (state, queries, writes.keys, past.keys))
-    out, saved = kernel(
+    out, saved = backend.program("gated_delta")(
         inputs=[*whole, *writes[1:], *past[1:], min(accepted, past.keys.shape[1]), int(commit)],
         output_shapes=[writes.values.shape, state.shape],
         output_dtypes=[queries.dtype, mx.float32],
         **grids.delta(queries.dtype, state.shape, launch),
     )
     return out, saved
+
+
+GATED_DELTA = Op(Kernels.gated_delta, examples.gated_delta, _case, _launches, _run)
