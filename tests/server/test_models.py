@@ -106,7 +106,7 @@ def test_a_busy_model_is_not_unloaded(server):
 def test_a_load_that_waits_for_busy_models_holds_up_none_of_their_requests(server):
     for name in BIG[:2]:
         text(server, name)
-    bodies = [{"model": name, "prompt": SLOW + "a" * 2000, "stream": True} for name in BIG]
+    bodies = [{"model": name, "prompt": SLOW + "a" * 800, "stream": True} for name in BIG]
     *busy, waiting = [server.send(body, "/v1/completions").getresponse() for body in bodies]
     assert text(server, "big/a") and loaded(server) == BIG[:2]
     assert [request["state"] for request in status(server)["requests"]].count("prefill") == 2
