@@ -41,17 +41,17 @@ def test_each_swapped_module_equals_its_parent(folder, tmp_path, bits):
     for name, module in ours.named_modules():
         parent = parents[name]
         assert isinstance(module, type(parent))
-        if type(module) is type(parent):
+        if type(module) is type(parent) or "layers" in module:
             continue
         checked.add(type(module).__name__.removeprefix("Quantized"))
         if "weight" not in module:
             x = normal(2, 5, WIDTH)
-            mask = None if getattr(module, "is_linear", False) else "causal"
-            assert_close(module(x, mask), parent(x, mask))
+            mask = ["causal"] if "self_attn" in module else []
+            assert_close(module(x, *mask), parent(x, *mask))
             continue
         x = normal(2, 3, module.weight.shape[-1] * 32 // getattr(module, "bits", 32))
         assert_close(*(getattr(layer, "as_linear", layer)(x) for layer in (module, parent)))
-    assert len(checked) == 4 and checked > {"Linear", "Embedding", "RMSNorm"}
+    assert len(checked) >= 5 and checked > {"Linear", "Embedding", "RMSNorm"}
 
 
 def test_layers_on_our_caches_equal_their_parents_on_stock_ones(loaded, stock):

@@ -7,9 +7,8 @@ from mlx_lm.models import qwen3_5
 
 from ..kernels import select_kernels
 from ..kernels.examples import noise
-from ..models import FAMILIES, attach
+from ..models import FAMILIES, attach, put_on_kernels
 from ..models.head import new_head
-from ..models.layers import install
 
 CONFIG = {
     "model_type": "qwen3_5",
@@ -37,7 +36,7 @@ def stand_in_model() -> nn.Module:
         module.update(tree_map(random_like, module.parameters()))
         mx.eval(module.eval().state)
     attachment = attach(model, select_kernels(), None)
-    install(head, attachment.kernels, family.subclasses)
+    put_on_kernels(head, attachment.kernels, family, ours=True)
     attachment.head = head
     return model
 

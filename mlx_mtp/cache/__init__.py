@@ -5,7 +5,7 @@ from .delta import DeltaCache
 from .entry import MIN_HIT, Prefix, shared_length
 from .prefix import PrefixCache, PrefixTracker, snapshot_limit
 from .rollback import Caches
-from .weights import WeightsWatch, digest_of
+from .weights import Weights, digest_of
 from .window import WindowCache
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "Prefix",
     "PrefixCache",
     "PrefixTracker",
-    "WeightsWatch",
+    "Weights",
     "WindowCache",
     "arrays_of",
     "detached",

@@ -1,6 +1,6 @@
 """A gated-delta layer's cache that can take tokens back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
@@ -28,8 +28,6 @@ class DeltaCache:
         self._stock, self._kernels = stock, kernels
         self._before = self._now = _Snapshot(*stock.cache)
         self._provisional = False
-        # The layer gathers its weights once for a generation, whose state holds only for those.
-        self.operands: tuple[Any, ...] | None = None
 
     def over(self, stock: ArraysCache) -> "DeltaCache":
         return DeltaCache(stock, self._kernels)

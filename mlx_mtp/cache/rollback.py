@@ -88,9 +88,9 @@ class _Snapshot:
         self.begin(0, False)
 
 
-def _leaves(caches: Any) -> Iterator[Any]:
+def leaves(caches: Any) -> Iterator[Any]:
     for cache in caches:
-        yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
+        yield from leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
 
 
 def _stock(cache: Any) -> Any:
@@ -126,9 +126,6 @@ class Caches:
     """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
 
     layers: list[Any]
-    # The model's decoder as prepared for these caches. It lasts no longer than they do, so that the
-    # next generation sees any change to the weights.
-    decoder: Any = None
 
     def __init__(self, stock: list[Any], layers: list[Any], replays: bool = False) -> None:
         """`replays` says that the model's recurrent layers note their calls for a `Replay`."""
@@ -138,7 +135,7 @@ class Caches:
     @property
     def length(self) -> int:
         """Tokens held, or 0 if no layer counts them."""
-        return max((getattr(cache, "offset", 0) for cache in _leaves(self.layers)), default=0)
+        return max((getattr(cache, "offset", 0) for cache in leaves(self.layers)), default=0)
 
     @property
     def obstacle(self) -> str | None:
@@ -148,11 +145,11 @@ class Caches:
 
     @property
     def trimmable(self) -> bool:
-        return all(map(is_trimmable, _leaves(self.layers)))
+        return all(map(is_trimmable, leaves(self.layers)))
 
     @property
     def empty(self) -> bool:
-        offsets = [cache.offset for cache in _leaves(self.layers) if hasattr(cache, "offset")]
+        offsets = [cache.offset for cache in leaves(self.layers) if hasattr(cache, "offset")]
         return not (any(offsets) if offsets else arrays_of(self.layers))
 
     @property
@@ -171,6 +168,7 @@ class Caches:
     def keys_and_values(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
         """A layer's keys and values at these positions, whatever a pass has put after them."""
         cache = self.layers[layer]
+        cache = WindowCache(cache) if type(cache) is RotatingKVCache else cache
         first = cache.first if isinstance(cache, WindowCache) else 0
         span = slice(max(0, start - first), end - first)
         keys, values = tree_map(lambda part: part[:, :, span], cache.keys_and_values())
@@ -189,11 +187,11 @@ class Caches:
 
     def kv(self) -> list[Any]:
         """Copies of the trimmable caches. Like those of `states`, they share the buffers."""
-        return [detached(cache) for cache in _leaves(self.layers) if is_trimmable(cache)]
+        return [detached(cache) for cache in leaves(self.layers) if is_trimmable(cache)]
 
     def states(self) -> list[Any]:
         """Stock copies of the other caches. Call between passes."""
-        return [_state_copy(c) for c in _leaves(self.layers) if not is_trimmable(c)]
+        return [_state_copy(c) for c in leaves(self.layers) if not is_trimmable(c)]
 
     def restore(self, kv: list[Any], states: list[Any]) -> None:
         """Go on from copies made earlier, which stay as they are."""
@@ -207,13 +205,11 @@ class Caches:
         """
         kv = (
             TailCache(cache) if tails and type(cache) is KVCache else deepcopy(cache)
-            for cache in _leaves(self.layers)
+            for cache in leaves(self.layers)
             if is_trimmable(cache)
         )
         states = iter(self.states())
-        fork = Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
-        fork.decoder = self.decoder
-        return fork
+        return Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
 
     def evaluate(self, by_layer: bool = False) -> None:
         """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""
@@ -230,4 +226,4 @@ class Caches:
 
     def _use(self, layers: list[Any]) -> None:
         self.layers = layers
-        self._rollbacks = [_rollback(cache, self._replays) for cache in _leaves(layers)]
+        self._rollbacks = [_rollback(cache, self._replays) for cache in leaves(layers)]

@@ -1,4 +1,4 @@
-"""Tells whether a model has the weights that filled a cache, in this process or in another."""
+"""Names the weights that filled a cache, so that another process can know them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -22,27 +22,6 @@ class Weights:
     @cached_property
     def digest(self) -> str:
         return digest_of(self._model())
-
-
-class WeightsWatch:
-    """MLX replaces a parameter's array to change it: in adapters, training and `set_dtype`."""
-
-    def __init__(self) -> None:
-        self._arrays: list[ref[mx.array]] = []
-        self._scales: list[float] = []
-        self._version: Weights | None = None
-
-    def version(self, model: Any) -> Weights:
-        """The same object for as long as the weights are the same."""
-        nodes = list(_nodes(model))
-        arrays = [node for node in nodes if isinstance(node, mx.array)]
-        # A LoRA layer's scale is a plain number.
-        scales = [getattr(n, "scale", 0) for n in nodes if isinstance(n, dict) and "lora_a" in n]
-        same = len(arrays) == len(self._arrays) and scales == self._scales
-        same = same and all(a is seen() for a, seen in zip(arrays, self._arrays, strict=True))
-        if self._version is None or not same:
-            self._arrays, self._scales, self._version = [*map(ref, arrays)], scales, Weights(model)
-        return self._version
 
 
 def digest_of(model: Any) -> str:

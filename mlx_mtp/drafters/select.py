@@ -6,7 +6,7 @@ import mlx.nn as nn
 
 from ..cache import Caches
 from ..errors import MTPError
-from ..models import Assistant, Head, Target
+from ..models import Head, Target
 from ..sampling import Sampler
 from .assistant import AssistantDrafter
 from .base import Drafter, MtpDrafter
@@ -19,12 +19,10 @@ from .ngram import NgramDrafter
 DRAFTERS = ("auto", "mtp", "block", "model", "ngram")
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
 
-_BY_HEAD: dict[type, type[MtpDrafter]] = {Head: HeadDrafter, Assistant: AssistantDrafter}
-
 
 def mtp_drafter(target: Target) -> type[MtpDrafter]:
     """The drafter for a model that has a head."""
-    return _BY_HEAD[type(target.attachment.head)]
+    return HeadDrafter if isinstance(target.attachment.head, Head) else AssistantDrafter
 
 
 def select_drafters(
@@ -50,6 +48,10 @@ def select_drafters(
         raise MTPError(
             "cannot draft with a model, since none is given; name one with --draft-model"
         )
+    if target.has_user_code and name == depth == "auto":
+        # Such code may count its calls or treat a pass's last token apart, and so change the text.
+        why = "the model runs code of yours, which would see the drafts; set a depth to allow that"
+        return [], _said_once(target, why)
     if caches.obstacle:
         why = f"this model's {caches.obstacle} cannot be rolled back"
         if (name, draft_model) != ("auto", None):
@@ -57,10 +59,16 @@ def select_drafters(
         return [], _said_once(target, "; ".join(filter(None, (attachment.why_no_head, why))))
     if name == "ngram":
         return [NgramDrafter(prompt)], "the drafter is ngram"
+    if not target.shows_states and (attachment.head or attachment.block) and name != "model":
+        why = "code of yours lies around the model's layers, and hides their states"
+        if name != "auto":
+            raise MTPError(f"cannot draft: {why}; use the ngram drafter")
+        return [NgramDrafter(prompt, LONG_MATCH)], _said_once(target, why)
     drafters: list[Drafter] = []
     if name in ("auto", "mtp") and attachment.head is not None:
         drafters.append(mtp_drafter(target)(target, sampler, caches, prompt))
-    if name in ("auto", "block") and attachment.block is not None:
+    block = attachment.block  # the user may have removed layers that it reads
+    if name in ("auto", "block") and block and max(block.config.taps) < len(target.model.layers):
         drafters.append(BlockDrafter(target, sampler))
     if name in ("auto", "model") and draft_model is not None:
         draft = Target(draft_model)

@@ -40,7 +40,7 @@ class Context:
 
     def __init__(self, target: Target, text: list[int], options: Options, prompt_size: int) -> None:
         """`text` is to be read: the prompt, and after a preemption the reply so far."""
-        self._options = options
+        self._options, self.frozen_model = options, target.refresh()
         stock, self.draft_caches = _stock_caches(target, options)
         self.caches = target.caches(stock)
         self.start = self.caches.length  # what the caller's prompt_cache held already
@@ -57,12 +57,12 @@ class Context:
         if options.prompt_cache is not None:
             self._weights = target.weights_version
             filled_by, self._inherited = self._notes.get(stock[-1], (None, {}))
-            if filled_by not in (None, self._weights) and not self.caches.empty:
+            if self._weights and filled_by not in (None, self._weights) and not self.caches.empty:
                 raise MTPError(
                     "the model's weights have changed since they filled this prompt_cache; "
                     "make a new one"
                 )
-        elif options.prefix_cache is not None:
+        elif options.prefix_cache is not None and target.weights_version:
             packing = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
             kind = target.weights_version, packing, self._quantise_at
             store, breakpoints = options.prefix_cache, options.prefix_marks
@@ -140,6 +140,13 @@ class Context:
             self.position, self._committed = self.position + committed, 0
             self._last_hidden = self.hidden, committed
             self._quantise_if_due()
+
+    def follow(self, target: Target) -> None:
+        """Go on with a model that has changed, without drafts, and store nothing for others."""
+        self.end_pass()
+        self.caches.settle()
+        self.frozen_model, self.caches = target.refresh(), target.caches(self.caches.layers)
+        self.drafters, self.tracker = (), None
 
     def prefix(self) -> Prefix:
         """The caches as they are now, for another request to go on from. Call between steps."""

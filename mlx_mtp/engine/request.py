@@ -1,4 +1,4 @@
-"""One generation, with all of its state. The loaded model is shared, and never changes."""
+"""One generation, with all of its state. The loaded model is shared."""
 
 import math
 import time
@@ -150,6 +150,13 @@ class Request:
             clear_cache()
             if not self._first_token_at:
                 self._report(self.context.position)
+
+    def follow_model(self) -> None:
+        """Take up a change that the user has made to the model. Call between steps."""
+        if self.context.frozen_model is not self._target.refresh(only_if_due=True):
+            self.context.follow(self._target)
+            self.drafters.clear()
+            self.layers.clear()
 
     def preempt(self) -> None:
         """Give up the caches. When it starts again, it reads the prompt and its reply so far."""

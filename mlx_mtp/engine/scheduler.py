@@ -72,6 +72,9 @@ class Scheduler:
         """Run one pass. Yields each token's response, and the error of any request that failed."""
         self._admit()
         self._top_up()
+        for request in self.running:
+            with request.isolated():
+                request.follow_model()
         batch, work = self._next_batch()
         if not batch:
             time.sleep(0.002)  # all wait for another thread, which reads the disk or an image

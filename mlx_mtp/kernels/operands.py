@@ -33,13 +33,13 @@ class _WeightFields(NamedTuple):
 class Weight(_WeightFields):
     """A linear layer's `(outputs, inputs)` matrix: plain, or in one of MLX's quantisations.
 
-    Routed experts have a stack of them. A layer keeps its `Weight` from call to call.
+    Routed experts have a stack of them.
     """
 
     merged: "Merged | None" = None  # set on the first of several that are rows of one matrix
 
     def __deepcopy__(self, memo: object) -> "Weight":
-        """MLX cannot copy the type in a layout. A copied layer makes its own `Weight` anew."""
+        """MLX cannot copy the type in a layout."""
         return self
 
     @cached_property
@@ -224,6 +224,10 @@ class PackedCache:
     ) -> None:
         """There are no `placements` if all the requests are plain text."""
         self.caches, self.lengths, self.placements = caches, lengths, placements
+
+    def __getitem__(self, part: int) -> "PackedCache":
+        """For a layer that has a `CacheList`."""
+        return PackedCache([cache[part] for cache in self.caches], self.lengths, self.placements)
 
     def make_mask(self, _: int, **options: Any) -> list[Any]:
         """A mask for each request. mlx-lm's models ask for it, and hand it to the layer unread."""

@@ -5,7 +5,7 @@ from .block import BlockModel
 from .block_weights import build_block, quantise_block
 from .families import FAMILIES
 from .head import COPY_LENGTHS, Head, quantise_head
-from .layers import install, weight_of
+from .layers import weight_of
 from .output import DraftOutput
 from .taps import EMBEDDING, FINAL
 from .target import (
@@ -16,6 +16,7 @@ from .target import (
     attach,
     attach_head,
     can_take_head,
+    put_on_kernels,
     resident_bytes,
 )
 
@@ -36,7 +37,7 @@ __all__ = [
     "attach_head",
     "build_block",
     "can_take_head",
-    "install",
+    "put_on_kernels",
     "quantise_block",
     "quantise_head",
     "resident_bytes",

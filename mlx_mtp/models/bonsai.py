@@ -5,36 +5,30 @@ The residual stream is not rotated, so the head of the Qwen that it was made fro
 
 from dataclasses import replace
 
-import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import prism_hadamard_qwen35 as prism
 
-from ..kernels import Weight
+from ..kernels import Kernels, Weight
+from .frozen import Run
 from .qwen3_5 import QWEN3_5
 
 
-def _rotated_product(layer: nn.Module, x: mx.array) -> mx.array:
-    if layer.block:
-        x = prism.hadamard_rotate(x, layer.block, layer["signs"])
-    arrays = layer["weight"], None, layer["scales"], layer["biases"]
-    return layer.kernels.matmul(x, Weight(*arrays, layer.bits, layer.group_size))
+def _fuse_linear(kernels: Kernels, layer: nn.Module) -> Run:
+    weight = Weight(layer.weight, None, layer.scales, layer.biases, layer.bits, layer.group_size)
+    block, signs = layer.block, layer.get("signs")
+    return lambda x: kernels.matmul(prism.hadamard_rotate(x, block, signs) if block else x, weight)
 
 
-class Linear(prism.HadamardQuantizedLinear):
-    def __call__(self, x: mx.array) -> mx.array:
-        return super().__call__(x) if self.training else _rotated_product(self, x)
-
-
-class Embedding(prism.HadamardQuantizedEmbedding):
-    def as_linear(self, x: mx.array) -> mx.array:
-        return super().as_linear(x) if self.training else _rotated_product(self, x)
+def _fuse_embedding(kernels: Kernels, layer: nn.Module) -> Run:
+    layer.as_linear = _fuse_linear(kernels, layer)
+    return layer
 
 
 BONSAI = replace(
     QWEN3_5,
-    subclasses={
-        **QWEN3_5.subclasses,
-        prism.HadamardQuantizedLinear: Linear,
-        prism.HadamardQuantizedEmbedding: Embedding,
+    fusers={
+        **QWEN3_5.fusers,
+        prism.HadamardQuantizedLinear: _fuse_linear,
+        prism.HadamardQuantizedEmbedding: _fuse_embedding,
     },
 )

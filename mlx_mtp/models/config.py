@@ -178,6 +178,9 @@ class TextConfig:
             unread = key in self.defaults and key in self.stored and key not in self.arguments
             if unread and _meaning(self.stored[key]) != _meaning(self.defaults[key]):
                 raise self._unsupported(key, repr(self.stored[key]))
+        shares = "shared" in (self.read.get("indexer_types") or ())
+        if shares and self.config["model_type"] == "glm_moe_dsa":
+            raise self._unsupported("indexer_types", "'shared' in some layers")
         # mlx-lm's DeepSeek-V3 router, which GLM shares, always takes a sigmoid, and does not
         # normalise the weight of a single expert.
         if self.arguments.get("scoring_func") == "sigmoid" and "n_group" in self.arguments:

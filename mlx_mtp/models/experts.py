@@ -1,16 +1,32 @@
 """Runs the mixture-of-experts blocks of mlx-lm through the kernels."""
 
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.qwen3_next import Qwen3NextSparseMoeBlock
+from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 
 from ..kernels import Kernels, Weight
-from .layers import SWIGLU_LAYERS, feed_forward, weights_of
+from .frozen import Run, Unfusable, stock_type
+from .layers import swiglu_layers, weights_of
 
 
-def softmax_moe_layers(moe: nn.Module) -> tuple[nn.Module, ...]:
-    """The linear layers of Qwen's block, in the order of `add_softmax_moe`."""
-    gates = moe["gate"], moe["shared_expert_gate"]
-    return *gates, *SWIGLU_LAYERS(moe["switch_mlp"]), *SWIGLU_LAYERS(moe["shared_expert"])
+def _routed_layers(experts: Any) -> tuple[Any, ...]:
+    """Their gate, up and down layers if `Kernels.experts` computes the same. Else three of None."""
+    if stock_type(experts) is SwitchGLU and stock_type(experts.activation) is SwiGLU:
+        layers = experts.gate_proj, experts.up_proj, experts.down_proj
+        if not any(hasattr(layer, "bias") for layer in layers):
+            return layers
+    return (None,) * 3
+
+
+def softmax_moe_layers(moe: Any) -> tuple[Any, ...]:
+    """The linear layers of Qwen's block, in the order of `add_softmax_moe`. Empty for another."""
+    if stock_type(moe) is not Qwen3NextSparseMoeBlock or moe.sharding_group is not None:
+        return ()
+    gates = moe.gate, moe.shared_expert_gate
+    return *gates, *_routed_layers(moe.switch_mlp), *swiglu_layers(moe.shared_expert)
 
 
 def add_softmax_moe(
@@ -25,16 +41,16 @@ def add_softmax_moe(
     return residual + (routed + mx.sigmoid(weighting) * common)
 
 
-class GroupedMoe(nn.Module):
-    """Goes before the block of GLM or DeepSeek among a subclass's bases. Its router is kept."""
+def fuse_grouped_moe(kernels: Kernels, moe: nn.Module) -> Run:
+    """The block of GLM or DeepSeek. Its router is called as it is."""
+    if not (weights := weights_of(*_routed_layers(moe.switch_mlp))):
+        raise Unfusable
+    group = moe.sharding_group
 
-    def __call__(self, x: mx.array) -> mx.array:
-        weights = None if self.training else weights_of(*SWIGLU_LAYERS(self["switch_mlp"]))
-        if weights is None:
-            return super().__call__(x)
-        y = self.kernels.experts(x, *self["gate"](x), *weights)
-        if "shared_experts" in self:
-            y = y + feed_forward(self.kernels, self["shared_experts"], x)
-        if self.sharding_group is None:
-            return y
-        return mx.distributed.all_sum(y, group=self.sharding_group)
+    def run(x: mx.array) -> mx.array:
+        y = kernels.experts(x, *moe.gate(x), *weights)
+        if moe.config.n_shared_experts is not None:
+            y = y + moe.shared_experts(x)
+        return y if group is None else mx.distributed.all_sum(y, group=group)
+
+    return run

@@ -6,6 +6,7 @@ from mlx_lm.models import (
     gemma4_text,
     glm4_moe,
     glm4_moe_lite,
+    glm_moe_dsa,
     llama,
     nemotron_h,
     prism_hadamard_qwen35,
@@ -15,7 +16,7 @@ from mlx_lm.models import (
 )
 
 from .bonsai import BONSAI
-from .deepseek_v3 import DEEPSEEK_V3, GLM4_MOE_LITE
+from .deepseek_v3 import DEEPSEEK_V3, GLM4_MOE_LITE, GLM_MOE_DSA
 from .family import Family
 from .gemma4 import GEMMA4
 from .glm4_moe import GLM4_MOE
@@ -33,6 +34,7 @@ FAMILIES: dict[type, Family] = {
     nemotron_h.Model: NEMOTRON_H,
     glm4_moe.Model: GLM4_MOE,
     glm4_moe_lite.Model: GLM4_MOE_LITE,
+    glm_moe_dsa.Model: GLM_MOE_DSA,
     deepseek_v3.Model: DEEPSEEK_V3,
     gemma4.Model: GEMMA4,
     gemma4_text.Model: GEMMA4,

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import mlx.core as mx
 import mlx.nn as nn
+
+from .frozen import Fusers
 
 
 @dataclass(frozen=True)
@@ -13,18 +14,12 @@ class Family:
     text_model: Callable[[nn.Module], nn.Module]
     # Builds the head's decoder layer from that module's `args`. None if an assistant drafts.
     head_layer: Callable[..., nn.Module] | None
-    # mlx-lm's module classes, and the subclasses that run them on the kernels.
-    subclasses: Mapping[type, type]
-    # Whether those subclasses keep their recurrent state in a `DeltaCache`.
+    # What runs its modules on the kernels. A fused decoder layer takes a `PackedCache`.
+    fusers: Fusers
+    # Whether the fused layers keep their recurrent state in a `DeltaCache`.
     gated_delta: bool = False
     # Whether the sliding layers can run on a `WindowCache`.
     windows: bool = False
-    # Whether the layers take a `PackedCache`, so that one pass serves several requests.
-    packs: bool = False
-    # Given the decoder, what one generation calls in its place. It may keep the present weights.
-    prepared: Callable[[nn.Module], Callable[..., mx.array]] = lambda decoder: decoder
-    # What the text model does to its output matrix's product.
-    final_logits: Callable[[nn.Module, mx.array], mx.array] = lambda _, logits: logits
     # Prefixes of the `Head`'s parameters, and what the checkpoints have in their place.
     stored_prefixes: Mapping[str, str] = field(default_factory=dict)
     # Whether the head's layer uses the model's RoPE, and not one of its own.

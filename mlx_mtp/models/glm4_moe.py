@@ -1,36 +1,31 @@
 """GLM-4.5 and its successors. The head is a next-token layer, stored after the model's last."""
 
-from typing import Any
-
-import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models import glm4_moe
 
-from .experts import GroupedMoe
+from ..kernels import Kernels
+from .experts import fuse_grouped_moe
 from .family import Family
+from .frozen import Run
 from .head import NEXT_TOKEN_PREFIXES
-from .layers import add_feed_forward, add_projection, norm_of, project
+from .layers import expect, fuse_swiglu, norm_of
+from .llama import attention_layer
 
 
-class DecoderLayer(glm4_moe.DecoderLayer):
-    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if self.training:
-            return super().__call__(x, mask, cache)
-        kernels, attn, size = self.kernels, self["self_attn"], self["mlp"].config.head_dim
-        layers = attn["q_proj"], attn["k_proj"], attn["v_proj"]
-        queries, keys, values = project(kernels, x, self["input_layernorm"], layers)
-        norms = (norm_of(attn["q_norm"]), norm_of(attn["k_norm"])) if attn.use_qk_norm else None
-        settings = cache, size, attn["rope"], attn.scale, mask, norms
-        out = kernels.attention(queries, keys, values, *settings)
-        x = add_projection(kernels, x, attn["o_proj"], out)
-        return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
-
-
-class MoE(GroupedMoe, glm4_moe.MoE): ...
+def _fuse_layer(kernels: Kernels, layer: nn.Module) -> Run:
+    attn = expect(layer.self_attn, glm4_moe.Attention)
+    norms = (norm_of(attn.q_norm), norm_of(attn.k_norm)) if attn.use_qk_norm else None
+    config = expect(layer.mlp, glm4_moe.MLP, glm4_moe.MoE).config  # attention keeps none
+    return attention_layer(kernels, layer, config.head_dim, norms)
 
 
 GLM4_MOE = Family(
     text_model=lambda model: model,
     head_layer=lambda args: glm4_moe.DecoderLayer(args, args.num_hidden_layers),
-    subclasses={glm4_moe.DecoderLayer: DecoderLayer, glm4_moe.MoE: MoE},
+    fusers={
+        glm4_moe.DecoderLayer: _fuse_layer,
+        glm4_moe.MLP: fuse_swiglu,
+        glm4_moe.MoE: fuse_grouped_moe,
+    },
     stored_prefixes=NEXT_TOKEN_PREFIXES,
 )

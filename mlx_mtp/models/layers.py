@@ -1,204 +1,145 @@
-"""Routes a loaded model's layers through the kernels.
+"""The fusers of the layers that all families have, and the parts that theirs are built from."""
 
-A module's class is swapped for a subclass, on that instance only. Its parameters and their names
-stay as they are, so mlx-lm can still run, save, adapt and train the model.
-"""
-
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map
-from mlx_lm.models import switch_layers
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..kernels import Kernels, Norm, Weight
 from ..kernels.moe import gather_matmul
+from .changes import is_stock
+from .frozen import Fusers, Run, Unfusable, is_fused, stock_type
 
-SWIGLU_LAYERS = itemgetter("gate_proj", "up_proj", "down_proj")  # of an MLP, or of routed experts
-
-
-class _Matrix(nn.Module):
-    """Keeps the layer's `Weight`: making and describing it anew would take longer than a launch."""
-
-    operand: Weight | None = None
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.__dict__.pop("operand", None)  # or it would keep the old parameter in memory
-        super().__setitem__(key, value)
+_LINEARS = nn.Linear, nn.QuantizedLinear, nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear
+_PRODUCTS = *_LINEARS, nn.Embedding, nn.QuantizedEmbedding, SwitchLinear, QuantizedSwitchLinear
 
 
-def _through_kernels(layer: nn.Module, x: mx.array) -> mx.array | None:
-    """The kernels have no gradients, so a layer in training keeps to MLX's own operations."""
-    weight = None if layer.training else weight_of(layer)
-    return None if weight is None else layer.kernels.matmul(x, weight)
+def expect(module: Any, *kinds: type) -> Any:
+    if stock_type(module) not in kinds:
+        raise Unfusable
+    return module
 
 
-class _Linear(_Matrix):
-    def __call__(self, x: mx.array) -> mx.array:
-        y = _through_kernels(self, x)
-        return super().__call__(x) if y is None else y
+def norm_of(layer: Any, kind: type = nn.RMSNorm) -> Norm:
+    return Norm(expect(layer, kind).weight, layer.eps)
 
 
-class _Embedding(_Matrix):
-    def as_linear(self, x: mx.array) -> mx.array:
-        y = _through_kernels(self, x)
-        return super().as_linear(x) if y is None else y
-
-
-class _PartialLinear:
-    """Each rank holds some of the inputs' columns, so the result is a sum over the ranks."""
-
-    def __call__(self: nn.Module, x: mx.array) -> mx.array:
-        if self.training:
-            return super().__call__(x)  # type: ignore[misc]
-        weight = _weight(self, "scales" in self)
-        part = self.kernels.matmul(x, weight._replace(bias=None))
-        y = mx.distributed.all_sum(part, group=self.group)
-        return y if weight.bias is None else y + weight.bias
-
-
-class Linear(_Linear, nn.Linear): ...
-
-
-class QuantizedLinear(_Linear, nn.QuantizedLinear): ...
-
-
-class Embedding(_Embedding, nn.Embedding): ...
-
-
-class QuantizedEmbedding(_Embedding, nn.QuantizedEmbedding):
-    def __call__(self, x: mx.array) -> mx.array:
-        weight = weight_of(self) if isinstance(x, mx.array) and not self.training else None
-        return super().__call__(x) if weight is None else self.kernels.embed(x, weight)
-
-
-class AllToShardedLinear(_Linear, nn.AllToShardedLinear): ...
-
-
-class QuantizedAllToShardedLinear(_Linear, nn.QuantizedAllToShardedLinear): ...
-
-
-class ShardedToAllLinear(_PartialLinear, nn.ShardedToAllLinear): ...
-
-
-class QuantizedShardedToAllLinear(_PartialLinear, nn.QuantizedShardedToAllLinear): ...
-
-
-class SwitchLinear(_Matrix, switch_layers.SwitchLinear):
-    """mlx-lm's own cannot multiply 16-bit experts on a CPU."""
-
-    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        y = gather_matmul(x, _weight(self, False), indices, sorted_indices)
-        return y + self["bias"][indices][..., None, :] if "bias" in self else y
-
-
-class QuantizedSwitchLinear(_Matrix, switch_layers.QuantizedSwitchLinear): ...
-
-
-class RMSNorm(nn.RMSNorm):
-    def __call__(self, x: mx.array) -> mx.array:
-        return super().__call__(x) if self.training else self.kernels.rms_norm(x, norm_of(self))
-
-
-_PLAIN = {
-    nn.Linear: Linear,
-    nn.Embedding: Embedding,
-    nn.AllToShardedLinear: AllToShardedLinear,
-    switch_layers.SwitchLinear: SwitchLinear,
-}
-_QUANTISED = {
-    nn.QuantizedLinear: QuantizedLinear,
-    nn.QuantizedEmbedding: QuantizedEmbedding,
-    nn.QuantizedAllToShardedLinear: QuantizedAllToShardedLinear,
-    switch_layers.QuantizedSwitchLinear: QuantizedSwitchLinear,
-}
-_PARTIAL = {
-    nn.ShardedToAllLinear: ShardedToAllLinear,
-    nn.QuantizedShardedToAllLinear: QuantizedShardedToAllLinear,
-}
-_IS_QUANTISED = {
-    kind: table is _QUANTISED
-    for table in (_PLAIN, _QUANTISED)
-    for pair in table.items()
-    for kind in pair
-}
-
-
-def install(model: nn.Module, kernels: Kernels, subclasses: Mapping[type, type]) -> None:
-    """Swap in the layers above and a family's own `subclasses`, each with `.kernels` set."""
-    table = {**_PLAIN, **_QUANTISED, **_PARTIAL, nn.RMSNorm: RMSNorm, **subclasses}
-    for module in model.modules():
-        if subclass := table.get(type(module)):
-            module.__class__ = subclass
-            module.kernels = kernels
-            if subclass in (SwitchLinear, QuantizedSwitchLinear):
-                # Gate and up may be slices of one tensor, which every launch would have to copy.
-                module.update(tree_map(mx.contiguous, module.parameters()))
-
-
-def weight_of(layer: nn.Module) -> Weight | None:
+def weight_of(layer: Any) -> Weight | None:
     """None for a layer that does more than one product, such as LoRA's."""
-    weights = weights_of(layer)
-    return weights[0] if weights else None
+    plain = stock_type(layer) in _PRODUCTS and (is_fused(layer) or is_stock(layer))
+    return _weight(layer) if plain and "global_scale" not in layer else None
 
 
-def weights_of(*layers: nn.Module) -> list[Weight] | None:
-    """None unless every layer has a `Weight`."""
-    weights = []
-    for layer in layers:
-        weight = getattr(layer, "operand", None)
-        # Under `mx.compile`, MLX swaps a module's arrays without a word, so a kept one is checked.
-        if not (weight and weight.matrix is layer["weight"] and weight.bias is layer.get("bias")):
-            quantised = _IS_QUANTISED.get(type(layer))
-            if quantised is None or "global_scale" in layer:
-                return None
-            weight = _weight(layer, quantised)
-            if isinstance(layer, _Matrix):
-                layer.__dict__["operand"] = weight
-        weights.append(weight)
-    return weights
-
-
-def _weight(layer: nn.Module, quantised: bool) -> Weight:
-    if not quantised:
+def _weight(layer: nn.Module) -> Weight:
+    if not hasattr(layer, "bits"):
         return Weight(layer["weight"], layer.get("bias"))
     arrays = layer["weight"], layer.get("bias"), layer["scales"], layer.get("biases")
     return Weight(*arrays, layer.bits, layer.group_size, layer.mode)
 
 
-def norm_of(layer: nn.Module) -> Norm:
-    return Norm(layer["weight"], layer.eps)
+def weights_of(*layers: Any) -> list[Weight] | None:
+    """None unless every layer has a `Weight`. Those that are still merged say so."""
+    weights = [weight for layer in layers if (weight := weight_of(layer))]
+    if len(weights) < len(layers):
+        return None
+    for index, layer in enumerate(layers):
+        if merge := getattr(layer, "merge", None):
+            weights[index].merged = merge.of(weights[index:])
+    return weights
 
 
-def project(
-    kernels: Kernels, x: mx.array, norm: nn.Module, layers: Sequence[nn.Module]
-) -> list[mx.array]:
-    """`layer(norm(x))` for each layer, in one operation where the layers allow it."""
+def swiglu_layers(mlp: Any) -> tuple[Any, ...]:
+    """The gate, up and down layers of an MLP that `fuse_swiglu` has taken. Else three of None."""
+    known = is_fused(mlp) and "gate_proj" in mlp
+    return (mlp.gate_proj, mlp.up_proj, mlp.down_proj) if known else (None,) * 3
+
+
+# Each of the next three makes a function that is one operation where the layers allow it.
+
+
+def projections(kernels: Kernels, norm: Any, *layers: Any) -> Callable[[mx.array], list[mx.array]]:
+    """`layer(norm(x))` for each layer. `norm` may be None."""
+    folded = None if norm is None else norm_of(norm)
     if weights := weights_of(*layers):
-        return kernels.linear(x, weights, norm_of(norm))
-    x = norm(x)
-    return [layer(x) for layer in layers]
+        return lambda x: kernels.linear(x, weights, folded)
+
+    def run(x: mx.array) -> list[mx.array]:
+        x = x if norm is None else norm(x)
+        return [layer(x) for layer in layers]
+
+    return run
 
 
-def add_projection(kernels: Kernels, residual: mx.array, layer: nn.Module, x: mx.array) -> mx.array:
+def add_projection(kernels: Kernels, layer: Any) -> Callable[[mx.array, mx.array], mx.array]:
     """`residual + layer(x)`."""
-    weight = weight_of(layer)
-    return kernels.linear(x, (weight,), None, residual)[0] if weight else residual + layer(x)
+    if weights := weights_of(layer):
+        return lambda residual, x: kernels.linear(x, weights, None, residual)[0]
+    return lambda residual, x: residual + layer(x)
 
 
-def feed_forward(kernels: Kernels, mlp: nn.Module, x: mx.array) -> mx.array:
-    """`mlp(x)` for a SwiGLU MLP."""
-    weights = weights_of(mlp["gate_proj"], mlp["up_proj"])
-    return mlp["down_proj"](kernels.swiglu(x, weights[0], weights[1])) if weights else mlp(x)
+def add_feed_forward(kernels: Kernels, norm: Any, mlp: Any) -> Callable[[mx.array], mx.array]:
+    """`x + mlp(norm(x))`."""
+    folded = norm_of(norm)
+    if weights := weights_of(*swiglu_layers(mlp)):
+        return lambda x: kernels.add_feed_forward(x, folded, *weights)
+    return lambda x: x + mlp(norm(x))
 
 
-def add_feed_forward(kernels: Kernels, x: mx.array, norm: nn.Module, mlp: nn.Module) -> mx.array:
-    """`x + mlp(norm(x))` for a SwiGLU MLP."""
-    gate, up = weight_of(mlp.get("gate_proj")), weight_of(mlp.get("up_proj"))
-    if not (gate and up):
-        return x + mlp(norm(x))
-    if down := weight_of(mlp["down_proj"]):
-        return kernels.add_feed_forward(x, norm_of(norm), gate, up, down)
-    return x + mlp["down_proj"](kernels.swiglu(x, gate, up, norm_of(norm)))
+def fuse_swiglu(kernels: Kernels, mlp: nn.Module) -> Run:
+    gate, up = _required(mlp.gate_proj, mlp.up_proj)
+    return lambda x: mlp.down_proj(kernels.swiglu(x, gate, up))
+
+
+def _required(*layers: Any) -> list[Weight]:
+    if not (weights := weights_of(*layers)):
+        raise Unfusable
+    return weights
+
+
+def _linear(kernels: Kernels, layer: nn.Module) -> Run:
+    [weight] = _required(layer)
+    return lambda x: kernels.matmul(x, weight)
+
+
+def _embedding(kernels: Kernels, layer: nn.Module) -> Run:
+    [weight] = _required(layer)
+    layer.as_linear = _linear(kernels, layer)
+    return lambda x: kernels.embed(x, weight) if weight.bits and type(x) is mx.array else layer(x)
+
+
+def _partial_linear(kernels: Kernels, layer: nn.Module) -> Run:
+    """Each rank holds some of the inputs' columns, so the result is a sum over the ranks."""
+    weight, bias = _weight(layer)._replace(bias=None), layer.get("bias")
+
+    def run(x: mx.array) -> mx.array:
+        y = mx.distributed.all_sum(kernels.matmul(x, weight), group=layer.group)
+        return y if bias is None else y + bias
+
+    return run
+
+
+def _switch_linear(_: Kernels, layer: nn.Module) -> Run:
+    """mlx-lm's own cannot multiply 16-bit experts on a CPU."""
+    weight = _weight(layer)
+
+    def run(x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        y = gather_matmul(x, weight, indices, sorted_indices)
+        return y if weight.bias is None else y + weight.bias[indices][..., None, :]
+
+    return run
+
+
+def _rms_norm(kernels: Kernels, layer: nn.Module) -> Run:
+    norm = norm_of(layer)
+    return lambda x: kernels.rms_norm(x, norm)
+
+
+LAYERS: Fusers = {
+    **dict.fromkeys(_LINEARS, _linear),
+    **dict.fromkeys((nn.Embedding, nn.QuantizedEmbedding), _embedding),
+    **dict.fromkeys((nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear), _partial_linear),
+    SwitchLinear: _switch_linear,
+    nn.RMSNorm: _rms_norm,
+}

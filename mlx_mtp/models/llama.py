@@ -1,7 +1,6 @@
 """Llama, and the models that mlx-lm runs as Llama."""
 
-from collections.abc import Callable
-from operator import itemgetter
+from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
@@ -9,48 +8,77 @@ import mlx.nn as nn
 from mlx_lm.models import llama
 from mlx_lm.models.base import create_attention_mask
 
-from ..kernels import DecoderLayer, DecoderLayers
+from ..kernels import DecoderLayer, DecoderLayers, Kernels, Norm
 from .family import Family
-from .layers import SWIGLU_LAYERS, add_feed_forward, add_projection, norm_of, project, weights_of
-
-ATTENTION_LAYERS = itemgetter("q_proj", "k_proj", "v_proj", "o_proj")
-
-
-class TransformerBlock(llama.TransformerBlock):
-    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if self.training:
-            return super().__call__(x, mask, cache)
-        kernels, attn = self.kernels, self["self_attn"]
-        if layer := _operand(self):
-            return kernels.decoder_layers(x, DecoderLayers([layer]), [cache], mask)
-        *projections, output = ATTENTION_LAYERS(attn)
-        qkv = project(kernels, x, self["input_layernorm"], projections)
-        out = kernels.attention(*qkv, cache, attn.head_dim, attn["rope"], attn.scale, mask)
-        x = add_projection(kernels, x, output, out)
-        return add_feed_forward(kernels, x, self["post_attention_layernorm"], self["mlp"])
+from .frozen import Run, Unfusable, is_fused
+from .layers import (
+    add_feed_forward,
+    add_projection,
+    expect,
+    fuse_swiglu,
+    norm_of,
+    projections,
+    swiglu_layers,
+    weights_of,
+)
 
 
-def _operand(block: nn.Module) -> DecoderLayer | None:
-    attn = block["self_attn"]
-    if not (weights := weights_of(*ATTENTION_LAYERS(attn), *SWIGLU_LAYERS(block["mlp"]))):
+def attention_layer(
+    kernels: Kernels, layer: nn.Module, head_size: int, norms: tuple[Norm, Norm] | None = None
+) -> Run:
+    """Attention, with `norms` for its queries and keys, and then any feed-forward block."""
+    attn = layer.self_attn
+    qkv = projections(kernels, layer.input_layernorm, attn.q_proj, attn.k_proj, attn.v_proj)
+    add_output = add_projection(kernels, attn.o_proj)
+    add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
+    settings = head_size, attn.rope, attn.scale
+
+    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        queries, keys, values = qkv(x)
+        out = kernels.attention(queries, keys, values, cache, *settings, mask, norms)
+        return add_mlp(add_output(x, out))
+
+    return run
+
+
+def _operands(layer: nn.Module) -> DecoderLayer | None:
+    """None unless all of its linear layers are plain products."""
+    attn = expect(layer.self_attn, llama.Attention)
+    linears = attn.q_proj, attn.k_proj, attn.v_proj, attn.o_proj, *swiglu_layers(layer.mlp)
+    if not (weights := weights_of(*linears)):
         return None
-    norms = norm_of(block["input_layernorm"]), norm_of(block["post_attention_layernorm"])
-    return DecoderLayer(norms, weights, attn.head_dim, attn["rope"], attn.scale)
+    norms = norm_of(layer.input_layernorm), norm_of(layer.post_attention_layernorm)
+    return DecoderLayer(norms, weights, attn.head_dim, attn.rope, attn.scale)
 
 
-def _prepared(decoder: nn.Module) -> Callable[..., mx.array]:
-    """Collecting each layer's weights anew would be a fifth of a small model's pass."""
-    blocks = decoder.layers
-    if any(type(b) is not TransformerBlock or b.training or b.use_sliding for b in blocks):
-        return decoder
-    layers = DecoderLayers(filter(None, map(_operand, blocks)))
-    if len(layers) < len(blocks):
-        return decoder
+def _fuse_layer(kernels: Kernels, layer: nn.Module) -> Run:
+    if not (operands := _operands(layer)):
+        return attention_layer(kernels, layer, layer.self_attn.head_dim)
+    joined = DecoderLayers([operands])
+    return lambda x, mask=None, cache=None: kernels.decoder_layers(x, joined, [cache], mask)
 
-    def run(tokens: mx.array, cache: list[Any]) -> mx.array:
-        x = decoder["embed_tokens"](tokens)
-        mask = create_attention_mask(x, cache[0])
-        return decoder["norm"](blocks[0].kernels.decoder_layers(x, layers, cache, mask))
+
+def _fuse_decoder(kernels: Kernels, decoder: nn.Module) -> Run:
+    """Neighbouring layers go to the kernels in one call, which a backend may join."""
+    if decoder.swa_idx is not None:
+        raise Unfusable
+    layers, stages = decoder.layers, list[tuple[list[int], DecoderLayers]]()
+    operands = [_operands(layer) if is_fused(layer) else None for layer in layers]
+    for _, group in groupby(range(len(layers)), lambda index: bool(operands[index])):
+        span = list(group)
+        stages.append((span, DecoderLayers(filter(None, operands[span[0] : span[-1] + 1]))))
+
+    def run(inputs: mx.array, cache: Any = None, input_embeddings: Any = None) -> mx.array:
+        x = decoder.embed_tokens(inputs) if input_embeddings is None else input_embeddings
+        cache = cache or [None] * len(layers)
+        mask = create_attention_mask(x, cache[decoder.fa_idx])
+        for span, joined in stages:
+            if joined:
+                x = kernels.decoder_layers(x, joined, cache[span[0] : span[-1] + 1], mask)
+            else:
+                for index in span:
+                    x = layers[index](x, mask, cache=cache[index])
+        return decoder.norm(x)
 
     return run
 
@@ -58,7 +86,9 @@ def _prepared(decoder: nn.Module) -> Callable[..., mx.array]:
 LLAMA = Family(
     text_model=lambda model: model,
     head_layer=llama.TransformerBlock,
-    subclasses={llama.TransformerBlock: TransformerBlock},
-    packs=True,
-    prepared=_prepared,
+    fusers={
+        llama.LlamaModel: _fuse_decoder,
+        llama.TransformerBlock: _fuse_layer,
+        llama.MLP: fuse_swiglu,
+    },
 )

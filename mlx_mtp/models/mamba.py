@@ -1,9 +1,10 @@
-"""Lets the recurrent layers of Mamba hybrids roll back, by noting the calls that advance them."""
+"""Lets recurrent layers roll back, by noting the calls that advance them."""
 
-from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
+import mlx.nn as nn
 from mlx_lm.models import (
     falcon_h1,
     granitemoehybrid,
@@ -13,21 +14,24 @@ from mlx_lm.models import (
     mamba2,
     nemotron_h,
     plamo2,
+    qwen3_5,
+    qwen3_next,
 )
 
 from ..cache.replay import note_call
+from ..kernels import Kernels
+from .frozen import Fusers, Run
 
 
-def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
-    def noted(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        note_call(partial(method, layer), args, kwargs)
-        return method(layer, *args, **kwargs)
-
-    return noted
+def _noted(method: Run, *args: Any, **kwargs: Any) -> Any:
+    note_call(method, args, kwargs)
+    return method(*args, **kwargs)
 
 
-def _replayable(layer: type, *methods: str) -> type:
-    return type(layer.__name__, (layer,), {name: _noting(getattr(layer, name)) for name in methods})
+def _note_scan(_: Kernels, layer: nn.Module) -> Run:
+    plain = copy(layer)
+    layer._conv, layer._ssm = partial(_noted, plain._conv), partial(_noted, plain._ssm)
+    return layer
 
 
 # These have methods for the convolution and the scan alone, so a replay reads no matrix again.
@@ -40,9 +44,10 @@ _MAMBA_2 = (
 )
 # These are called whole. MLX is lazy, so their output projection is not computed again.
 _OTHERS = jamba.JambaMambaMixer, lfm2.ShortConv, lfm2_moe.ShortConv
+# These are called only in a decoder layer that is not fused.
+_GATED_DELTA = qwen3_5.GatedDeltaNet, qwen3_next.Qwen3NextGatedDeltaNet
 
-# mlx-lm's layers, and the subclasses that take their place.
-REPLAYABLE: dict[type, type] = {
-    **{layer: _replayable(layer, "_conv", "_ssm") for layer in _MAMBA_2},
-    **{layer: _replayable(layer, "__call__") for layer in _OTHERS},
+REPLAYABLE: Fusers = {
+    **dict.fromkeys(_MAMBA_2, _note_scan),
+    **dict.fromkeys(_OTHERS + _GATED_DELTA, lambda _, layer: partial(_noted, layer)),
 }

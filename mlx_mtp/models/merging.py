@@ -1,18 +1,21 @@
 """Merges the projections that read the same input, so that one matmul can compute them all.
 
 The merged matrix takes the place of the separate ones, whose parameters become views of its rows.
-So no weight is held twice, and mlx-lm finds every parameter under its own name. Replacing one, as
-training or `set_dtype` does, ends the merge.
+So no weight is held twice, and mlx-lm finds every parameter under its own name. Replacing or
+editing one ends the merge.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import accumulate, groupby, pairwise
 from typing import Any
+from weakref import finalize
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels import Merged, Weight
+from .changes import graph_node
 from .layers import weight_of
 
 # Each is in the order in which its layer asks for them.
@@ -23,12 +26,7 @@ _SAME_INPUT = (
     ("in_proj_qkvz", "in_proj_ba"),
     ("gate", "shared_expert_gate"),
 )
-_PARAMETERS = (
-    "weight",
-    "bias",
-    "scales",
-    "biases",
-)  # a layer's names for a `Weight`'s arrays
+_PARAMETERS = "weight", "bias", "scales", "biases"  # a layer's names for a `Weight`'s arrays
 
 
 def merge_projections(model: nn.Module) -> None:
@@ -38,7 +36,7 @@ def merge_projections(model: nn.Module) -> None:
             layers = [module[name] for name in names if name in module]
             for kind, run in groupby(layers, _format):
                 if kind and len(alike := list(run)) > 1:
-                    _merge(alike)
+                    alike[0].merge = _Merge(alike)
 
 
 def _format(layer: nn.Module) -> tuple[Any, ...] | None:
@@ -50,18 +48,28 @@ def _format(layer: nn.Module) -> tuple[Any, ...] | None:
     return *arrays, *weight[4:]
 
 
-def _merge(layers: Sequence[nn.Module]) -> None:
-    parts = _weights(layers)
-    by_kind = zip(*(part[:4] for part in parts), strict=True)
-    arrays = (None if same[0] is None else mx.concatenate(list(same)) for same in by_kind)
-    whole = Weight._make((*arrays, *parts[0][4:]))
-    bounds = list(accumulate((len(part.matrix) for part in parts), initial=0))
-    for layer, (start, stop) in zip(layers, pairwise(bounds), strict=True):
-        views = zip(_PARAMETERS, whole.rows(slice(start, stop))[:4], strict=True)
-        layer.update({name: view for name, view in views if view is not None})
-    first, *others = _weights(layers)
-    first.merged = Merged(whole, tuple(others), bounds[1:-1])
+class _Merge:
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        parts = [weight for layer in layers if (weight := weight_of(layer))]
+        by_kind = zip(*(part[:4] for part in parts), strict=True)
+        arrays = (None if same[0] is None else mx.concatenate(list(same)) for same in by_kind)
+        whole = Weight._make((*arrays, *parts[0][4:]))
+        bounds = list(accumulate((len(part.matrix) for part in parts), initial=0))
+        views = [whole.rows(slice(*span)) for span in pairwise(bounds)]
+        self._starts, self._weights = bounds[1:-1], [whole, *views]
+        for layer, view in zip(layers, views, strict=True):
+            for name, array in zip(_PARAMETERS, view, strict=False):
+                if array is not None:
+                    layer[name] = copy(array)
+                    finalize(layer[name], self._weights.clear)  # frees the merged matrix
+
+    def of(self, weights: Sequence[Weight]) -> Merged | None:
+        """None unless the first few of `weights` are still the views."""
+        own = weights[: len(self._starts) + 1]
+        if _values(own) != _values(self._weights[1:]):
+            return None
+        return Merged(self._weights[0], tuple(own[1:]), self._starts)
 
 
-def _weights(layers: Sequence[nn.Module]) -> list[Weight]:
-    return [weight for layer in layers if (weight := weight_of(layer))]
+def _values(weights: Sequence[Weight]) -> list[Any]:
+    return [graph_node(x).value if isinstance(x, mx.array) else x for w in weights for x in w]

@@ -7,44 +7,48 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import nemotron_h
 
-from ..kernels import PackedCache
+from ..kernels import Kernels, PackedCache
 from .family import Family
-from .layers import add_projection, project
+from .frozen import Run
+from .layers import add_projection, expect, projections
 
 
-class Backbone(nemotron_h.NemotronHModel):
-    """Answers to the names that the other families' decoders have."""
-
-    embed_tokens = property(lambda self: self["embeddings"])
-    norm = property(lambda self: self["norm_f"])
+def _fuse_block(kernels: Kernels, block: nn.Module) -> Run:
+    fuse = {"*": _fuse_attention, "M": _fuse_mamba}.get(block.block_type)
+    return fuse(kernels, block) if fuse else block
 
 
-class Block(nemotron_h.NemotronHBlock):
-    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if self.block_type == "*" and not self.training:
-            return self._attention(x, self["mixer"], mask, cache)
-        if type(cache) is PackedCache:
-            return self._packed_mamba(x, self["mixer"], cache)
-        return super().__call__(x, mask, cache)
+def _fuse_attention(kernels: Kernels, block: nn.Module) -> Run:
+    attn = expect(block.mixer, nemotron_h.NemotronHAttention)
+    qkv = projections(kernels, block.norm, attn.q_proj, attn.k_proj, attn.v_proj)
+    add_output = add_projection(kernels, attn.o_proj)
 
-    def _attention(self, x: mx.array, attn: nn.Module, mask: Any, cache: Any) -> mx.array:
-        kernels, layers = self.kernels, (attn["q_proj"], attn["k_proj"], attn["v_proj"])
-        queries, keys, values = project(kernels, x, self["norm"], layers)
+    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        queries, keys, values = qkv(x)
         settings = cache, attn.head_dim, _no_rope, attn.scale, mask
-        out = kernels.attention(queries, keys, values, *settings)
-        return add_projection(kernels, x, attn["o_proj"], out)
+        return add_output(x, kernels.attention(queries, keys, values, *settings))
 
-    def _packed_mamba(self, x: mx.array, mixer: nn.Module, cache: PackedCache) -> mx.array:
-        """The projections serve all requests. The convolution and the scan run for each."""
-        width, states = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
-        [projected] = project(self.kernels, x, self["norm"], [mixer["in_proj"]])
-        gate, inputs, steps = mx.split(projected, [width, width + mixer.conv_dim], axis=-1)
+    return run
+
+
+def _fuse_mamba(kernels: Kernels, block: nn.Module) -> Run:
+    """When packed, the projections serve all requests, and the convolution and scan each alone."""
+    mixer = expect(block.mixer, nemotron_h.NemotronHMamba2Mixer)
+    width, states = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
+    project = projections(kernels, block.norm, mixer.in_proj)
+    add_output = add_projection(kernels, mixer.out_proj)
+
+    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if type(cache) is not PackedCache:
+            return block(x, mask, cache)
+        gate, inputs, steps = mx.split(project(x)[0], [width, width + mixer.conv_dim], axis=-1)
         outputs = []
         for own_inputs, own_steps, own in cache.split(inputs, steps):
             parts = mx.split(mixer._conv(own_inputs, own, None), [width, width + states], axis=-1)
             outputs.append(mixer._ssm(*parts, own_steps, own, None))
-        out = mixer["norm"](mx.concatenate(outputs, axis=1), gate)
-        return add_projection(self.kernels, x, mixer["out_proj"], out)
+        return add_output(x, mixer.norm(mx.concatenate(outputs, axis=1), gate))
+
+    return run
 
 
 class HeadLayer(nn.Module):
@@ -64,19 +68,23 @@ def _no_rope(x: mx.array, offset: Any = 0) -> mx.array:
     return x
 
 
-def _text_model(model: nn.Module) -> nn.Module:
+class _TextModel(nn.Module):
     """A view of the model, under the names that the other families use."""
-    text = nn.Module()
-    text.model, text.lm_head, text.args = model.backbone, model.lm_head, copy(model.args)
-    text.args.rms_norm_eps = model.args.layer_norm_epsilon
-    return text
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.lm_head, self.args = copy(model.backbone), model.lm_head, copy(model.args)
+        self.model.embed_tokens, self.model.norm = self.model.embeddings, self.model.norm_f
+        self.args.rms_norm_eps = model.args.layer_norm_epsilon
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        return self.lm_head(self.model(tokens))
 
 
 NEMOTRON_H = Family(
-    text_model=_text_model,
+    text_model=_TextModel,
     head_layer=HeadLayer,
-    subclasses={nemotron_h.NemotronHModel: Backbone, nemotron_h.NemotronHBlock: Block},
-    packs=True,
+    fusers={nemotron_h.NemotronHBlock: _fuse_block},
     stored_prefixes={
         "pre_fc_norm_embedding.": "layers.0.enorm.",
         "pre_fc_norm_hidden.": "layers.0.hnorm.",

@@ -13,6 +13,7 @@ from mlx_lm.models import llama
 
 from .family import Family
 from .llama import LLAMA
+from .taps import output_stage
 
 HEAD_SIZE, ROPE_BASE = 64, 1e6
 
@@ -38,7 +39,7 @@ def with_head_layer(family: Family) -> Family:
     """`family`, with the plain head if it has no head layer of its own."""
     if family.head_layer:
         return family
-    return replace(family, head_layer=_layer, subclasses=LLAMA.subclasses, shares_rope=False)
+    return replace(family, head_layer=_layer, fusers=LLAMA.fusers, shares_rope=False)
 
 
 PLAIN = with_head_layer(Family(lambda model: model.get("language_model", model), None, {}))
@@ -51,7 +52,8 @@ def is_plain(model: nn.Module) -> bool:
         _layer(text.args)
         embedding, states = text.model.embed_tokens, text.model(tokens, cache=None)
         logits = (text.get("lm_head") or embedding.as_linear)(states)
+        rest = output_stage(text)(states)
         same_width = embedding(tokens).shape[-1:] == text.model.norm.weight.shape
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         return False
-    return same_width and bool(mx.array_equal(logits, model(tokens)))
+    return same_width and all(mx.array_equal(logits, other) for other in (rest, model(tokens)))

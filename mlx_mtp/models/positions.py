@@ -6,10 +6,19 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models import internlm3
 from mlx_lm.models.base import create_attention_mask
-from mlx_lm.models.rope_utils import Llama3RoPE, SuScaledRoPE, YarnRoPE, initialize_rope
+from mlx_lm.models.rope_utils import (
+    DynamicNTKScalingRoPE,
+    Llama3RoPE,
+    SuScaledRoPE,
+    YarnRoPE,
+    initialize_rope,
+)
 
+from ..kernels import Kernels
 from .config import Config, TextConfig
+from .frozen import Fusers, Run
 
 
 def set_positions(model: nn.Module, text: TextConfig) -> None:
@@ -92,3 +101,25 @@ def _windowed(attention: type, window: int) -> type:
             return super().__call__(x, create_attention_mask(x, cache, window, True), cache)
 
     return WindowedAttention
+
+
+def _token_by_token(_: Kernels, rope: nn.Module) -> Run:
+    """Past its limit, dynamic NTK scaling takes one base for a whole pass, from where that lies.
+
+    Here each token gets the base that it gets alone, so the text is the same in any passes.
+    """
+
+    def run(x: mx.array, offset: Any = 0) -> mx.array:
+        heads, tokens = x.shape[1], x.shape[-2]
+        # InternLM's limit comes sooner, since its code counts the heads in place of the tokens.
+        if type(offset) is not int or offset + tokens + heads <= rope.max_position_embeddings:
+            return rope(x, offset)
+        parts = enumerate(mx.split(x, tokens, axis=-2), offset)
+        return mx.concatenate([rope(part, position) for position, part in parts], axis=-2)
+
+    return run
+
+
+DYNAMIC_ROPES: Fusers = dict.fromkeys(
+    (DynamicNTKScalingRoPE, internlm3.DynamicNTKScalingRoPE), _token_by_token
+)

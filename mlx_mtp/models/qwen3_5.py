@@ -1,23 +1,30 @@
 """Qwen3.5 and 3.6, dense or MoE: gated-delta layers, with gated full attention in every fourth."""
 
-from operator import itemgetter
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3_5
+from mlx_lm.models.cache import ArraysCache
 
 from ..cache import DeltaCache
 from ..cache.delta import Start
 from ..kernels import DeltaInputs, DeltaWeights, Kernels, Norm, PackedCache, Weight
 from .experts import add_softmax_moe, softmax_moe_layers
 from .family import Family
-from .layers import SWIGLU_LAYERS, feed_forward, norm_of, project, weights_of
+from .frozen import Run, Unfusable
+from .layers import (
+    add_feed_forward,
+    expect,
+    fuse_swiglu,
+    norm_of,
+    projections,
+    swiglu_layers,
+    weights_of,
+)
 
 Routing = tuple[int, bool] | None  # of an MoE layer: the experts for a token, and `norm_topk_prob`
-
-_ATTENTION_INPUTS = itemgetter("q_proj", "k_proj", "v_proj")
-_DELTA_INPUTS = itemgetter("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
 
 # The functions that take `kernels` depend on their arguments alone, so a backend can trace them.
@@ -79,98 +86,99 @@ def _delta_layer(
     return [_finish(kernels, x, out, *rest[4:]), state, window, *inputs]
 
 
-def _delta_weights(net: nn.Module) -> DeltaWeights:
-    arrays = net["conv1d"]["weight"], net["A_log"], net["dt_bias"]
-    return DeltaWeights(*arrays, norm_of(net["norm"]), net.head_k_dim)
+def _finish_operands(layer: nn.Module, projection: Any) -> tuple[Any, ...] | None:
+    """What `_finish` takes, if every linear layer is a plain product."""
+    mlp, moe = layer.mlp, softmax_moe_layers(layer.mlp)
+    routing = (mlp.top_k, mlp.norm_topk_prob) if moe else None
+    weights = weights_of(projection, *(moe or swiglu_layers(mlp)))
+    return (norm_of(layer.post_attention_layernorm), routing, *weights) if weights else None
 
 
-class HybridLayer(nn.Module):
-    """Goes before mlx-lm's decoder layer among a subclass's bases."""
+def fuse_attention_layer(kernels: Kernels, layer: nn.Module) -> Run:
+    attn = expect(layer.self_attn, qwen3_5.Attention)
+    size, linears = attn.head_dim, (attn.q_proj, attn.k_proj, attn.v_proj)
+    norm, norms = norm_of(layer.input_layernorm), (norm_of(attn.q_norm), norm_of(attn.k_norm))
+    weights, operands = weights_of(*linears), _finish_operands(layer, attn.o_proj)
+    qkv = projections(kernels, layer.input_layernorm, *linears)
+    add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
+    settings = size, attn.rope, attn.scale
 
-    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        if self.is_linear and isinstance(cache, (DeltaCache, PackedCache)):
-            return self._gated_delta(x, self["linear_attn"], cache)
-        if self.is_linear or self.training:
-            return super().__call__(x, mask, cache)
-        return self._attention(x, self["self_attn"], mask, cache)
-
-    def _attention(self, x: mx.array, attn: nn.Module, mask: Any, cache: Any) -> mx.array:
-        kernels, size, norm = self.kernels, attn.head_dim, self["input_layernorm"]
-        if weights := weights_of(*_ATTENTION_INPUTS(attn)):
-            inputs = kernels.compiled(_attention_inputs, x, norm_of(norm), size, *weights)
+    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if weights:
+            queries, gate, keys, values = kernels.compiled(
+                _attention_inputs, x, norm, size, *weights
+            )
         else:
-            inputs = _split_gate(size, *project(kernels, x, norm, _ATTENTION_INPUTS(attn)))
-        queries, gate, keys, values = inputs
-        norms = norm_of(attn["q_norm"]), norm_of(attn["k_norm"])
-        out = kernels.attention(
-            queries, keys, values, cache, size, attn["rope"], attn.scale, mask, norms
-        )
-        if operands := self._finishing(attn["o_proj"]):
+            queries, gate, keys, values = _split_gate(size, *qkv(x))
+        out = kernels.attention(queries, keys, values, cache, *settings, mask, norms)
+        if operands:
             return kernels.compiled(_finish_attention, x, out, gate, *operands)
-        return self._finish_by_modules(x, attn["o_proj"](_gated(out, gate)))
+        return add_mlp(x + attn.o_proj(_gated(out, gate)))
 
-    def _gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
-        inputs, weights = self._delta_inputs(x, net), _delta_weights(net)
-        if type(cache) is PackedCache:
-            parts = cache.split(*inputs)
-            out = mx.concatenate([own.run(DeltaInputs(*part), weights) for *part, own in parts], 1)
-        else:
-            out = cache.run(DeltaInputs(*inputs), weights)
-        if (group := vars(net).get("sharding_group")) is not None:
-            y = mx.distributed.all_sum(net["out_proj"](out), group=group)
-        elif operands := self._finishing(net["out_proj"]):
-            return self.kernels.compiled(_finish, x, out, *operands)
-        else:
-            y = net["out_proj"](out)
-        return self._finish_by_modules(x, y)
-
-    def _delta_inputs(self, x: mx.array, net: nn.Module) -> list[mx.array]:
-        return project(self.kernels, x, self["input_layernorm"], _DELTA_INPUTS(net))
-
-    def _finish_by_modules(self, x: mx.array, y: mx.array) -> mx.array:
-        """For a layer that has adapters, or is split among ranks."""
-        kernels, mlp = self.kernels, self["mlp"]
-        x, normed = kernels.add_norm(x, y, norm_of(self["post_attention_layernorm"]))
-        return x + (mlp(normed) if "switch_mlp" in mlp else feed_forward(kernels, mlp, normed))
-
-    def _finishing(self, projection: nn.Module) -> tuple[Any, ...] | None:
-        """The operands of `_finish`, if every linear layer is a plain product."""
-        mlp, routing = self["mlp"], None
-        if "switch_mlp" in mlp:
-            routing, layers = (mlp.top_k, mlp.norm_topk_prob), softmax_moe_layers(mlp)
-        else:
-            layers = SWIGLU_LAYERS(mlp)
-        weights = weights_of(projection, *layers)
-        return (norm_of(self["post_attention_layernorm"]), routing, *weights) if weights else None
+    return run
 
 
-class DecoderLayer(HybridLayer, qwen3_5.DecoderLayer):
-    def _gated_delta(self, x: mx.array, net: nn.Module, cache: Any) -> mx.array:
-        """For a single request the whole layer is one trace, which is quicker to replay."""
-        operands = type(cache) is DeltaCache and (cache.operands or self._operands(net))
-        if not operands:
-            return super()._gated_delta(x, net, cache)
-        cache.operands = operands
-        x, state, window, *inputs = self.kernels.compiled(
-            _delta_layer, x, *cache.read(operands[0], x), *operands
+def fuse_delta_layer(
+    kernels: Kernels,
+    layer: nn.Module,
+    inputs_of: Callable[[mx.array], list[mx.array]],
+    input_weights: list[Weight] | None = None,
+) -> Run:
+    """With `input_weights`, one request's whole layer is one trace, which is quicker to replay."""
+    net, norm = layer.linear_attn, norm_of(layer.input_layernorm)
+    arrays = expect(net.conv1d, nn.Conv1d).weight, net.A_log, net.dt_bias
+    delta = DeltaWeights(*arrays, norm_of(net.norm, qwen3_5.RMSNormGated), net.head_k_dim)
+    if "bias" in net.conv1d:
+        raise Unfusable
+    group = getattr(net, "sharding_group", None)
+    operands = _finish_operands(layer, net.out_proj) if group is None else None
+    add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
+
+    def alone(x: mx.array, cache: DeltaCache) -> mx.array:
+        if not (input_weights and operands):
+            return finish(x, cache.run(DeltaInputs(*inputs_of(x)), delta))
+        x, state, window, *inputs = kernels.compiled(
+            _delta_layer, x, *cache.read(delta, x), delta, norm, *input_weights, *operands
         )
         cache.write(state, window, DeltaInputs(*inputs))
         return x
 
-    def _operands(self, net: nn.Module) -> tuple[Any, ...] | None:
-        """The weights of `_delta_layer`, if every linear layer is a plain product."""
-        projections, finishing = weights_of(*_DELTA_INPUTS(net)), self._finishing(net["out_proj"])
-        if not (projections and finishing and net.sharding_group is None):
-            return None
-        return _delta_weights(net), norm_of(self["input_layernorm"]), *projections, *finishing
+    def finish(x: mx.array, out: mx.array) -> mx.array:
+        if operands:
+            return kernels.compiled(_finish, x, out, *operands)
+        y = net.out_proj(out)
+        return add_mlp(x + (y if group is None else mx.distributed.all_sum(y, group=group)))
+
+    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if type(cache) is DeltaCache:
+            return alone(x, cache)
+        if type(cache) is PackedCache:
+            parts = cache.split(*inputs_of(x))
+            outputs = [own.run(DeltaInputs(*part), delta) for *part, own in parts]
+            return finish(x, mx.concatenate(outputs, axis=1))
+        if type(cache) is ArraysCache and len(x) == 1 and mask is None and cache.lengths is None:
+            x = alone(x, own := DeltaCache(cache, kernels))
+            own.settle()
+            return x
+        return layer(x, mask, cache)
+
+    return run
+
+
+def _fuse_layer(kernels: Kernels, layer: nn.Module) -> Run:
+    if not layer.is_linear:
+        return fuse_attention_layer(kernels, layer)
+    net = expect(layer.linear_attn, qwen3_5.GatedDeltaNet)
+    linears = net.in_proj_qkv, net.in_proj_z, net.in_proj_b, net.in_proj_a
+    inputs_of = projections(kernels, layer.input_layernorm, *linears)
+    return fuse_delta_layer(kernels, layer, inputs_of, weights_of(*linears))
 
 
 QWEN3_5 = Family(
     text_model=lambda model: model.language_model,
     head_layer=lambda args: qwen3_5.DecoderLayer(args, args.full_attention_interval - 1),
-    subclasses={qwen3_5.DecoderLayer: DecoderLayer},
+    fusers={qwen3_5.DecoderLayer: _fuse_layer, qwen3_5.MLP: fuse_swiglu},
     gated_delta=True,
-    packs=True,
     # One cut-off for all would be wrong both ways: the official means run from -0.7 to 1.9.
     unshifted_below={
         "pre_fc_norm_embedding.weight": 0.0,

@@ -1,10 +1,13 @@
-"""Reads the residual stream between a model's layers, without changing the model."""
+"""Reaches the states between a model's parts, while mlx-lm's own code runs them."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+
+from .frozen import unfused
 
 EMBEDDING = -1  # as a layer's number: what enters the first layer
 FINAL = -2  # and what leaves the final norm
@@ -12,30 +15,38 @@ FINAL = -2  # and what leaves the final norm
 Listener = Callable[[int, mx.array], None]
 
 
-class _Tap:
-    def __init__(self, layer: nn.Module, index: int, listener: Listener) -> None:
-        self._layer, self._index, self._listener = layer, index, listener
+class _StandIn:
+    """Has a module's attributes, but `call` takes the place of calling it."""
+
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+        return getattr(self._module, name)
 
-    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-        if self._index == 0:
-            self._listener(EMBEDDING, x)
-        out = self._layer(x, *args, **kwargs)
-        self._listener(self._index, out[0] if isinstance(out, tuple) else out)
-        return out
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
 
 
 def tapped(decoder: nn.Module, layers: Collection[int], listener: Listener) -> nn.Module:
-    """A view of `decoder` that tells `listener` what leaves these layers, and perhaps others.
+    """A copy of `decoder` that tells `listener` what leaves these layers, and perhaps others."""
 
-    It is for one pass. Other threads go on using `decoder` itself.
-    """
-    view: Any = dict.__new__(type(decoder))
-    vars(view).update(vars(decoder))
-    dict.update(view, decoder)
-    view["layers"] = list(decoder["layers"])
+    def call(index: int, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        if index == 0:
+            listener(EMBEDDING, x)
+        out = decoder.layers[index](x, *args, **kwargs)
+        listener(index, out[0] if isinstance(out, tuple) else out)
+        return out
+
+    view = unfused(decoder)
+    view.layers = list(decoder.layers)
     for index in {max(0, layer) for layer in layers}:
-        view["layers"][index] = _Tap(decoder["layers"][index], index, listener)
+        view.layers[index] = _StandIn(decoder.layers[index], partial(call, index))
     return view
+
+
+def output_stage(text: nn.Module) -> Callable[[mx.array], mx.array]:
+    """What a text model does after its decoder: from final states to logits."""
+    stage = unfused(text)
+    stage.model = _StandIn(text.model, lambda states, *_, **__: states)
+    return stage

@@ -1,34 +1,42 @@
 """The target: one view of any mlx-lm model, for the engine and the drafters."""
 
 import logging
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
-from mlx_lm.models.base import gather_last_axis
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..cache import Caches, DeltaCache, WeightsWatch, WindowCache
+from ..cache import Caches, DeltaCache, Weights, WindowCache
+from ..cache.rollback import leaves
 from ..checkpoints import StoredHead
+from ..errors import MTPError
 from ..kernels import Kernels, PackedCache, Placement
 from .assistant import Assistant, build_assistant
 from .block import BlockModel
 from .families import FAMILIES
 from .family import Family
+from .frozen import FastPath, Frozen, install, is_fused, stock_type
 from .head import Head, build_head, quantise_head
-from .layers import install
+from .layers import LAYERS, weight_of
 from .mamba import REPLAYABLE
 from .merging import merge_projections
 from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
-from .taps import FINAL, tapped
+from .positions import DYNAMIC_ROPES
+from .taps import FINAL, output_stage, tapped
 
 log = logging.getLogger("mlx_mtp")
+
+WATCH_SHARE = 0.003  # of a generation's time, for seeing whether its model has changed
 
 T = TypeVar("T")
 Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
@@ -56,9 +64,9 @@ class Attachment:
     """What `load` keeps on a model, outside its parameters. Shared by all its generations."""
 
     kernels: Kernels
+    fast_path: FastPath
     context_size: int | None = None
     family: Family | None = None
-    replays: bool = False  # whether its recurrent layers can roll back by a `Replay`
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
     block: BlockModel | None = None
@@ -81,9 +89,7 @@ class Attachment:
 def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
     """Put the model on the kernels."""
     family = FAMILIES.get(type(model))
-    put_on_kernels(model, kernels, family)
-    replays = not set(REPLAYABLE.values()).isdisjoint(map(type, model.modules()))
-    model.mtp = Attachment(kernels, context_size, family, replays)
+    model.mtp = Attachment(kernels, put_on_kernels(model, kernels, family), context_size, family)
     return model.mtp
 
 
@@ -96,11 +102,19 @@ def resident_bytes(model: nn.Module) -> int:
     return drafts + sum(array.nbytes for array in arrays.values())
 
 
-def put_on_kernels(module: nn.Module, kernels: Kernels, family: Family | None) -> None:
-    """Route the layers of a model, or of its head, through the kernels."""
-    install(module, kernels, {**REPLAYABLE, **(family.subclasses if family else {})})
+def put_on_kernels(
+    module: nn.Module, kernels: Kernels, family: Family | None = None, ours: bool = False
+) -> FastPath:
+    """Route the layers of a model through the kernels, or of a drafter, which is `ours`."""
+    for layer in module.modules():
+        if isinstance(layer, SwitchLinear | QuantizedSwitchLinear):
+            # Gate and up may be slices of one tensor, which every launch would have to copy.
+            layer.update(tree_map(mx.contiguous, layer.parameters()))
     if family and kernels.merges:
         merge_projections(module)
+    fusers = {**LAYERS, **REPLAYABLE, **DYNAMIC_ROPES, **(family.fusers if family else {})}
+    install(module, kernels, fusers, ours)
+    return FastPath(kernels, fusers)
 
 
 def can_take_head(model: nn.Module) -> bool:
@@ -132,7 +146,7 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
         if ids.ndim != 1 or not ids.size or ids.min() < 0 or ids.max() >= text.args.vocab_size:
             raise stored.misfit("it drafts tokens outside this model's vocabulary")
         output = trimmed_output(target.output_layer, ids, quantise=hasattr(head.fc, "bits"))
-    put_on_kernels(head, target.kernels, family)
+    put_on_kernels(head, target.kernels, family, ours=True)
     # One at a time and held by nothing else, each stored tensor is freed once it is converted.
     stored.tensors.clear()
     for parameter in dict(tree_flatten(head.parameters())).values():
@@ -145,32 +159,81 @@ class _Warnings(set[str]):
     """Those that were given about one model."""
 
 
+class _View:
+    """A state of the model, as the target runs it."""
+
+    def __init__(self, model: nn.Module, frozen: Frozen, family: Family | None) -> None:
+        self.frozen, self.model = frozen, model if frozen.root is None else frozen.root
+        # If the user's code lies around the layers, the model shows only its logits.
+        self.family = family if any("layers" in own for own in frozen.copies) else None
+        self.text = self.family.text_model(self.model) if self.family else self.model
+        self.output: Any = output_stage(self.text) if self.family else None
+        self.fused = [*map(is_fused, self.text.model.layers)] if self.family else [False]
+
+
 class Target:
+    """It runs the model as that was when first used, until `refresh` is called."""
+
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(getattr(model, "mtp", None), Attachment):
             why = "the model came from another loader; load it with mlx_mtp.load"
-            model.mtp = Attachment(Kernels(), why_no_head=why)
+            model.mtp = Attachment(Kernels(), FastPath(Kernels(), DYNAMIC_ROPES), why_no_head=why)
         self.model = model
         self.attachment: Attachment = model.mtp
         self.kernels = self.attachment.kernels
-        self._family = self.attachment.family
-        self._text = self._family.text_model(model) if self._family else model
-        self._output_group = getattr(self._text, "sharding_group", None)
+        self._next_refresh = 0.0
+
+    @cached_property
+    def _view(self) -> _View:
+        frozen = self.attachment.fast_path.frozen(self.model)
+        return _View(self.model, frozen, self.attachment.family)
+
+    def refresh(self, only_if_due: bool = False) -> Frozen:
+        """Take up any change to the model. Returns the same object for as long as there is none."""
+        if not only_if_due or time.perf_counter() >= self._next_refresh:
+            began, attachment = time.thread_time(), self.attachment
+            frozen = attachment.fast_path.frozen(self.model, evaluated=True)
+            cost = min(time.thread_time() - began, 0.003)  # a new copy is no measure of the next
+            self._next_refresh = time.perf_counter() + cost / WATCH_SHARE
+            self._view = _View(self.model, frozen, attachment.family)
+        return self._view.frozen
+
+    @property
+    def has_user_code(self) -> bool:
+        return self._view.frozen.has_user_code
+
+    @property
+    def shows_states(self) -> bool:
+        """Whether a pass gives hidden states, as it does for a known family's own decoder."""
+        return self._view.family is not None
+
+    @property
+    def weights_version(self) -> Weights | None:
+        """The same object for as long as the model is the same. None if that cannot be known."""
+        return self._view.frozen.version
 
     @property
     def vocab_size(self) -> int:
+        whole = self.shows_states and getattr(self._view.text, "sharding_group", None) is None
+        if whole and (weight := weight_of(self.output_layer)):
+            self.attachment.vocab_size = len(weight.matrix)
         if not self.attachment.vocab_size:  # from a graph that is never run: configs vary too much
             logits, _ = self(mx.zeros(1, mx.uint32), self.fresh_caches())
             self.attachment.vocab_size = logits.shape[-1]
         return self.attachment.vocab_size
 
-    @property
-    def weights_version(self) -> object:
-        return self.attachment.shared(WeightsWatch).version(self.model)
-
     def caches(self, stock: list[Any]) -> Caches:
-        """Wrap a list of mlx-lm's caches for one generation."""
-        return Caches(stock, [*map(self._wrapped, stock)], self.attachment.replays)
+        """Wrap a list of mlx-lm's caches for one generation. Only fused layers take stand-ins."""
+        view, family, layers = self._view, self._view.family, list(stock)
+        for index, cache in enumerate(stock):
+            if family and family.gated_delta and type(cache) is ArraysCache and view.fused[index]:
+                layers[index] = DeltaCache(cache, self.kernels)
+            # One window's mask serves all sliding layers.
+            if family and family.windows and type(cache) is RotatingKVCache and all(view.fused):
+                layers[index] = cache if cache.keep else WindowCache(cache)
+        recurrent = [own for own in view.frozen.copies if stock_type(own) in REPLAYABLE]
+        states = sum(type(cache) is ArraysCache for cache in leaves(stock))
+        return Caches(stock, layers, replays=sum(map(is_fused, recurrent)) >= states)
 
     def warn_once(self, text: str) -> None:
         """Once for this model, however many requests give cause."""
@@ -181,34 +244,26 @@ class Target:
     def fresh_caches(self, max_kv_size: int | None = None) -> Caches:
         return self.caches(make_prompt_cache(self.model, max_kv_size))
 
-    def _wrapped(self, cache: Any) -> Any:
-        family = self._family
-        if family and family.gated_delta and type(cache) is ArraysCache:
-            return DeltaCache(cache, self.kernels)
-        if family and family.windows and type(cache) is RotatingKVCache and not cache.keep:
-            return WindowCache(cache)
-        return cache
-
     def __call__(self, tokens: mx.array, caches: Caches) -> tuple[mx.array, mx.array | None]:
         """One request's `[tokens, vocabulary]` logits, and a known family's final states.
 
         Both are lazy, so the logits of a prefill chunk cost nothing.
         """
-        if self._family is None:
-            return self.model(tokens[None], cache=caches.layers).squeeze(0), None
+        if not self.shows_states:
+            return self._view.model(tokens[None], cache=caches.layers).squeeze(0), None
         hidden = self.states(tokens[None], caches.layers)
-        return self.final_logits(hidden.squeeze(0)), hidden
+        return self.final_logits(hidden).squeeze(0), hidden
 
     @property
     def packs(self) -> bool:
-        """Whether one pass can serve several requests."""
-        return self._family is not None and self._family.packs and not self.model.training
+        """Whether one pass can serve several requests, each with its `Placement`."""
+        return all(self._view.fused) and not self.has_user_code
 
     @property
     def takes_tails(self) -> bool:
         """Whether its attention runs on a `TailCache`, as it does in the layers that heads use."""
-        own = type(self.model) in FAMILIES and not self.model.training
-        return own and self._family is not None and self._family.head_layer is not None
+        family = self._view.family
+        return self.packs and family is not None and family.head_layer is not None
 
     def forward(self, segments: Sequence[Segment], layers: Collection[int] = ()) -> list[Forward]:
         """One pass over the weights for all `segments`, or one for each if the model cannot pack.
@@ -216,12 +271,14 @@ class Target:
         The results are lazy, and have the hidden states of `layers`. Where that has been timed as
         faster, the device starts on the first layers while the later ones are still being built.
         """
-        if self._family is None:
+        if any(segment.placement for segment in segments) and not all(self._view.fused):
+            raise MTPError("images need the model's own layers; undo your changes to their code")
+        if not self.shows_states:
             return [self._forward_unknown(segment) for segment in segments]
         if len(segments) == 1 and segments[0].placement is None:
             [(tokens, caches, needs_logits, _, _)] = segments
-            final, hidden = self._decode(tokens, caches, caches.layers, layers)
-            return [Forward(self.final_logits(final.squeeze(0)) if needs_logits else None, hidden)]
+            final, hidden = self._decode(tokens, caches.layers, layers)
+            return [Forward(self.final_logits(final).squeeze(0) if needs_logits else None, hidden)]
         if len(segments) > 1 and not self.packs:
             return [self.forward([segment], layers)[0] for segment in segments]
 
@@ -230,7 +287,7 @@ class Target:
         placements, inputs = self._image_inputs(segments)
         packed = [PackedCache(own, lengths, placements) for own in by_layer]
         tokens = mx.concatenate([segment.tokens for segment in segments])
-        final, hidden = self._decode(tokens, segments[-1].caches, packed, layers, **inputs)
+        final, hidden = self._decode(tokens, packed, layers, **inputs)
         starts = list(accumulate(lengths[:-1]))
         parts: dict[int, Any]
         parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
@@ -257,15 +314,9 @@ class Target:
         return Forward(logits if segment.needs_logits else None, {})
 
     def _decode(
-        self,
-        tokens: mx.array,
-        owner: Caches,
-        caches: list[Any],
-        layers: Collection[int],
-        **inputs: Any,
+        self, tokens: mx.array, caches: list[Any], layers: Collection[int], **inputs: Any
     ) -> tuple[mx.array, Hidden]:
-        assert self._family is not None
-        decoder, hidden = self._text.model, Hidden()
+        decoder, hidden = self._view.text.model, Hidden()
         every = self.kernels.submit_every(len(tokens))
         submits = range(every - 1, len(decoder.layers) - 1, every) if every else ()
 
@@ -277,8 +328,6 @@ class Target:
 
         if taps := {*layers, *submits} - {FINAL}:
             decoder = tapped(decoder, taps, listener)
-        elif not inputs:
-            decoder = owner.decoder = owner.decoder or self._family.prepared(decoder)
         listener(FINAL, final := decoder(tokens[None], cache=caches, **inputs))
         return final, hidden
 
@@ -296,27 +345,24 @@ class Target:
 
     def states(self, tokens: mx.array, caches: list[Any]) -> mx.array:
         """What the output layer is given, for `[batch, tokens]` token ids."""
-        return self._text.model(tokens, cache=caches)
+        return self._view.text.model(tokens, cache=caches)
 
     def final_logits(self, hidden: mx.array) -> mx.array:
-        assert self._family is not None
-        if self._output_group is None:
-            logits = self.logits(hidden)
-        else:
-            logits = gather_last_axis(self._text.lm_head(hidden), self._output_group)
-        return self._family.final_logits(self._text, logits)
+        return self._view.output(hidden)
 
     def embed(self, tokens: mx.array) -> mx.array:
-        return self._text.model.embed_tokens(tokens[None])
+        return self._view.text.model.embed_tokens(tokens[None])
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self._text.model.norm.weight.dtype
+        decoder = self._view.text.model
+        arrays = dict(tree_flatten([decoder.norm])) or dict(tree_flatten(decoder))
+        return next(a.dtype for a in arrays.values() if mx.issubdtype(a.dtype, mx.floating))
 
     @property
     def output_layer(self) -> nn.Module:
         whole = self.attachment.whole_output
-        return whole or self._text.get("lm_head") or self._text.model.embed_tokens
+        return whole or self._view.text.get("lm_head") or self._view.text.model.embed_tokens
 
     def logits(self, hidden: mx.array) -> mx.array:
         layer = self.output_layer

@@ -11,7 +11,7 @@ from mlx.utils import tree_map
 from ..checkpoints import COPY_ROWS
 from ..errors import MTPError, first_line
 from ..launch import launch_rank
-from ..models import FAMILIES, install
+from ..models import FAMILIES, put_on_kernels
 
 
 def split(name: str | Path, model: nn.Module, group: mx.distributed.Group) -> None:
@@ -55,7 +55,7 @@ def scoring_on(whole: nn.Module | None, model: nn.Module) -> Iterator[None]:
     """Around giving a head. Rank 0 drafts alone, so it keeps the whole of a split `lm_head`."""
     attachment = model.mtp
     if whole is not output_head(model):
-        install(whole, attachment.kernels, {})
+        put_on_kernels(whole, attachment.kernels, ours=True)
         attachment.whole_output = whole
     yield
     head = attachment.head

@@ -27,7 +27,7 @@ class WithGradients(Kernels):
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any
     ) -> mx.array:
-        if not isinstance(mask, mx.array):
+        if not isinstance(mask, mx.array) or mask.dtype != mx.bool_:
             return super().attend(queries, keys, values, cache, scale, mask)
         grouped = (queries * scale).reshape(*keys.shape[:2], -1, keys.shape[-1])
         scores = self.product(grouped, keys, transpose_b=True)

@@ -5,7 +5,7 @@ import mlx.nn as nn
 from mlx_lm.utils import dequantize_model
 
 from ..checkpoints import StoredHead
-from ..models import Head, Target, install, weight_of
+from ..models import Head, Target, put_on_kernels, weight_of
 from ..models.fitting import cast, stored_tensors
 from ..models.head import build_head, new_head, quantise_head
 from ..models.plain import with_head_layer
@@ -24,7 +24,7 @@ def student(target: Target, start: StoredHead | None) -> Head:
         head = dequantize_model(build_head(family, text, start, mx.float32))
     if weight_of(target.output_layer):
         head.let_copy()
-    install(head, WithGradients(target.kernels), family.subclasses)
+    put_on_kernels(head, WithGradients(target.kernels), family, ours=True)
     return head.eval()
 
 

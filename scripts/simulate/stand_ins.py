@@ -137,6 +137,8 @@ def install(mac: Mac) -> Process:
     mx.gpu, mx.metal.is_available, mx.device_info = mx.cpu, lambda: True, process.device_info
     mx.fast.rms_norm, mx.fast.rope, mx.dequantize = _rms_norm, _rope, _dequantize
     mx.fast.scaled_dot_product_attention = _attention
+    # Or a model would take these for its user's patches, and leave its fused layers unused.
+    changes._is_from_library = changes._is_in_place = lambda *_: True
     mx.fast.metal_kernel = process.metal_kernel
     gated_delta._gated_delta_kernel_packed = gated_delta._make_gated_delta_packed_kernel()
     return process

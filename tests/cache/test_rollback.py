@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 import numpy as np
 import pytest
@@ -23,8 +24,6 @@ from scripted import assert_cache_holds, run, run_mlx_lm, scripted, stream
 from tiny import PROMPT
 
 import mlx_mtp
-from mlx_mtp.kernels import DecoderLayers
-from mlx_mtp.models import Target
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen", "window"])
@@ -84,25 +83,15 @@ def test_rejected_tokens_change_no_bit_of_later_logits(pair, right):
 @contextmanager
 def failing_last_layer(model, failing, error):
     """In pass number `failing`, all the layers but the last have run when `error` is raised."""
-    assert Target(model).vocab_size  # its first use builds a pass, which must not count
-    passes, last, kernels = count(), model.layers[-1], model.mtp.kernels
-    call, run = type(last).__call__, kernels.decoder_layers
+    passes, mlp = count(), model.layers[-1].mlp
 
-    def failing_call(layer, *args, **kwargs):
-        if layer is last and next(passes) == failing:
-            raise error
-        return call(layer, *args, **kwargs)
+    class Failing(nn.Module):
+        def __call__(self, x):
+            if next(passes) == failing:
+                raise error
+            return mlp(x)
 
-    def failing_run(x, layers, caches, mask):
-        if len(layers) > 1 and next(passes) == failing:
-            run(x, DecoderLayers(layers[:-1]), caches[:-1], mask)
-            raise error
-        return run(x, layers, caches, mask)
-
-    with (
-        patch.object(type(last), "__call__", failing_call),
-        patch.object(kernels, "decoder_layers", failing_run),
-    ):
+    with patch.object(model.layers[-1], "mlp", Failing()):
         yield
 
 

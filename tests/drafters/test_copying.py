@@ -18,7 +18,7 @@ from mlx_mtp.checkpoints import read_head
 from mlx_mtp.drafters import copying
 from mlx_mtp.drafters.matching import Matcher
 from mlx_mtp.kernels import Kernels
-from mlx_mtp.models import Target
+from mlx_mtp.models import Target, put_on_kernels
 from mlx_mtp.training.dataset import Sample
 from mlx_mtp.training.student import student
 from mlx_mtp.training.trainer import Trainer
@@ -113,8 +113,7 @@ def test_decoding_and_training_score_the_same_offers(copies, folder):
 def test_the_gradient_is_that_of_the_loss_over_the_offers(copies, folder):
     target, starts = Target(copies[0]), [range(25), range(8, 20), range(9, 13)]
     sample, ours, theirs = sample_of(target), *(student(target, read_head(folder)) for _ in "ab")
-    for module in theirs.modules():
-        module.kernels = Kernels()
+    put_on_kernels(theirs, Kernels(), target.attachment.family, ours=True)
 
     def loss():
         total = 0

@@ -20,7 +20,8 @@ import mlx_mtp
 from mlx_mtp.bench.curve import measure_drafters
 from mlx_mtp.kernels import Kernels, TailCache
 from mlx_mtp.loading import load as loading
-from mlx_mtp.models import layers
+from mlx_mtp.models import put_on_kernels
+from mlx_mtp.models.changes import graph_node
 
 PROMPT = tiny.PROMPT[:12]  # Gemma's window fills four tokens on
 each_family = pytest.mark.parametrize("name", NAMES)
@@ -80,7 +81,7 @@ class Noting(Kernels):
         self.matrices = set()
 
     def matmul(self, x, weight):
-        self.matrices.add(id(weight.matrix))
+        self.matrices.add(graph_node(weight.matrix).value)
         return super().matmul(x, weight)
 
 
@@ -93,7 +94,7 @@ def test_quantised_linears_reach_the_kernels(name):
     run(loaded, 8, PROMPT, temp=1.0)
     for module in (loaded[0], loaded[0].mtp.head):
         linears = [m for m in module.modules() if isinstance(m, nn.QuantizedLinear)]
-        assert linears and {id(linear.weight) for linear in linears} <= kernels.matrices
+        assert linears and {graph_node(m.weight).value for m in linears} <= kernels.matrices
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])
@@ -118,7 +119,7 @@ def test_16_bit_experts_equal_float32_ones(tokens):
     x, indices = mx.random.normal((1, tokens, 1, 1, 64)), mx.random.randint(0, 4, (1, tokens, 2))
     expected = layer(x, indices)
     layer.set_dtype(mx.float16)
-    layer.__class__ = layers.SwitchLinear
+    put_on_kernels(layer.eval(), Kernels())
     ours = layer(x.astype(mx.float16), indices)
     assert ours.dtype == mx.float16 and mx.allclose(ours, expected, atol=1e-2)
 

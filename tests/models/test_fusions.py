@@ -18,7 +18,9 @@ from mlx_mtp.kernels import Kernels
 from mlx_mtp.kernels.backend import EXPERTS as GROUP
 from mlx_mtp.kernels.backend import FUSIONS
 from mlx_mtp.kernels.metal import MetalKernels
-from mlx_mtp.models import Target, attach, weight_of
+from mlx_mtp.models import Target, attach
+from mlx_mtp.models.layers import weights_of
+from mlx_mtp.models.merging import _SAME_INPUT
 
 EXPERTS = {"experts_swiglu", "experts_down"}
 QWEN = {"gated_delta_layer", "add_norm", "norm_rope", "route", *EXPERTS}
@@ -76,8 +78,12 @@ def assert_same_logits(stock, ours):
 
 
 def merged_widths(model):
-    weights = filter(None, map(weight_of, model.layers[0].modules()))
-    return sorted(len(weight.merged.whole.matrix) for weight in weights if weight.merged)
+    groups = (
+        weights_of(*(module[name] for name in names if name in module)) or ()
+        for module in model.layers[0].modules()
+        for names in _SAME_INPUT
+    )
+    return sorted(len(w.merged.whole.matrix) for group in groups for w in group if w.merged)
 
 
 @pytest.mark.parametrize("name", LAUNCHED)
@@ -161,11 +167,14 @@ def test_a_merged_model_trains_and_then_uses_its_new_weights(qwen_folder, lora):
     assert mx.abs(logits_in_passes(ours) - before).max() > 0.1
 
 
-def test_changing_one_parameter_ends_its_merge(qwen_folder):
+@pytest.mark.parametrize("name", ["in_proj_qkv", "in_proj_z"])
+def test_editing_one_parameter_in_place_ends_its_merge_alone(qwen_folder, name):
     stock, ours = twins(qwen_folder, MergesOnly())
-    for model in stock, ours:
-        model.layers[0].linear_attn.in_proj_z.weight *= -1
     assert_same_logits(stock, ours)
+    for model in stock, ours:
+        model.layers[0].linear_attn[name].weight[:40] = 0
+    assert_same_logits(stock, ours)
+    assert merged_widths(ours) == [256]
 
 
 def test_a_used_model_can_be_copied_and_the_copy_changed(qwen_folder):

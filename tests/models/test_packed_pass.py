@@ -39,7 +39,7 @@ def test_llama_and_qwen(loaded, stock):
 @pytest.mark.parametrize("name", tiny_families.NAMES)
 def test_the_other_families(name):
     model = families.loaded(name)[0]
-    assert Target(model).packs == name.startswith(("qwen", "gemma", "nemotron"))
+    assert Target(model).packs
     assert_packed_as_alone(model, families.stock(name)[0])
 
 

@@ -32,7 +32,8 @@ from mlx_mtp.engine.controller import PLAIN, Choice, Controller
 from mlx_mtp.kernels import Kernels, select_kernels
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading.memory import weight_bytes
-from mlx_mtp.models import install
+from mlx_mtp.models import put_on_kernels
+from mlx_mtp.models.changes import graph_node
 from mlx_mtp.sharding.watchdog import watchdog
 from scripts.count_messages import count, counting
 
@@ -88,11 +89,12 @@ def family(folder):
     loaded = model, _ = load(folder)
     runs = generations(loaded)
     linears = [m for m in model.modules() if re.search("Sharded.*Linear", type(m).__name__)]
+    matrices = [graph_node(linear.weight).value for linear in linears]
     return {
         "runs": {name: told(one) for name, one in runs.items()},
         "logprobs": next(iter(runs.values())).logprobs[-1].tolist(),
         "layers": sum(map(weight_bytes, model.layers)),
-        "on_kernels": RANK and [id(m.weight) in model.mtp.kernels.matrices for m in linears],
+        "on_kernels": RANK and [matrix in model.mtp.kernels.matrices for matrix in matrices],
     }
 
 
@@ -185,7 +187,7 @@ def biased_sums():
     plain, x, errors = nn.Linear(128, 8), mx.random.normal((3, 128)), []
     for whole in (plain, plain.to_quantized()):
         part = shard_linear(whole, "sharded-to-all").eval()
-        install(part, Kernels(), {})
+        put_on_kernels(part, Kernels())
         errors.append(mx.abs(part(mx.split(x, 2, axis=1)[RANK]) - whole(x)).max().item())
     return errors
 

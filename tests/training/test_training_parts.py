@@ -17,7 +17,7 @@ from mlx_lm.models.cache import KVCache
 from mlx_mtp.bench.prompts import PROMPTS
 from mlx_mtp.checkpoints import read_head
 from mlx_mtp.kernels import Kernels, TailCache
-from mlx_mtp.models import Target
+from mlx_mtp.models import Target, put_on_kernels
 from mlx_mtp.training import prompts, trainer
 from mlx_mtp.training.dataset import Dataset, Sample, write_batch
 from mlx_mtp.training.generation import IN_PROMPT, generate_batch
@@ -75,8 +75,7 @@ def test_the_gradient_is_that_of_the_loss_on_stock_operations(loaded, folder):
         (student(target, read_head(folder)) for _ in "ab"),
     )
     del ours["copy_rows"], theirs["copy_rows"]  # test_copying.py has the gradient with them
-    for module in theirs.modules():
-        module.kernels = Kernels()
+    put_on_kernels(theirs, Kernels(), target.attachment.family, ours=True)
     matrix = target.output_layer.weight[vocab]
 
     def loss():
