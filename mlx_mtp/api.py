@@ -137,6 +137,7 @@ def _check_kernels(target: Target, request: Request) -> None:
 def _read_call(
     target: Target, tokenizer: TokenizerWrapper, prompt: Prompt, keywords: dict[str, Any]
 ) -> tuple[list[int], Options, Settings]:
+    target.refresh()
     keywords = effective_keywords(target, keywords)
     if keywords.pop("input_embeddings", None) is not None:
         raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")

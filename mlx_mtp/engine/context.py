@@ -40,7 +40,7 @@ class Context:
 
     def __init__(self, target: Target, text: list[int], options: Options, prompt_size: int) -> None:
         """`text` is to be read: the prompt, and after a preemption the reply so far."""
-        self._options, self.frozen_model = options, target.refresh()
+        self._options, self.frozen_model = options, target.refresh(only_if_due=True)
         stock, self.draft_caches = _stock_caches(target, options)
         self.caches = target.caches(stock)
         self.start = self.caches.length  # what the caller's prompt_cache held already
@@ -141,11 +141,11 @@ class Context:
             self._last_hidden = self.hidden, committed
             self._quantise_if_due()
 
-    def follow(self, target: Target) -> None:
+    def follow(self, target: Target, frozen_model: Any) -> None:
         """Go on with a model that has changed, without drafts, and store nothing for others."""
         self.end_pass()
         self.caches.settle()
-        self.frozen_model, self.caches = target.refresh(), target.caches(self.caches.layers)
+        self.frozen_model, self.caches = frozen_model, target.caches(self.caches.layers)
         self.drafters, self.tracker = (), None
 
     def prefix(self) -> Prefix:

@@ -153,8 +153,8 @@ class Request:
 
     def follow_model(self) -> None:
         """Take up a change that the user has made to the model. Call between steps."""
-        if self.context.frozen_model is not self._target.refresh(only_if_due=True):
-            self.context.follow(self._target)
+        if (now := self._target.refresh(only_if_due=True)) is not self.context.frozen_model:
+            self.context.follow(self._target, now)
             self.drafters.clear()
             self.layers.clear()
 

@@ -87,6 +87,8 @@ def _steps(target: Target, usage: Usage, thorough: bool) -> Iterator[None]:
     kernels, checker = target.kernels, checker_of(target.kernels)
     if not checker or group_of(target.model) is not None:  # one rank cannot run a pass alone
         return
+    if target.has_user_code:  # which is to see no passes but the user's own
+        return
     assert isinstance(kernels, Backend)
     contexts: dict[str, KvFormat | None] = {"": None}
     if kernels.group(ATTENTION) and not kernels.withheld:

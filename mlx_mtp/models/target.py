@@ -36,7 +36,7 @@ from .taps import FINAL, output_stage, tapped
 
 log = logging.getLogger("mlx_mtp")
 
-WATCH_SHARE = 0.003  # of a generation's time, for seeing whether its model has changed
+WATCH_SHARE = 0.002  # of a generation's time, for seeing whether its model has changed
 
 T = TypeVar("T")
 Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
@@ -193,9 +193,9 @@ class Target:
         if not only_if_due or time.perf_counter() >= self._next_refresh:
             began, attachment = time.thread_time(), self.attachment
             frozen = attachment.fast_path.frozen(self.model, evaluated=True)
-            cost = min(time.thread_time() - began, 0.003)  # a new copy is no measure of the next
-            self._next_refresh = time.perf_counter() + cost / WATCH_SHARE
             self._view = _View(self.model, frozen, attachment.family)
+            seconds = (time.thread_time() - began) / WATCH_SHARE
+            self._next_refresh = time.perf_counter() + min(seconds, 1)
         return self._view.frozen
 
     @property

@@ -142,7 +142,7 @@ def our_model(name: str, drafter: str) -> nn.Module:
         head = new_head(family, text) if family.head_layer else Assistant(_ASSISTANT, text)
         head.set_dtype(mx.bfloat16)
         quantise_head(head)
-        put_on_kernels(_zeroed(head), attachment.kernels, family)
+        put_on_kernels(_zeroed(head), attachment.kernels, family, ours=True)
         attachment.head = head
     mx.eval(model.state, attachment.head and attachment.head.state)
     return model

@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta
 
 from mlx_mtp.kernels.cpu.build import load_extension
+from mlx_mtp.models import changes
 
 from .mac import Mac
 

@@ -130,3 +130,11 @@ def test_a_bfloat16_moe_checkpoint_generates_on_any_device(tmp_path):
     ours = run(mlx_mtp.load(tmp_path / "bf16", head=source), 24)
     assert ours.mixed and all(token < tiny.END for token in ours.tokens)
     assert ours.tokens[0] == run(families.loaded("glm4_moe"), 1).tokens[0]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm_moe_dsa"])
+def test_latent_attention_runs_our_batches_and_mlx_lms(name):
+    prompts, loaded = [tiny.PROMPT[:3], tiny.PROMPT[:20]], families.loaded(name)
+    expected = [run_mlx_lm(families.stock(name), 6, prompt).text for prompt in prompts]
+    assert mlx_lm.batch_generate(*loaded, prompts, max_tokens=6).texts == expected
+    assert mlx_mtp.batch_generate(*loaded, prompts, max_tokens=6, depth=2).texts == expected

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, CacheList, RotatingKVCache, make_prompt_cache
 from tiny import PROMPT
 
 import mlx_mtp
@@ -110,6 +110,8 @@ def assert_cache_holds(caches, model, tokens):
 
 
 def _contents(cache):
+    if isinstance(cache, CacheList):  # the indexer's values are never read
+        return _contents(cache[0]) + _contents(cache[1])[:1]
     if isinstance(cache, ArraysCache):
         return tree_flatten(cache.cache)
     if isinstance(cache, RotatingKVCache):  # the entries that the next token will see

@@ -72,7 +72,7 @@ MOE_CONFIGS = {
     "deepseek_v3": _LATENT | {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     # The indexer keeps fewer tokens than most prompts have. With many heads, no scores tie at 0.
     "glm_moe_dsa": {key: value for key, value in _LATENT.items() if not key.startswith("rope")}
-    | {"index_head_dim": 32, "index_n_heads": 32, "index_topk": 8, "attention_bias": False}
+    | {"index_head_dim": 32, "index_n_heads": 24, "index_topk": 8, "attention_bias": False}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "n_group": 1}
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}},
 }
