@@ -14,7 +14,6 @@ from .unsupported import changes_answer
 
 _log = logging.getLogger(__name__)
 
-_GGUF_BLOCKS = {"draft-dflash", "draft-dflash2", "draft-dspark", "draft-eagle3"}
 _CURES = {
     **dict.fromkeys(("lora", "lora-scaled"), "remove the line, and use --adapter-path"),
     **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and give serve --api-key"),
@@ -44,8 +43,7 @@ class Preset:
     def draft_model(self) -> str | None:
         """The drafter that the section names, of whatever kind, unless it asks for no drafts."""
         name, kinds = self.values.get("spec-draft-model"), self.values.get("spec-type", ())
-        # A block drafter in a GGUF does not load here, so it is left to llama.cpp.
-        foreign = str(name).lower().endswith(".gguf") and not _GGUF_BLOCKS.isdisjoint(kinds)
+        foreign = "draft-eagle3" in kinds  # which does not load here, so it is left to llama.cpp
         return None if foreign or self.options.get("depth") == 0 else name
 
     @property

@@ -218,7 +218,10 @@ def test_a_block_drafter_in_a_gguf_drafts_as_its_checkpoint(kind, llama_folder, 
     assert drafts(draft_model=path) == drafts(head=drafter.write(tmp_path / "folder"))
     if kind == "dflash2":
         tiny_gguf.write(path, *tiny_gguf.block_drafter(drafter), kind="Q8_0")
-        assert drafts(head=path)
+        preset = f"[d]\nmodel = {llama_folder}\nspec-type = draft-dflash2\nmodel-draft = {path}\n"
+        (tmp_path / "presets.ini").write_text(preset)
+        result = command("generate", "--models-preset", tmp_path / "presets.ini", "-m", 4)
+        assert result.status == 0, result.err
         command("generate", "--model", path).assert_refused("a drafter", "--draft-model")
 
 

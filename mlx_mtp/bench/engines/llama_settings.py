@@ -21,7 +21,7 @@ KINDS = {
     BLOCK: ("block drafter", "block", (3, 7, 15)),
     EAGLE: ("EAGLE-3", "model", (2, 3, 4)),
 }
-LLAMA_ONLY = {"dflash": BLOCK, "eagle3": EAGLE}  # the architectures of GGUFs that we do not load
+BLOCK_KINDS = {"dflash": BLOCK, "eagle3": EAGLE}  # by the architecture of the GGUF
 USUAL_DEPTH = 3
 CONFIDENT = 16, "0.75"  # a long draft that ends where the draft model is unsure
 # Kind, tokens matched and tokens drafted: its default, and two that draft sooner. ngram-mod is
@@ -44,7 +44,7 @@ def drafters_of(model: Gguf, draft: Gguf | None, preset: Preset) -> list[Drafter
     """Those that the files offer, of the kinds that our own engine may use."""
     found = {MTP: Drafter(MTP)} if model.has_head else {}
     if draft:
-        kind = LLAMA_ONLY.get(draft.architecture, MTP if draft.is_head_only else DRAFT_MODEL)
+        kind = BLOCK_KINDS.get(draft.architecture, MTP if draft.is_head_only else DRAFT_MODEL)
         found[kind] = Drafter(kind, draft)
     return [drafter for kind, drafter in found.items() if allows(preset, kind)]
 

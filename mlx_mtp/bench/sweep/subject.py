@@ -28,7 +28,6 @@ from ...loading.load import draft_model_name
 from ...loading.target import load_tokenizer, model_class, model_folder, require_adapters
 from ...models import FAMILIES
 from ...presets import Preset
-from ..engines.llama_settings import LLAMA_ONLY
 from ..prompts import encode, padded
 from .matrix import Matrix
 
@@ -79,7 +78,7 @@ class Subject:
         """Any on the Hub are fetched now, so that they are the same files on every rerun."""
         name, shared = self._matrix.draft_model, self._matrix.gguf_draft
         if not name and shared and self.gguf:
-            name = None if preview_gguf(shared)[0].architecture in LLAMA_ONLY else shared
+            name = None if preview_gguf(shared)[0].architecture == "eagle3" else shared
         return self._drafters(name or preset.draft_model)
 
     def _fetch_drafters(self, given: str | None) -> Drafters:

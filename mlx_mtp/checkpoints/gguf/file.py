@@ -163,10 +163,12 @@ def part_names(name: str) -> list[str]:
 def read_gguf(path: Path) -> Gguf:
     """Read the tables of `path` and of its other parts, but none of their tensors."""
     parts = [path.with_name(name) for name in part_names(path.name)]
-    if len(parts) > 1 and path.is_file() and _table(path).metadata.get("split.count", 0) < 2:
-        parts = [path]  # the parts have been merged under the name of one
     if missing := next((part for part in parts if not part.is_file()), None):
-        raise MTPError(f"{path} is one of {len(parts)} parts; download {missing.name} beside it")
+        if not path.is_file() or _table(path).metadata.get("split.count", 0) > 1:
+            raise MTPError(
+                f"{path} is one of {len(parts)} parts; download {missing.name} beside it"
+            )
+        parts = [path]  # they have been merged under the name of one
     return joined(parts, list(map(_table, parts)))
 
 

@@ -37,6 +37,8 @@ DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp
 TABLE_BYTES = (1 << 20, 16 << 20, 128 << 20)
 SIDE_FILES = 12  # a repo's heads are looked for among so many of its smallest files
 
+# Heeded only where the content does not decide.
+_SIDE_NAME = re.compile(r"(^|/)(mtp-)|mmproj|dflash|dspark|eagle3", re.I)
 _QUANT_ONWARDS = re.compile(r"([-._](ud-|i1-)?([it]?q\d|b?f16|f32|mxfp4).*)?\.gguf$")
 
 
@@ -85,7 +87,7 @@ class Shelf:
         try:
             return role_by_opening(self._opening(name)) or self.read(name).role
         except (MTPError, OSError):  # whoever then opens it is told what is wrong with it
-            side = re.search(r"(^|/)(mtp-)|mmproj|imatrix|dflash|dspark|eagle3", name, re.I)
+            side = _SIDE_NAME.search(name)
             return "model" if not side else "head" if side[2] else "other"
 
     def models(self, names: Iterable[str]) -> list[str]:
@@ -98,6 +100,7 @@ class Shelf:
         quant = re.compile(rf"(^|[-./]){re.escape(wanted or DEFAULT_QUANT)}($|[-.])", re.I)
         named, others = list(filter(quant.search, self.names)), [] if wanted else self.names
         fitting = self.models(named) or self.models(others) or named or others
+        fitting = [name for name in fitting if not _SIDE_NAME.search(name)] or fitting
         if len(fitting) != 1:
             choice = ", ".join(fitting or self.names) or "another place's files"
             raise MTPError(
