@@ -588,7 +588,7 @@ def write_part(path, tensors, width=32, architecture="llama", file_type=1):
 
 
 def test_a_split_gguf_is_fetched_whole_and_its_head_is_seen(hub, tmp_path, monkeypatch):
-    write_part(tmp_path / "m-Q4_K_M-00001-of-00002.gguf", "output.weight")
+    write_part(tmp_path / "m-Q4_K_M-00001-of-00002.gguf", "blk.0.attn_q.weight")
     write_part(tmp_path / "m-Q4_K_M-00002-of-00002.gguf", "blk.2.nextn.eh_proj.weight")
     write_part(tmp_path / "m-Q8_0.gguf", "output.weight")
     for other in ("mmproj-", "dflash-m-", "eagle3-m-", "dspark-m-", "._m-"):

@@ -130,7 +130,8 @@ class Shelf:
         if path := self.path(name):
             return opening(path)
         assert self.repo
-        return b"".join(self.repo.span(name, 0, OPENING_BYTES, spare=0))
+        end = min(self.repo.size(name) or OPENING_BYTES, OPENING_BYTES)
+        return b"".join(self.repo.span(name, 0, end, spare=0))
 
 
 def names_gguf(name: str | Path) -> bool:
