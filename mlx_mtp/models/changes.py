@@ -115,7 +115,8 @@ class _Code:
         value, seen = vars(owner).get(name), (id(owner), name) in self._found
         self._found[id(owner), name] = vars(owner), name, value
         if isinstance(value, ModuleType):
-            if _package(value.__name__) in _LIBRARIES:
+            # No kernel takes the place of a collective, so a patch of one takes effect anyway.
+            if _package(value.__name__) in _LIBRARIES and value is not mx.distributed:
                 self._search([value], names - {name})
         elif not seen and callable(function := _unwrapped(value)):
             self.is_stock &= _is_from_library(function) and _is_in_place(function, owner, name)
