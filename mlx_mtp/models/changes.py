@@ -25,12 +25,13 @@ _NATIVE: Any = type(mx.add), type(abs), type(typing.Callable)
 _GRAPH_NODE = 24  # bytes into a Python array, where it points at its node in MLX's graph
 
 
-def is_stock(module: Any) -> bool:
-    """Whether calling it runs none of the user's code, its submodules apart."""
-    if not (isinstance(module, nn.Module) and (code := _code_of(type(module))).is_stock):
-        return False
-    own = (value for name, value in vars(module).items() if name in code.names)
-    return all(_is_from_library(_unwrapped(value)) for value in own if callable(value))
+def is_stock(part: Any) -> bool:
+    """Whether this part of a model runs none of the user's code, its submodules apart."""
+    if not isinstance(part, nn.Module):
+        return not callable(part) or _is_from_library(_unwrapped(part))
+    code = _code_of(type(part))
+    called = (value for name, value in vars(part).items() if name in code.names)
+    return code.is_stock and all(map(is_stock, called))
 
 
 def graph_node(array: mx.array) -> ctypes.c_void_p:

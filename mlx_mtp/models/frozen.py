@@ -69,11 +69,11 @@ class Frozen:
             return type(node)(self._freeze(item)[0] for item in node), True
         if type(node) is dict:
             return {name: self._freeze(item)[0] for name, item in node.items()}, True
-        if not isinstance(node, nn.Module):
-            return node, True
         if not self._path.enters(node):
             self.has_user_code = True
             return node, False
+        if not isinstance(node, nn.Module):
+            return node, True
         own, intact = unfused(node), True
         for name, child in node.items():
             own[name], child_intact = self._freeze(child)

@@ -240,6 +240,13 @@ def test_drafting_is_off_with_a_reason_where_a_wrapper_hides_a_state(qwen_folder
         assert "cannot be rolled back" in plain.stats.mtp_off
 
 
+def test_a_function_in_a_layers_place_is_the_users_code(llama):
+    model, layers = copy(llama[0]), llama[0].layers
+    model.model = copy(model.model)
+    model.model.layers = [lambda x, *_, **__: x, *layers[1:]]
+    assert Target(model).has_user_code and not Target(llama[0]).has_user_code
+
+
 def test_by_default_the_users_code_sees_the_passes_that_it_sees_in_mlx_lm(llama_folder):
     """It steers the last token of a pass, by an amount that nothing in the model holds."""
     ours, stock = mlx_mtp.load(llama_folder), mlx_lm.load(str(llama_folder))

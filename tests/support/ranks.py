@@ -44,10 +44,11 @@ REPETITIVE = PROMPT[:6] * 3
 
 class Contrary(Kernels):
     def __init__(self):
+        super().__init__()
         self.matrices = set()
 
     def matmul(self, x, weight):
-        self.matrices.add(id(weight.matrix))
+        self.matrices.add(graph_node(weight.matrix).value)
         return super().matmul(x, weight)
 
     def sample(self, *args):
