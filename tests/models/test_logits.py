@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from mlx_lm.models.cache import make_prompt_cache
+from teacher import Teacher
 
 import mlx_mtp
 from mlx_mtp.drafters import HeadDrafter
@@ -20,17 +21,6 @@ transformers = pytest.importorskip("transformers")
 TEXT, STEPS, LAST_POSITIONS, TOLERANCE = tiny.PROMPT, 3, (0, 1, 7, 30), 1e-3
 
 
-class Teacher:
-    """In a sampler's place: notes each step's logits, and feeds the text's token to the next."""
-
-    def __init__(self, kernels, following):
-        self.kernels, self.following, self.logits = kernels, following, []
-
-    def draft_token(self, state, weight, ids, drafts):
-        self.logits.append(np.array(self.kernels.matmul(state, weight)[0]))
-        return mx.array([self.following[len(drafts)]], mx.uint32)
-
-
 def our_logits(folder, kernels):
     """The model's logits for the text, and the draft steps' from each last token."""
     model, _ = mlx_mtp.load(folder, kernels=kernels)
@@ -38,7 +28,7 @@ def our_logits(folder, kernels):
     logits, hidden = target(mx.array(TEXT), target.caches(make_prompt_cache(model)))
     drafts = []
     for last in LAST_POSITIONS:
-        teacher = Teacher(target.kernels, TEXT[last + 2 :])
+        teacher = Teacher(target, TEXT[last + 2 :])
         drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)), [])
         split = max(0, last - 5)
         if split:
