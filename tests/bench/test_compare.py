@@ -376,8 +376,8 @@ def test_a_first_answer_comes_in_time_and_says_what_it_left_out(
     assert scripted_runs.now < limit + load_seconds
     tried = {row.label for row in rows}
     assert {"mlx-lm", "mlx_mtp auto", "llama.cpp plain", "llama.cpp MTP depth 3"} <= tried
-    assert ("llama.cpp MTP depth 4" in tried) != ("MTP depth 4" in "".join(rows.notes))
-    assert f"{81 - len(rows)} of 81 runs were left out" in str(rows)
+    assert ("llama.cpp MTP depth 4" in tried) != ("MTP depth 4;" in "".join(rows.notes))
+    assert f"{135 - len(rows)} of 135 runs were left out" in str(rows)
 
 
 @pytest.mark.parametrize(
@@ -393,6 +393,7 @@ def test_what_has_clearly_lost_is_timed_no_further(
     scripted_runs.seconds = seconds
     made = Counter(row.label for row in compare(llama_folder, **with_head, **flags))
     assert (made.pop("llama.cpp MTP depth 4"), made.pop("mlx-lm")) == (slow_setting, slow_engine)
+    del made["llama.cpp MTP depth 4, no flash attention"]
     assert len(set(made.values())) == 1 and made["mlx_mtp auto"] >= 6
 
 
@@ -485,7 +486,12 @@ def test_a_handicapped_build_is_named(device, changes, warning):
 def test_a_head_gets_mtp_at_each_depth():
     found = settings(build(), HEAD, Preset(), [0, 6, "auto"])
     depths = (1, 2, 3, 4, 6, "3, n-grams")
-    assert list(found) == ["plain", *(f"MTP depth {depth}" for depth in depths)]
+    assert list(found)[::2] == ["plain", *(f"MTP depth {depth}" for depth in depths)]
+    assert found["MTP depth 6, no flash attention"] == [
+        *found["MTP depth 6"],
+        "--flash-attn",
+        "off",
+    ]
     assert found["MTP depth 3, n-grams"][1] == "ngram-simple,draft-mtp"
     assert found["MTP depth 6"][1::2] == ["draft-mtp", "6", "0"]
 

@@ -68,6 +68,11 @@ def settings(
         tried = (PLAIN, *(f"depth {USUAL_DEPTH if d == 'auto' else d}" for d in drafting))
         for name in [name for name in found if name.endswith(tried)]:
             found[f"{name}, backend sampling"] = [*found[name], "--backend-sampling"]
+    # Its default, flash attention, is the slower on some CPUs. A quantised cache needs it.
+    chosen = "flash-attn" in preset.values or "kv_bits" in preset.options
+    if device.current() == "cpu" and "auto" in depths and not chosen:
+        ways = {"": [], ", no flash attention": ["--flash-attn", "off"]}
+        found = {name + way: found[name] + more for name in found for way, more in ways.items()}
     return found
 
 

@@ -118,10 +118,8 @@ def groups_of(rows: Iterable[Row]) -> list[Group]:
 
 def _title(rows: list[Row]) -> str:
     first, tasks = rows[0], list(dict.fromkeys(row.task for row in rows))
-    parts = [
-        f"{_short(first.model)} {first.weights}".strip(),
-        first.preset * (first.preset != "default"),
-    ]
+    weights = f" {first.weights}" * (first.weights.replace("-", "") not in first.model)
+    parts = [_short(first.model) + weights, first.preset * (first.preset != "default")]
     parts += ["/".join(tasks) if len(tasks) <= 3 else f"{len(tasks)} tasks"]
     parts += [
         form.format(_short(value)) for name, form in _SHOWN.items() if (value := first.option(name))

@@ -1,6 +1,7 @@
 """Decides which of a plan's runs are worth their time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from time import monotonic
 
@@ -31,7 +32,7 @@ class Budget:
         gigabytes = cells[0].row.weights_mb / 1000
         self._seconds = SECONDS + SECONDS_PER_GB * gigabytes if timed else math.inf
         self._deadline: float | None = None
-        self._load_seconds = 0.0  # of the latest load
+        self._load_seconds = defaultdict[str, float](float)  # by engine, of its latest load
         self._lost, self._run_seconds = set[Arm](), dict[Arm, float]()
 
     def add(self, arm: Arm, row: Row, seconds: float) -> None:
@@ -44,13 +45,13 @@ class Budget:
         for cell in turn:
             began, known = monotonic(), self._run_seconds.get(cell.arm)
             # An arm's first run is taken to last as long as a load, and to follow one.
-            seconds = 2 * self._load_seconds if known is None else known
+            seconds = 2 * self._load_seconds[cell.row.engine] if known is None else known
             in_time = began + queued + seconds < (self._deadline or math.inf)
             if self._required(cell) or (in_time and not self.has_lost(cell)):
                 yield cell
                 if known is None and self._deadline:
-                    self._load_seconds = monotonic() - began
-                queued += self._load_seconds if known is None else known
+                    self._load_seconds[cell.row.engine] = monotonic() - began
+                queued += self._load_seconds[cell.row.engine] if known is None else known
                 # The very first load may compile and check kernels, so the clock starts after it.
                 self._deadline = self._deadline or monotonic() + self._seconds
             elif not in_time and cell.arm is self._cells[0].arm:
@@ -66,7 +67,7 @@ class Budget:
             best, ours = paired(group.best(cell.row.engine), own), paired(group.lead, own)
             margin = BEHIND if best and best.pairs >= SEVERAL_PAIRS else FAR_BEHIND
             # Plain decoding stays, since it has the fastest prefill.
-            beaten = best and best.low > margin and cell.row.setting != PLAIN
+            beaten = best and best.low > margin and not cell.row.setting.startswith(PLAIN)
             hopeless = self.timed and cell.row.engine == MLX_LM and ours and ours.low > HOPELESS
             if beaten or hopeless:
                 self._lost.add(arm)
