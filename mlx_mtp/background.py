@@ -5,10 +5,11 @@ destructor can abort the interpreter's exit.
 """
 
 import atexit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from queue import SimpleQueue
-from threading import Semaphore, Thread
+from threading import Semaphore, Thread, get_ident
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -16,7 +17,8 @@ import mlx.core as mx
 T = TypeVar("T")
 
 unfinished: set[Future[Any]] = set()
-_computing: set[Future[Any]] = set()
+_computing: set[int] = set()  # the threads that are giving MLX long operations
+_spells = 0  # how often one has begun to
 _tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
 _idle = Semaphore(0)
 
@@ -27,18 +29,34 @@ def in_background(work: Callable[[], T], computes: bool = False) -> Future[T]:
     `computes` says that it gives MLX long operations.
     """
     unfinished.add(future := Future[T]())
-    if computes:
-        _computing.add(future)
     future.set_running_or_notify_cancel()
     if not _idle.acquire(blocking=False):
         Thread(target=_serve, name="background", daemon=True).start()
-    _tasks.put((work, future))
+    _tasks.put((computing()(work) if computes else work, future))
     return future
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Tell other threads that this one gives MLX long operations."""
+    global _spells
+    _spells += 1
+    _computing.add(get_ident())
+    try:
+        yield
+    finally:
+        _computing.discard(get_ident())
+
+
+def watch_others() -> Callable[[], bool]:
+    """A function that says whether another thread has been `computing` at any time since now."""
+    spells, already = _spells, bool(_computing - {get_ident()})
+    return lambda: already or spells != _spells
 
 
 def clear_cache() -> None:
     """`mx.clear_cache`, unless that would have to wait for another thread's operations."""
-    if not _computing:
+    if not _computing - {get_ident()}:
         mx.clear_cache()
 
 
@@ -54,7 +72,6 @@ def _run(work: Callable[[], T], future: Future[T]) -> None:
             result = work()
         finally:
             unfinished.remove(future)
-            _computing.discard(future)
         future.set_result(result)
     except BaseException as error:  # a panic in a Rust library is no `Exception`
         future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))

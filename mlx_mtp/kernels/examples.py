@@ -144,6 +144,12 @@ def agrees(reference: Reference, outputs: list[mx.array], args: Arguments) -> bo
     return all(_close(*pair) for pair in zip(outputs, expected, strict=True))
 
 
+def roughly_agrees(reference: Reference, outputs: list[mx.array], args: Arguments) -> bool:
+    """With the reference in the call's own types, for which MLX has already compiled its parts."""
+    expected = listed(reference(Kernels(), *args))
+    return all(_close(*pair, args[1].dtype) for pair in zip(outputs, expected, strict=True))
+
+
 def product_agrees(reference: Reference, outputs: list[mx.array], args: Arguments) -> bool:
     """Only some outputs of a large matrix are compared."""
 
@@ -172,8 +178,10 @@ def samples_agree(reference: Reference, outputs: list[mx.array], args: Arguments
     return bool((tokens != outputs[0]).sum() <= len(tokens) // 8) and _close(outputs[1], logprobs)
 
 
-def _close(ours: mx.array, expected: mx.array) -> bool:
-    allowed = TOLERANCE[ours.dtype] * mx.abs(expected).max()
+def _close(ours: mx.array, expected: mx.array, rounded: mx.Dtype | None = None) -> bool:
+    """`rounded` is the type in which `expected` was computed, unless that is float32."""
+    tolerance = TOLERANCE[ours.dtype] + (TOLERANCE[rounded] if rounded else 0)
+    allowed = tolerance * mx.abs(expected).max()
     return ours.shape == expected.shape and bool(mx.all(mx.abs(ours - expected) <= allowed))
 
 

@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..background import watch_others
 from ..errors import MTPError, first_line
 from ..kernels.backend import ATTENTION, EXPERTS, FUSIONS, PRODUCTS, Backend, Plan
 from ..kernels.cases import LONG_CONTEXT, TOKEN_BUCKETS, token_bucket
@@ -31,6 +32,10 @@ QUICK_PASS = 0.02  # seconds; a shorter one is noisy, and cheap to time again
 TIMED_CONTEXT = 4 * LONG_CONTEXT
 # How far rounding may move a deep model's logits, as a share of their norm.
 TOLERANCE = {mx.bfloat16: 0.1, mx.float16: 0.03, mx.float32: 0.005}
+
+
+class _Disturbed(Exception):
+    """Another thread used the device during a timing, which therefore says nothing."""
 
 
 class Usage(NamedTuple):
@@ -100,6 +105,8 @@ def _steps(target: Target, usage: Usage, thorough: bool) -> Iterator[None]:
             yield from _plan_passes(target, checker, most, context, kv, thorough)
     except (RuntimeError, MemoryError) as error:  # the next call tries again
         log.warning("The kernels could not be timed now: %s.", first_line(error))
+    except _Disturbed:
+        log.debug("The kernels will be timed once no other model is at work.")
 
 
 def _plan_passes(
@@ -113,6 +120,8 @@ def _plan_passes(
         timing = checker.profile.timings.get(key)
         if timing is None or timing.thorough < thorough:
             yield
+            if watch_others()():
+                raise _Disturbed
             if passes is None:
                 log.info("Timing the kernels on this machine (the results are kept)...")
                 with wired():
@@ -184,9 +193,11 @@ class _Search:
         return others if index is None else others | dict.fromkeys(ops, index)
 
     def _time(self, plan: Plan, passes: int) -> Timed:
-        kernels = self._kernels
+        kernels, disturbed = self._kernels, watch_others()
         with wired(), kernels.trying(*self._kind, plan):
             timed = self._passes.time(self._kind[0], passes)
+            if disturbed():
+                raise _Disturbed
             for case in kernels.chosen:
                 if count := len(kernels.launches(case)):
                     self._settings[case.op] = max(count, self._settings.get(case.op, 0))

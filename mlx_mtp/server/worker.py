@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import mlx.core as mx
 
 from ..api import device_stream
-from ..background import clear_cache, in_background
+from ..background import clear_cache, computing, in_background
 from ..engine import Request, Response, Stats
 from ..errors import first_line
 from ..loading.tuning import resume_check
@@ -207,8 +207,9 @@ class _ModelThread(Thread):
     def _step_model(self, model: Model) -> bool:
         if not self._pool.make_way(model):
             return False
-        for request, response in model.require().scheduler.step():
-            self._hand_over(request, response)
+        with computing():
+            for request, response in model.require().scheduler.step():
+                self._hand_over(request, response)
         model.last_used = time.monotonic()
         return True
 

@@ -14,6 +14,7 @@ import pytest
 import tiny
 
 import mlx_mtp
+from mlx_mtp.background import in_background
 from mlx_mtp.chat import Engine
 from mlx_mtp.kernels import Kernels, check, examples, select_kernels
 from mlx_mtp.kernels.backend import PRODUCTS, Backend, Op
@@ -181,6 +182,20 @@ def test_a_change_of_type_is_timed_anew(load_on, clock):
     for module in (loaded[0], loaded[0].mtp.head):
         module.set_dtype(mx.float16)
     assert not launches_used(loaded)
+
+
+def test_a_timing_beside_another_threads_work_is_dropped(load_on, clock, monkeypatch):
+    loaded, time = load_on(Fake()), Passes.time
+
+    def disturbed(*args):
+        in_background(lambda: None, computes=True).result()
+        return time(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Passes, "time", disturbed)
+        mlx_mtp.generate(*loaded, tiny.PROMPT, max_tokens=2)
+    assert clock["timed"] and not (Profile(Fake()).timings or loaded[0].mtp.kernels.pass_seconds)
+    assert launches_used(loaded) == {(1,)}
 
 
 def test_tuning_finds_the_fastest_setting_and_keeps_it(load_on):

@@ -78,5 +78,10 @@ def _run(
 
 
 GATED_DELTA_LAYER = Op(
-    Kernels.gated_delta_layer, examples.gated_delta_layer, _case, _launches, _run
+    Kernels.gated_delta_layer,
+    examples.gated_delta_layer,
+    _case,
+    _launches,
+    _run,
+    agrees=examples.roughly_agrees,
 )
