@@ -374,6 +374,7 @@ def test_a_first_answer_comes_in_time_and_says_what_it_left_out(
     scripted_runs.seconds = lambda engine: 1 / tokens_a_second
     rows = compare(llama_folder, **with_head)
     assert scripted_runs.now < limit + load_seconds
+    assert len({row.task for row in rows if row.label == "llama.cpp MTP depth 3"}) == 3
     tried = {row.label for row in rows}
     assert {"mlx-lm", "mlx_mtp auto", "llama.cpp plain", "llama.cpp MTP depth 3"} <= tried
     assert ("llama.cpp MTP depth 4" in tried) != ("MTP depth 4;" in "".join(rows.notes))
@@ -394,7 +395,7 @@ def test_what_has_clearly_lost_is_timed_no_further(
     made = Counter(row.label for row in compare(llama_folder, **with_head, **flags))
     assert (made.pop("llama.cpp MTP depth 4"), made.pop("mlx-lm")) == (slow_setting, slow_engine)
     del made["llama.cpp MTP depth 4, no flash attention"]
-    assert len(set(made.values())) == 1 and made["mlx_mtp auto"] >= 6
+    assert min(made.values()) >= 6
 
 
 @pytest.mark.parametrize("runs", [None, 1])
@@ -416,10 +417,13 @@ def test_restarts_show_the_worst_process_against_a_baseline(llama_folder, script
     assert re.search(r"\| depth 0 +\| 0.79x \(3 pairs\) \| 0.50x ", str(rows))
 
 
-def test_a_busy_machine_is_said(llama_folder, scripted_runs, monkeypatch):
-    assert "busy" not in str(compare(llama_folder, **OURS_ONLY))
+def test_a_busy_machine_is_said_and_makes_no_engine_lose(llama_folder, scripted_runs, monkeypatch):
+    scripted_runs.seconds = lambda engine: 0.1 if engine.name == "mlx-lm" else 0.01
+    options = OURS_ONLY | {"engines": "mlx-lm,mlx_mtp"}
+    quiet = compare(llama_folder, **options)
+    assert "busy" not in str(quiet) and len(quiet) == 4
     monkeypatch.setattr(measure, "_others_seconds", lambda pid: 1000 * scripted_runs.now)
-    assert "busy with other work in 3 of 3 runs" in str(compare(llama_folder, **OURS_ONLY))
+    assert "busy with other work in 6 of 6 runs" in str(compare(llama_folder, **options))
 
 
 def test_prompts_are_padded_and_every_engine_is_sent_the_same_ids(

@@ -1,12 +1,12 @@
 """Decides which of a plan's runs are worth their time."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from time import monotonic
 
 from ..results.groups import Group, paired
-from ..results.row import LLAMA_CPP, MLX_LM, PLAIN, Row
+from ..results.row import BUSY, LLAMA_CPP, MLX_LM, PLAIN, Row
 from .arms import Arm
 from .plan import Cell
 
@@ -32,12 +32,15 @@ class Budget:
         gigabytes = cells[0].row.weights_mb / 1000
         self._seconds = SECONDS + SECONDS_PER_GB * gigabytes if timed else math.inf
         self._deadline: float | None = None
+        self._made = Counter[Arm]()
+        self._prompts = len({cell.row.prompt for cell in cells})
         self._load_seconds = defaultdict[str, float](float)  # by engine, of its latest load
         self._lost, self._run_seconds = set[Arm](), dict[Arm, float]()
 
     def add(self, arm: Arm, row: Row, seconds: float) -> None:
         self.rows.append(row)
         self._run_seconds[arm] = seconds
+        self._made[arm] += 1
 
     def choose(self, turn: list[Cell]) -> Iterator[Cell]:
         """Those cells of one prompt that are to be run. Load each arm before taking the next."""
@@ -47,7 +50,9 @@ class Budget:
             # An arm's first run is taken to last as long as a load, and to follow one.
             seconds = 2 * self._load_seconds[cell.row.engine] if known is None else known
             in_time = began + queued + seconds < (self._deadline or math.inf)
-            if self._required(cell) or (in_time and not self.has_lost(cell)):
+            if self._required(cell) or (
+                in_time and not self._waits(cell) and not self.has_lost(cell)
+            ):
                 yield cell
                 if known is None and self._deadline:
                     self._load_seconds[cell.row.engine] = monotonic() - began
@@ -59,8 +64,9 @@ class Budget:
 
     def has_lost(self, cell: Cell) -> bool:
         """Our own settings never have, and nor has any before it ran each prompt that was named."""
-        arm, early = cell.arm, self._every_prompt and cell.row.run == 1
-        rows = [row for row in self.rows if row.preset == arm.preset.name]
+        arm, early = cell.arm, self._every_prompt and self._made[cell.arm] < self._prompts
+        # Other programs can stall one engine and not the next, so such runs decide nothing.
+        rows = [row for row in self.rows if row.preset == arm.preset.name and BUSY not in row.notes]
         if self._drops and rows and not early and cell.row.engine in (LLAMA_CPP, MLX_LM):
             group = Group(rows)
             own = group.arm(cell.row.engine, cell.row.setting)
@@ -85,6 +91,11 @@ class Budget:
                 f"{left} of {len(self._cells)} runs were left out; --thorough makes them all."
             ]
         return notes
+
+    def _waits(self, cell: Cell) -> bool:
+        """More kinds of text come before more settings, since code alone flatters drafts."""
+        texts_left = self._made[self._cells[0].arm] < self._prompts
+        return self.timed and texts_left and not cell.arm.essential
 
     def _required(self, cell: Cell) -> bool:
         named = self._every_prompt or cell.row.prompt == self._cells[0].row.prompt
