@@ -141,7 +141,7 @@ for (uint block = begin; block < end; block += BLOCK) {
         const float2 weights = float2(own[0], own[1]);
         UNROLL for (int j = 0; j < 8 * OCTETS; j += 2) {
           const float2 two = float2(columns[j / 8].at[j % 8], columns[j / 8].at[j % 8 + 1]);
-          multiply_add(out[t][j / 2], weights, two);
+          multiply_add<float>(out[t][j / 2], weights, two);
         }
       }
     }

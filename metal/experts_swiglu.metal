@@ -4,12 +4,12 @@
 //   gate_matrix, up_matrix    (experts, outputs, INPUTS), in one format
 //   hidden                    (..., TOP, outputs)
 //
-// The grid's third axis is the choices of all tokens. For each, this is swiglu.metal on one token.
+// The grid's third axis is the choices of all tokens. Each is a product of one token.
 #include "activations.h"
 #include "linear.h"
 
-threadgroup float gate_sums[sums_size<1, WIDTH>()];
-threadgroup float up_sums[sums_size<1, WIDTH>()];
+threadgroup float gate_sums[8 * WIDTH];
+threadgroup float up_sums[8 * WIDTH];
 const uint choice = threadgroup_position_in_grid.z, first = threadgroup_position_in_grid.y * WIDTH;
 const uint outputs = uint(gate_matrix_shape[1]);
 const Share my = expert_share(
@@ -17,8 +17,10 @@ const Share my = expert_share(
     simdgroup_index_in_threadgroup, thread_index_in_simdgroup);
 
 const device T* row = x + choice / TOP * INPUTS;
-partial_sums<T, BITS, GROUP, 1, WIDTH>(gate_sums, row, gate_matrix, gate_scales, gate_biases, my);
-partial_sums<T, BITS, GROUP, 1, WIDTH>(up_sums, row, up_matrix, up_scales, up_biases, my);
+const uint own = my.simd * WIDTH;
+vector_sums<T, BITS, GROUP, 1, WIDTH>(
+    gate_sums + own, row, gate_matrix, gate_scales, gate_biases, my);
+vector_sums<T, BITS, GROUP, 1, WIDTH>(up_sums + own, row, up_matrix, up_scales, up_biases, my);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 const uint at = my.simd * 32 + my.lane;

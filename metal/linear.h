@@ -4,7 +4,7 @@
 // A threadgroup takes WIDTH outputs. Its SIMD-groups take turns along the inputs, which fills the
 // GPU even when the outputs are few. Each leaves (TOKENS, WIDTH) partial sums in threadgroup
 // memory. Every weight is loaded and unpacked by one lane, once for all tokens.
-#include "fragments.h"
+#include "runs.h"
 
 // A thread's share of the work.
 struct Share {
@@ -17,13 +17,13 @@ struct Share {
   uint lane;
 };
 
-// The vector form, for exactly TOKENS tokens. Eight lanes read 128 consecutive bytes of an output's
+// The vector form, for exactly TOKENS tokens. Eight lanes read consecutive runs of an output's
 // weights. A lane serves WIDTH / 4 outputs, and the four teams of eight read the same activations,
 // so these cost one load for WIDTH outputs.
 template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
 METAL_FUNC void vector_sums(
     threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
-  constexpr int OCTETS = BITS == 4 ? 4 : BITS == 8 ? 2 : 1;
+  constexpr int OCTETS = BITS == 0 ? 1 : BITS == 8 ? 2 : 4;
   constexpr int OUTS = WIDTH / 4;
   const uint runs = my.inputs / (8 * OCTETS);
   const uint column = my.lane / 8 * OUTS;
@@ -55,71 +55,6 @@ METAL_FUNC void vector_sums(
       const float total = sum_lanes<8>(sum[r][o]);
       if (my.lane % 8 == 0) sums[r * WIDTH + column + o] = total;
     }
-  }
-}
-
-// The matrix form, for up to TOKENS (8 or 16) tokens. Weights go from registers straight into the
-// left operand, with four lanes to an output. WIDTH / 8 tiles of outputs share the activations.
-template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
-METAL_FUNC void matrix_sums(
-    threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
-  constexpr int OCTETS = BITS == 4 ? 4 : 2;
-  constexpr int TILES = WIDTH / 8;
-  const uint runs = my.inputs / (8 * OCTETS);
-  const uint row = fragment_row(my.lane), pair = fragment_pair(my.lane);
-
-  uint starts[TILES];
-  UNROLL for (int t = 0; t < TILES; t++) {
-    starts[t] = min(my.first + 8 * t + row, my.outputs - 1) * runs;
-  }
-
-  float2 sum[TOKENS / 8][TILES] = {};
-  for (uint base = my.simd * 4; base < runs; base += my.simds * 4) {
-    // Every lane must reach the multiply. Past the end, weights repeat and activations are 0.
-    const uint w_run = min(base + pair, runs - 1), x_run = base + row / 2;
-    Run<T, BITS, 8 * OCTETS> packed[TILES];
-    UNROLL for (int t = 0; t < TILES; t++) {
-      packed[t] = load_run<T, BITS, GROUP, 8 * OCTETS>(w, scales, biases, starts[t] + w_run);
-    }
-    UNROLL for (int i = 0; i < OCTETS; i += 2) {
-      Octet xs[TOKENS / 8][2] = {};
-      UNROLL for (int n = 0; n < TOKENS / 4; n++) {
-        const uint r = n / 2 * 8 + 2 * pair + n % 2;
-        if (r < my.tokens && x_run < runs) {
-          xs[n / 2][n % 2] = load_octet(x, (r * runs + x_run) * OCTETS + i + row % 2);
-        }
-      }
-      UNROLL for (int t = 0; t < TILES; t++) {
-        const Octet even = unpack_octet(packed[t], i), odd = unpack_octet(packed[t], i + 1);
-        UNROLL for (int b = 0; b < TOKENS / 8; b++) {
-          multiply_octets(sum[b][t], even, odd, xs[b][0], xs[b][1]);
-        }
-      }
-    }
-  }
-
-  UNROLL for (int b = 0; b < TOKENS / 8; b++) {
-    UNROLL for (int t = 0; t < TILES; t++) {
-      sums[(8 * b + 2 * pair) * WIDTH + 8 * t + row] = sum[b][t].x;
-      sums[(8 * b + 2 * pair + 1) * WIDTH + 8 * t + row] = sum[b][t].y;
-    }
-  }
-}
-
-// The floats of threadgroup memory that `partial_sums` needs, at the most SIMD-groups launched.
-template <int TOKENS, int WIDTH>
-inline constexpr int sums_size() {
-  return (TOKENS <= 4 ? 8 : 4) * TOKENS * WIDTH;
-}
-
-template <typename T, int BITS, int GROUP, int TOKENS, int WIDTH, typename W, typename S>
-METAL_FUNC void partial_sums(
-    threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {
-  threadgroup float* own = sums + my.simd * (TOKENS * WIDTH);
-  if constexpr (TOKENS <= 4) {
-    vector_sums<T, BITS, GROUP, TOKENS, WIDTH>(own, x, w, scales, biases, my);
-  } else {
-    matrix_sums<T, BITS, GROUP, TOKENS, WIDTH>(own, x, w, scales, biases, my);
   }
 }
 

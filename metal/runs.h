@@ -17,12 +17,13 @@ struct Run {
 
 template <int WORDS>
 METAL_FUNC void load_words(thread uint* words, const device uint* base, uint index) {
-  if constexpr (WORDS == 1) {
-    words[0] = base[index];
-  } else if constexpr (WORDS == 2) {
-    const uint2 two = ((const device uint2*)base)[index];
-    words[0] = two.x;
-    words[1] = two.y;
+  if constexpr (WORDS % 2) {
+    UNROLL for (int i = 0; i < WORDS; i++) words[i] = base[index * WORDS + i];
+  } else if constexpr (WORDS % 4) {
+    UNROLL for (int i = 0; i < WORDS / 2; i++) {
+      const uint2 two = ((const device uint2*)base)[index * (WORDS / 2) + i];
+      UNROLL for (int j = 0; j < 2; j++) words[2 * i + j] = two[j];
+    }
   } else {
     UNROLL for (int i = 0; i < WORDS / 4; i++) {
       const uint4 four = ((const device uint4*)base)[index * (WORDS / 4) + i];
@@ -43,11 +44,16 @@ METAL_FUNC Run<T, BITS, COUNT> load_run(const device W* values, S scales, S bias
   return run;
 }
 
-// Dequantises the two fields of `word` under MASK, without an integer-to-float conversion: ORed
-// into the mantissa of the half BASE, whose last place there is 1, a field reads as BASE + field.
+// The two fields of `word` under MASK, without an integer-to-float conversion: ORed into the
+// mantissa of the half BASE, whose last place there is 1, a field reads as BASE + field.
+template <uint MASK, uint BASE_BITS>
+METAL_FUNC half2 raised_pair(uint word) {
+  return as_type<half2>((word & (MASK * 0x10001u)) | (BASE_BITS * 0x10001u));
+}
+
 template <typename T, uint MASK, uint BASE_BITS, int BASE>
 METAL_FUNC float2 dequantise_pair(uint word, float scale, float bias) {
-  const half2 raised = as_type<half2>((word & (MASK * 0x10001u)) | (BASE_BITS * 0x10001u));
+  const half2 raised = raised_pair<MASK, BASE_BITS>(word);
   if constexpr (sizeof(T) == 2) {
     // A 16-bit scale and bias leave room in a float to take BASE off once per run.
     const float lowered = fma(-float(BASE), scale, bias);
@@ -78,6 +84,14 @@ METAL_FUNC Octet unpack_octet(Run<T, BITS, COUNT> run, int i) {
       const float2 pair = dequantise_pair<T, 0xFFu, 0x6400u, 1024>(word, run.scale, run.bias);
       out.at[j / 2 * 4 + j % 2] = pair.x;
       out.at[j / 2 * 4 + j % 2 + 2] = pair.y;
+    }
+  } else if constexpr (BITS != 0) {
+    UNROLL for (int j = 0; j < 8; j++) {
+      const int word = (8 * i + j) * BITS / 32, shift = (8 * i + j) * BITS % 32;
+      uint field = run.words[word] >> shift;
+      if (shift + BITS > 32) field |= run.words[word + 1] << (32 - shift);
+      const float raised = as_type<float>((field & ((1u << BITS) - 1)) | 0x4B000000u);
+      out.at[j] = fma(raised - 8388608.0f, run.scale, run.bias);  // the same trick, with 2^23
     }
   } else if constexpr (sizeof(T) == 4) {
     UNROLL for (int j = 0; j < 8; j++) out.at[j] = as_type<float>(run.words[8 * i + j]);

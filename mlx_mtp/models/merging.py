@@ -35,8 +35,15 @@ def merge_projections(model: nn.Module) -> None:
         for names in _SAME_INPUT:
             layers = [module[name] for name in names if name in module]
             for kind, run in groupby(layers, _format):
-                if kind and len(alike := list(run)) > 1:
+                if kind and len(alike := _aligned([*run])) > 1:
                     alike[0].merge = _Merge(alike)
+
+
+def _aligned(layers: list[nn.Module]) -> list[nn.Module]:
+    """The first few. MLX's few-token kernel takes a large matrix only in whole 32s of rows."""
+    rows = list(accumulate(len(layer["weight"]) for layer in layers))
+    counts = [count for count, total in enumerate(rows, 1) if total % 32 == 0 and total >= 1024]
+    return layers[: max(counts, default=len(layers))]
 
 
 def _format(layer: nn.Module) -> tuple[Any, ...] | None:

@@ -2,14 +2,14 @@
 
 import json
 import logging
+import sys
 from typing import Any
 
 import click
 
-from . import stand_ins
 from .chips import CHIPS
 from .mac import Mac
-from .models import MODELS
+from .shapes import MODELS
 
 
 def _choice(flag: str, *values: str) -> Any:
@@ -24,11 +24,14 @@ def _choice(flag: str, *values: str) -> Any:
 @click.option("--no-host", is_flag=True, help="Leave out Python's time, so that a run repeats.")
 @click.option("--json", "as_json", is_flag=True)
 def main(chip: Any, model: Any, drafter: Any, context: Any, no_host: bool, as_json: bool) -> None:
-    process = stand_ins.install(Mac(CHIPS[chip[0]]))
+    sys.modules.setdefault("torch", None)  # or transformers would spend seconds on importing it
+    from .stand_ins import install
+
+    process = install(Mac(CHIPS[chip[0]]))
     from .calibration import calibrate, median_error
     from .forecasts import forecast, host_scale
 
-    logging.disable(logging.WARNING)
+    logging.disable(logging.INFO)
     chips, calibration = calibrate()
     process.host_scale = 0 if no_host else host_scale()
     forecasts = [

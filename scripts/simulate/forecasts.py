@@ -19,6 +19,7 @@ from mlx_mtp import api
 from mlx_mtp.chat import Engine, Prompt
 from mlx_mtp.kernels.check import Checker
 from mlx_mtp.loading.passes import Passes
+from mlx_mtp.loading.tuning import Usage, check_kernels
 from mlx_mtp.models import Target
 from mlx_mtp.presets import Preset
 
@@ -79,6 +80,33 @@ def forecast(
                     }
 
 
+def pass_costs(process: Process, chip: Chip, name: str) -> dict[str, Any]:
+    """The host's time and the launches of our pass of 4 tokens, against mlx-lm's of one."""
+    mac, stock, model = process.use(Mac(chip)), stock_model(name), our_model(name)
+    cache = make_prompt_cache(stock)
+    mx.eval(stock(mx.array([_prompt(40)]), cache))
+    with tempfile.TemporaryDirectory() as os.environ["MLX_MTP_CACHE"]:
+        check_kernels(model, Usage(tokens=4, context=0))
+        passes = Passes(Target(model))
+        ours = _each(mac, lambda count: passes.time(4, count))
+    theirs = _each(
+        mac, lambda count: [mx.eval(stock(mx.array([[0]]), cache)) for _ in range(count)]
+    )
+    host, launches = (round(a / b, 3) for a, b in zip(ours, theirs, strict=True))
+    return {"model": name, "host": host, "launches": launches}
+
+
+def _each(mac: Mac, repeat: Callable[[int], Any], count: int = 16) -> tuple[float, float]:
+    """The host's seconds and the launches for each further repeat."""
+    marks = []
+    for repeats in (1, 1, 1 + count):
+        repeat(repeats)
+        time.perf_counter()  # which charges Python's time so far
+        marks.append((mac.host_seconds, mac.launches.total()))
+    host, launches = ((c - b - (b - a)) / count for a, b, c in zip(*marks, strict=True))
+    return host, launches
+
+
 def _prompt(length: int) -> list[int]:
     return [*map(texts.word, range(length))]
 
@@ -136,11 +164,8 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[s
         "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2))[0],
         "serve": _timed(served(2))[0],
     }
-    passes, counts = Passes(Target(model)), [mac.launches.total()]
-    for repeats in (1, 2):
-        passes.time(4, repeats)
-        counts.append(mac.launches.total())
-    row["launches"] = (counts[2] - counts[1]) - (counts[1] - counts[0])
+    passes = Passes(Target(model))
+    row["launches"] = _each(mac, lambda count: passes.time(4, count), 1)[1]
     rows = {}
     for text in ("code", "prose"):
         SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]

@@ -21,7 +21,7 @@ class Mac:
     def __init__(self, chip: Chip, memory: float = 96e9, compiles: bool = True) -> None:
         self._compiles = compiles
         self.chip, self.memory = chip, memory  # the bytes that its GPU may hold
-        self.now = 0.0
+        self.now = self.host_seconds = 0.0
         self.launches: Counter[str] = Counter()
         self.busy: Counter[str] = Counter()  # the GPU's seconds, by kernel
         self.compiled: set[str] = set()
@@ -35,6 +35,7 @@ class Mac:
 
     def work_on_host(self, seconds: float) -> None:
         self.now += seconds / self.chip.host
+        self.host_seconds += seconds / self.chip.host
 
     def submit(self, launches: Sequence[str]) -> float:
         """Encode one evaluation's launches. Returns the time at which the GPU will end them."""

@@ -15,6 +15,9 @@ from .chips import Chip
 # Cycles for each weight
 VECTOR = 3.2  # and for each row, in a kernel for very few rows
 UNPACK, MATRIX = 4.2, 10.0  # in a kernel on SIMD-group matrices; the second is for each 8 rows
+# Ours unpacks in this share of MLX's cycles, by a threadgroup's outputs and the group size. They
+# are counted by `emulator.instructions`. Its quicker products of halves get no credit.
+OUR_UNPACK = {(32, 64): 0.74, (64, 64): 0.61, (32, 32): 1.07, (64, 32): 0.85}
 TILED = 1.33  # and for each row of a whole tile
 EMULATED_BFLOAT = 1.34  # the factor on that before M3 (raullenchai/Rapid-MLX#3154)
 # An M5's kernel for up to 8 and 16 rows, against the time to read the weights (ashhart/TensorFold)
@@ -121,7 +124,10 @@ def _quantized_matmul(chip: Chip, launch: Launch) -> Work:
     )
     old, ultra = chip.generation < 15, "Ultra" in chip.name
     fewest = (4 if bits == 4 else 6) if chip.has_tensor_units else 3 if old and not ultra else 4
-    if chip.mlx >= (0, 32, 5) and fewest <= rows <= 16 and count == 1:
+    outputs, inputs = launch.outputs[0].shape[-1], launch.inputs[0].shape[-1]
+    fits = inputs % 128 == outputs % (32 if chip.has_tensor_units else 16) == 0
+    large = min(inputs, outputs) >= 512 and weights >= (1 if old else 2) << 20
+    if chip.mlx >= (0, 32, 5) and fewest <= rows <= 16 and count == 1 and fits and large:
         if chip.has_tensor_units:
             return Work(1, moved * TENSOR_FEW_ROWS[rows > 8], 0)
         return Work(1, moved, weights * (UNPACK + MATRIX * math.ceil(rows / 8)))
@@ -173,9 +179,13 @@ def _mlx_lm_delta_rule(chip: Chip, launch: Launch) -> Work:
 
 def _our_product(chip: Chip, launch: Launch) -> Work:
     x, matrix = launch.inputs[:2]
-    tokens, weights = int(launch.details["TOKENS"]), x.shape[-1] * matrix.shape[0]
-    each = tokens * VECTOR if tokens <= 4 else UNPACK + MATRIX * tokens / 8
-    return Work(1, launch.nbytes, weights * each)
+    tokens, width, bits, group = (
+        int(launch.details[n]) for n in ("TOKENS", "WIDTH", "BITS", "GROUP")
+    )
+    each = tokens * VECTOR
+    if tokens > 4:
+        each = UNPACK * (OUR_UNPACK[width, min(group, 64)] if bits else 1) + MATRIX * tokens / 8
+    return Work(1, launch.nbytes, x.shape[-1] * matrix.shape[0] * each)
 
 
 def _our_experts(chip: Chip, launch: Launch) -> Work:

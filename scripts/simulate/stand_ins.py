@@ -13,7 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models import gated_delta
+from mlx_lm.models import gated_delta, ssm
 
 from mlx_mtp.kernels.cpu.build import load_extension
 from mlx_mtp.models import changes
@@ -142,4 +142,5 @@ def install(mac: Mac) -> Process:
     changes._is_from_library = changes._is_in_place = lambda *_: True
     mx.fast.metal_kernel = process.metal_kernel
     gated_delta._gated_delta_kernel_packed = gated_delta._make_gated_delta_packed_kernel()
+    ssm._ssm_kernel = ssm.make_ssm_kernel()
     return process

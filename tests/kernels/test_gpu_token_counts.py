@@ -8,13 +8,13 @@ from emulator import calls, gpu_backend
 
 COUNTS = [*range(1, 19), 33, 70]
 CALLS = {
-    "matmul": lambda count: calls.linear("matmul", mx.float32, 4, 64, count, 24, 128),
+    "matmul": lambda count: calls.linear("matmul", mx.float16, 4, 64, count, 24, 128),
     "swiglu": lambda count: calls.linear("swiglu", mx.float32, 4, 64, count, 24, 128),
     "gated_delta": lambda count: calls.gated_delta(mx.float32, count, (1, 2, 32, 8), 2, False),
     "attend": lambda count: calls.attend(mx.float32, 0, 0, count, (2, 1, 64), 80),
 }
 TAKEN = {
-    ("metal", "matmul"): range(2, 17),
+    ("metal", "matmul"): range(2, 9),
     ("metal", "attend"): range(1, 17),
 }
 if sys.platform == "linux":

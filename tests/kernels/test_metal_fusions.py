@@ -73,7 +73,12 @@ def test_the_router_names_distinct_experts_whatever_the_logits(broken):
 
 @pytest.mark.parametrize(
     ("dtype", "bits", "tokens", "top_k", "width", "inner"),
-    [(BF16, 4, 3, 10, 1056, 64), (F32, 0, 1, 2, 48, 16)],  # the second has `constant` indices
+    [
+        (BF16, 4, 3, 10, 1056, 64),
+        (F32, 0, 1, 2, 48, 16),  # its indices are `constant`
+        (F16, 5, 2, 2, 288, 32),
+        (F32, 6, 2, 2, 64, 32),
+    ],
     ids=str,
 )
 def test_experts(dtype, bits, tokens, top_k, width, inner):
@@ -84,7 +89,7 @@ def test_experts(dtype, bits, tokens, top_k, width, inner):
     "call",
     [
         lambda: calls.add_norm(F32, 2, 12),
-        lambda: calls.experts(F32, 6, 2, 2, 64, 32),
+        lambda: calls.experts(F32, 2, 2, 2, 64, 32),
         lambda: calls.experts(F32, 4, 17, 4, 64, 32),
         lambda: calls.route(F32, 2, 64, 33, True),
     ],

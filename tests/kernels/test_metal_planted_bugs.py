@@ -103,4 +103,4 @@ def test_loading_weights_for_each_row_is_counted(plant):
     reloaded = "unpack_octet(load_run<T, BITS, GROUP, 8>(w, scales, biases, starts[o] + run), 0)"
     plant("linear.h", "sum[r][o], weights,", f"sum[r][o], {reloaded},")
     workload = traffic.WORKLOADS["matmul, 16-bit"]
-    assert traffic.counted(workload, 4) > 1.1 * traffic.counted(workload, 2)
+    assert traffic.counted(workload, 3) > 1.1 * traffic.counted(workload, 2)

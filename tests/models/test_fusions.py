@@ -20,7 +20,7 @@ from mlx_mtp.kernels.backend import FUSIONS
 from mlx_mtp.kernels.metal import MetalKernels
 from mlx_mtp.models import Target, attach
 from mlx_mtp.models.layers import weights_of
-from mlx_mtp.models.merging import _SAME_INPUT
+from mlx_mtp.models.merging import _SAME_INPUT, merge_projections
 
 EXPERTS = {"experts_swiglu", "experts_down"}
 QWEN = {"gated_delta_layer", "add_norm", "norm_rope", "route", *EXPERTS}
@@ -115,6 +115,19 @@ def test_projections_merge_in_any_format(qwen_folder, quantisation, widths):
     assert_same_logits(stock, ours)
     assert merged_widths(ours) == widths
     assert set(widths) <= kernels.outputs
+
+
+@pytest.mark.parametrize(
+    ("bits", "products"), [((4, 4, 4, 8), [3072, 48, 48]), ((5, 4, 4, 4), [2048, 1120])]
+)
+def test_a_merged_matrix_keeps_a_size_that_mlxs_fast_kernel_takes(bits, products):
+    net, kernels = nn.Module(), MergesOnly()
+    for name, outputs, own in zip(_SAME_INPUT[2], (2048, 1024, 48, 48), bits, strict=True):
+        net[name] = nn.QuantizedLinear(64, outputs, False, bits=own)
+    merge_projections(net)
+    outputs = kernels.linear(x := mx.ones((2, 64)), weights_of(*net.values()))
+    assert kernels.outputs == set(products)
+    assert all(map(mx.allclose, outputs, (layer(x) for layer in net.values())))
 
 
 def test_merged_weights_are_held_once(qwen_folder):

@@ -58,14 +58,15 @@ class GpuKernels(Backend):
         residual: mx.array | None = None,
     ) -> list[mx.array]:
         """Merged weights take one product, and its outputs are views of that."""
-        merged = merged_start(weights)
-        if merged is None or residual is not None or not self._is_on("merge", tokens_of(x)):
+        if residual is not None or not self._is_on("merge", tokens_of(x)):
             return super().linear(x, weights, norm, residual)
-        if norm is not None:
-            x = self.rms_norm(x, norm)
-        outputs: Any = mx.split(self.matmul(x, merged.whole), merged.starts, axis=-1)
-        rest = weights[len(outputs) :]
-        return outputs + self.linear(x, rest) if rest else outputs
+        x, outputs = self.rms_norm(x, norm) if norm else x, list[mx.array]()
+        while rest := weights[len(outputs) :]:
+            if merged := merged_start(rest):
+                outputs += mx.split(self.matmul(x, merged.whole), merged.starts, axis=-1)
+            else:
+                outputs.append(self.matmul(x, rest[0]))
+        return outputs
 
     def add_feed_forward(
         self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight

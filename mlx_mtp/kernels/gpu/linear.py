@@ -28,9 +28,9 @@ def case(x: mx.array, weight: Weight) -> Case:
     return Case("matmul", shape(x, weight), tokens_of(x))
 
 
-def takes(shape: tuple[Any, ...]) -> bool:
+def takes(shape: tuple[Any, ...], widths: tuple[int, ...] = BITS) -> bool:
     dtype, bits, group_size, outputs, inputs, matching = shape[:6]
-    known = bits == 0 or (bits in BITS and group_size in GROUP_SIZES)
+    known = bits == 0 or (bits in widths and group_size in GROUP_SIZES)
     # One output could have under 8 words, which Metal would get in another address space.
     return matching and known and dtype in FLOATS and outputs > 1 and inputs % 16 == 0
 

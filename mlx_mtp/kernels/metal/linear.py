@@ -13,22 +13,23 @@ from ..reference import Kernels
 
 VECTOR, MATRIX = 0, 1
 
-# The count of SIMD-groups is read at run time, so only a new form or width compiles again. The
-# threadgroup memory of linear.h holds 8 of them in the vector form and 4 in the matrix form.
-_BY_TOKENS: dict[int, tuple[Launch, ...]] = {
-    2: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 32, 4)),
-    3: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8)),
-    4: ((VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8), (VECTOR, 8, 4), (MATRIX, 32, 4)),
-    8: ((MATRIX, 32, 4), (MATRIX, 32, 2), (MATRIX, 16, 4)),
-    16: ((MATRIX, 16, 4), (MATRIX, 16, 2)),
-}
+# The count of SIMD-groups, at most 8, is read at run time. Only a new form or width compiles again.
+_VECTORS = (VECTOR, 16, 4), (VECTOR, 16, 2), (VECTOR, 16, 8)
+_NARROW, _WIDE = ((MATRIX, 32, 4), (MATRIX, 32, 8)), ((MATRIX, 64, 8), (MATRIX, 64, 4))
+_MANY_OUTPUTS = 8192  # wide threadgroups need fewer instructions, but too few leave cores idle
 
 
-def _launches(backend: Any, case: Case) -> list[Launch]:
+def _launches(backend: Any, case: Case) -> tuple[Launch, ...]:
+    (dtype, bits, _, outputs, inputs, _), tokens = case.shape, case.tokens
+    if not linear.takes(case.shape):
+        return ()
     # From M3 on, MLX has a vector form of its own. Before, it reads the weights again for each row.
-    forms = [VECTOR] * (backend.generation < 15) + [MATRIX] * (not backend.withheld)
-    launches = _BY_TOKENS.get(case.tokens, ()) if linear.takes(case.shape) else ()
-    return [launch for launch in launches if launch[0] in forms]
+    vectors = _VECTORS if 2 <= tokens <= 4 and backend.generation < 15 else ()
+    # Beyond 8 tokens, MLX's quantised kernel needs no more instructions than ours would.
+    fits = tokens <= 8 and inputs % 128 == 0 and dtype != mx.float32 if bits else inputs % 64 == 0
+    if tokens < 4 or not fits or backend.withheld:
+        return vectors
+    return (_WIDE + _NARROW if bits and outputs >= _MANY_OUTPUTS else _NARROW) + vectors
 
 
 def _run(backend: GpuKernels, case: Case, launch: Launch, x: mx.array, weight: Weight) -> mx.array:

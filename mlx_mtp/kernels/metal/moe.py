@@ -17,6 +17,7 @@ from ..moe import experts_case
 from ..operands import Weight
 from ..reference import Kernels
 
+_BITS = 3, 4, 5, 6, 8
 _MOST_EXPERTS = 1024  # a lane holds a 32nd of the logits in registers
 _MOST_CHOSEN = 32  # and one chosen expert
 _MOST_WEIGHTS = 2**32 * 8  # runs of 8 weights or more are counted in 32 bits
@@ -53,7 +54,7 @@ def _experts_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
     dtype, top_k, gate, down, taken = case.shape
     taken = taken and top_k <= _MOST_CHOSEN and math.prod(gate.shape) < _MOST_WEIGHTS
     for kind, bits, group_size, shape in (gate, down):
-        taken = taken and linear.takes((dtype, bits, group_size, *shape[1:], kind == dtype))
+        taken = taken and linear.takes((dtype, bits, group_size, *shape[1:], kind == dtype), _BITS)
     return ((16, 4), (16, 2), (32, 4)) if taken else ()
 
 

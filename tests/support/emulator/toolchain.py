@@ -7,8 +7,10 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -105,6 +107,19 @@ def build_metal(unit: str, checked: bool) -> ctypes.CDLL:
             raise CompileError("\n".join(problems))
 
     return _build(preamble.plain_constructors(unit), flags, vet if checked else None)
+
+
+@functools.cache
+def build_rewritten(unit: str, rewrite: Callable[[str], str]) -> ctypes.CDLL:
+    """A Metal kernel whose optimised LLVM text, without added vectors, goes through `rewrite`."""
+    root = _workspace()
+    scalar = "-O2 -g0 -fno-vectorize -fno-slp-vectorize -ftrivial-auto-var-init=uninitialized"
+    with tempfile.NamedTemporaryFile("w") as source:
+        print(preamble.plain_constructors(unit), file=source, flush=True)
+        flags = *_flags(root, False), *scalar.split(), "-include", root / "preamble.h"
+        module = _clang(*flags, "-S", "-emit-llvm", source.name, "-o", "-")
+    text = re.sub(r"^(; ModuleID|source_filename).*", "", module, flags=re.M)
+    return _build(rewrite(text), ["-x", "ir", "-fPIC", "-mf16c", "-mfma"])
 
 
 @functools.cache

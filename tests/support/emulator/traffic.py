@@ -1,4 +1,4 @@
-"""Counts the bytes that each kernel reads. `PYTHONPATH=.:tests python -m emulator.traffic`."""
+"""Counts the bytes that each kernel reads."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,21 +10,18 @@ from . import calls
 from .backend import metal_backend
 from .calls import Call
 
-TOKENS = (1, 2, 3, 4, 8, 16)
 BF16 = mx.bfloat16
 
 
 class Workload(NamedTuple):
     call: Callable[[int], Call]  # of so many tokens
     large: slice  # the arguments that hold the weights, the cache or the state
-    tokens: tuple[int, ...] = TOKENS
 
 
 def _matmul(bits: int) -> Workload:
     return Workload(
         lambda tokens: calls.linear("matmul", BF16, bits, 64, tokens, 64, 5120),
         slice(1, 3),
-        TOKENS[1:],
     )
 
 
@@ -60,19 +57,3 @@ def counted(workload: Workload, tokens: int) -> int:
     large = ("matrix", "scales", "biases", "state")
     cached = ("keys", "values") if call.op == "attend" else ()
     return sum(count for name, count in read.items() if name.endswith(large + cached))
-
-
-def main() -> None:
-    print("| kernel | least bytes |", " | ".join(f"tokens: {tokens}" for tokens in TOKENS), "|")
-    print("|---" * (2 + len(TOKENS)) + "|")
-    for name, workload in WORKLOADS.items():
-        floor = least(workload)
-        cells = [
-            f"{counted(workload, tokens) / floor:.2f}" if tokens in workload.tokens else ""
-            for tokens in TOKENS
-        ]
-        print(f"| {name} | {floor:,} |", " | ".join(cells), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main()
