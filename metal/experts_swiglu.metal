@@ -1,4 +1,5 @@
-// The first half of the routed experts: silu(gate(x)) * up(x) for each expert that a token chose.
+// The first half of the routed experts: silu(gate(x)) * up(x) for each expert that a token chose,
+// or with GELU in place of SiLU.
 //   x                         (..., INPUTS)
 //   indices                   (..., TOP)
 //   gate_matrix, up_matrix    (experts, outputs, INPUTS), in one format
@@ -27,5 +28,5 @@ const uint at = my.simd * 32 + my.lane;
 if (at < WIDTH && first + at < outputs) {
   const float gate = total_sum<1, WIDTH>(gate_sums, at, my.simds);
   const float up = total_sum<1, WIDTH>(up_sums, at, my.simds);
-  hidden[choice * outputs + first + at] = T(silu(gate) * up);
+  hidden[choice * outputs + first + at] = T((GELU ? gelu(gate) : silu(gate)) * up);
 }

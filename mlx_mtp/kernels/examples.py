@@ -20,6 +20,7 @@ from .operands import (
     Mask,
     Norm,
     SamplingParams,
+    SigmoidRouter,
     TailCache,
     Weight,
     WindowMask,
@@ -62,8 +63,20 @@ def embed(tokens: mx.array, weight: Weight) -> Arguments:
     return _sample_of(len(weight.matrix), 8).astype(tokens.dtype), weight
 
 
-def norm_rope(queries: mx.array, keys: mx.array, norms: Any, rope: Any, position: int) -> Arguments:
-    return _like(queries, 0, 1), _like(keys, 1, 1), norms, rope, POSITION
+def add_norm(x: mx.array, y: mx.array, *rest: Any) -> Arguments:
+    return _like(x), _like(y, 1), *rest
+
+
+def norm_rope(
+    queries: mx.array, keys: mx.array, norms: Any, rope: Any, _: int, values: Any = None
+) -> Arguments:
+    values = None if values is None else _like(values, 2, 1)
+    return _like(queries, 0, 1), _like(keys, 1, 1), norms, rope, POSITION, values
+
+
+def route_sigmoid(logits: mx.array, router: SigmoidRouter) -> Arguments:
+    """With a small bias, since a large one would leave the choice to rounding."""
+    return _like(logits), router._replace(bias=_like(router.bias, 1) / 10)
 
 
 def experts(x: mx.array, indices: mx.array, scores: mx.array, *weights: Weight) -> Arguments:
@@ -166,6 +179,15 @@ def product_agrees(reference: Reference, outputs: list[mx.array], args: Argument
 def experts_agree(reference: Reference, outputs: list[mx.array], args: Arguments) -> bool:
     weights = (weight.rows(slice(SAMPLED_EXPERTS)) for weight in args[3:])
     return agrees(reference, outputs, (*args[:3], *weights))
+
+
+def choices_agree(reference: Reference, outputs: list[mx.array], args: Arguments) -> bool:
+    """A router's experts may come in any order."""
+
+    def in_order(indices: mx.array, scores: mx.array) -> list[mx.array]:
+        return [mx.take_along_axis(x, mx.argsort(indices), -1) for x in (indices, scores)]
+
+    return agrees(lambda *call: in_order(*reference(*call)), in_order(*outputs), args)
 
 
 def embedding_agrees(reference: Reference, outputs: list[mx.array], args: Arguments) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
@@ -26,6 +27,34 @@ def gather_matmul(x: mx.array, weight: Weight, indices: mx.array, is_sorted: boo
         matrix, indices = matrix[indices.flatten()], mx.arange(indices.size).reshape(indices.shape)
     matrix = matrix.astype(mx.float32).swapaxes(-1, -2)
     return mx.gather_mm(x.astype(mx.float32), matrix, rows, indices).astype(x.dtype)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def geglu(gate: mx.array, up: mx.array) -> mx.array:
+    """mlx-lm's, with its tanh written as a sigmoid: MLX then fuses it into one launch."""
+    return mx.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * gate * up
+
+
+def gated_experts(
+    gated: Callable[[mx.array, mx.array], mx.array],
+    x: mx.array,
+    indices: mx.array,
+    scores: mx.array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+) -> mx.array:
+    """`Kernels.experts`, with `gated(gate(x), up(x))` as each expert's hidden layer."""
+    x, chosen, shares = mx.expand_dims(x, (-2, -3)), mx.stop_gradient(indices), scores
+    if many := indices.size >= 64:  # then MLX reads each expert once, if they come in order
+        order = mx.argsort(chosen.flatten())
+        x = x.flatten(0, -3)[order // indices.shape[-1]]
+        chosen, shares = chosen.flatten()[order], scores.flatten()[order]
+    hidden = gated(*(gather_matmul(x, weight, chosen, many) for weight in (gate, up)))
+    # The scores go in here, where there are fewer numbers to multiply.
+    y = gather_matmul(hidden * shares[..., None, None].astype(x.dtype), down, chosen, many)
+    y = y[mx.argsort(order)] if many else y
+    return y.reshape(*indices.shape, -1).sum(axis=-2)
 
 
 def experts_case(

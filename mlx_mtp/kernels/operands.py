@@ -83,6 +83,17 @@ class Norm(NamedTuple):
     eps: float
 
 
+class SigmoidRouter(NamedTuple):
+    """How DeepSeek, GLM and Nemotron choose experts. The fields are in mlx-lm's order."""
+
+    bias: mx.array  # for each expert: it counts in the choice, but not in the score
+    top_k: int
+    groups: int
+    kept_groups: int
+    scale: float
+    normalise: bool
+
+
 class DeltaWrites(NamedTuple):
     """What some tokens write into a gated-delta state."""
 

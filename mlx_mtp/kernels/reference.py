@@ -5,10 +5,10 @@ from typing import Any, Self, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import activations, gated_delta, switch_layers
+from mlx_lm.models import activations, deepseek_v3, gated_delta
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from .moe import gather_matmul
+from .moe import gated_experts, geglu
 from .operands import (
     DecoderLayers,
     DeltaInputs,
@@ -19,6 +19,7 @@ from .operands import (
     PackedCache,
     Rope,
     SamplingParams,
+    SigmoidRouter,
     TailCache,
     Weight,
     next_position,
@@ -68,9 +69,17 @@ class Kernels:
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(x, norm.gain, norm.eps)
 
-    def add_norm(self, x: mx.array, y: mx.array, norm: Norm) -> list[mx.array]:
-        """`x + y`, and its norm."""
-        total = x + y
+    def add_norm(
+        self,
+        x: mx.array,
+        y: mx.array,
+        norm: Norm,
+        y_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> list[mx.array]:
+        """`(x + y_norm(y)) * scale`, and its norm. The scale has one element."""
+        total = x + (self.rms_norm(y, y_norm) if y_norm else y)
+        total = total if scale is None else total * scale
         return [total, self.rms_norm(total, norm)]
 
     def linear(
@@ -108,6 +117,10 @@ class Kernels:
         scores = mx.take_along_axis(shares, indices, axis=-1)
         return [indices, scores / scores.sum(axis=-1, keepdims=True) if normalise else scores]
 
+    def route_sigmoid(self, logits: mx.array, router: SigmoidRouter) -> list[mx.array]:
+        """Each token's experts, in any order, and their scores in float32."""
+        return list(deepseek_v3.group_expert_select(logits, *router))
+
     def experts(
         self,
         x: mx.array,
@@ -121,23 +134,31 @@ class Kernels:
 
         `x` is `(..., width)`, and those two are `(..., top_k)`. The weights have no bias.
         """
-        x, chosen = mx.expand_dims(x, (-2, -3)), mx.stop_gradient(indices)
-        if many := indices.size >= 64:  # then MLX reads each expert once, if they come in order
-            x, chosen, order = switch_layers._gather_sort(x, chosen)
-        hidden = activations.swiglu(*(gather_matmul(x, w, chosen, many) for w in (gate, up)))
-        y = gather_matmul(hidden, down, chosen, many)
-        if many:
-            y = switch_layers._scatter_unsort(y, order, indices.shape)
-        return (y.squeeze(-2) * scores[..., None]).sum(axis=-2).astype(y.dtype)
+        return gated_experts(activations.swiglu, x, indices, scores, gate, up, down)
+
+    def gelu_experts(self, x: mx.array, *operands: Any) -> mx.array:
+        """`experts`, with GELU in place of SiLU."""
+        return gated_experts(geglu, x, *operands)
 
     def norm_rope(
-        self, queries: mx.array, keys: mx.array, norms: tuple[Norm, Norm], rope: Rope, position: Any
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        norms: tuple[Norm, Norm] | None,
+        rope: Rope,
+        position: Any,
+        values: mx.array | None = None,
     ) -> list[mx.array]:
-        """Norm and turn `(batch, tokens, heads, size)` into `(batch, heads, tokens, size)`."""
-        return [
-            rope(self.rms_norm(x, norm).transpose(0, 2, 1, 3), offset=position)
-            for x, norm in zip((queries, keys), norms, strict=True)
-        ]
+        """Norm and turn `(batch, tokens, heads, size)` into `(batch, heads, tokens, size)`.
+
+        Any `values` get the keys' norm without its gain, and do not turn.
+        """
+        if norms:
+            queries, keys = self.rms_norm(queries, norms[0]), self.rms_norm(keys, norms[1])
+        found = [rope(x.swapaxes(1, 2), offset=position) for x in (queries, keys)]
+        if values is not None and norms:
+            found.append(mx.fast.rms_norm(values, None, norms[1].eps).swapaxes(1, 2))
+        return found
 
     def attention(
         self,
@@ -171,10 +192,7 @@ class Kernels:
         heads, position = (batch, tokens, -1, head_size), next_position(cache) + shift
         queries, keys = queries.reshape(heads), keys.reshape(heads)
         values = values.reshape(heads).transpose(0, 2, 1, 3)
-        if norms:
-            queries, keys = self.norm_rope(queries, keys, norms, rope, position)
-        else:
-            queries, keys = (rope(x.swapaxes(1, 2), offset=position) for x in (queries, keys))
+        queries, keys = self.norm_rope(queries, keys, norms, rope, position)
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
         out = self.attend(queries, keys, values, cache, scale, mask)

@@ -11,7 +11,7 @@ from mlx_lm.models.cache import CacheList
 
 from ..kernels import Kernels, PackedCache, Placement
 from ..kernels.operands import TailCache, next_position
-from .experts import fuse_grouped_moe
+from .experts import finisher, fuse_grouped_moe, fuse_sigmoid_gate
 from .family import Family
 from .frozen import Run, Unfusable, is_fused
 from .head import NEXT_TOKEN_PREFIXES
@@ -51,7 +51,7 @@ def _fuse_attention(kernels: Kernels, attn: nn.Module) -> Run:
         out = _attend(kernels, attn, queries, turned, latents, keys, mask, chosen)
         return out.swapaxes(1, 2).flatten(2)
 
-    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+    def heads(x: mx.array, mask: Any, cache: Any) -> mx.array:
         queries, compressed = project(x)
         narrow = attn.q_a_layernorm(queries) if low_rank else None
         queries = _heads(attn.q_b_proj(narrow) if low_rank else queries, attn.num_heads)
@@ -63,13 +63,14 @@ def _fuse_attention(kernels: Kernels, attn: nn.Module) -> Run:
             parts += _heads(indexer.wq_b(narrow), count), _heads(indexer.k_norm(indexer.wk(x)), 1)
             parts.append(_heads(indexer.weights_proj(x), count))
         if type(cache) is not PackedCache:
-            return attn.o_proj(attend(parts, cache, Placement(), mask))
+            return attend(parts, cache, Placement(), mask)
         placements = cache.placements or [Placement()] * len(cache.lengths)
         requests = zip(cache.split(*parts), placements, mask, strict=True)
         outputs = [attend(own[:-1], own[-1], *rest) for own, *rest in requests]
-        return attn.o_proj(mx.concatenate(outputs, axis=1))
+        return mx.concatenate(outputs, axis=1)
 
-    return run
+    attn.before_projection = heads
+    return lambda x, mask=None, cache=None: attn.o_proj(heads(x, mask, cache))
 
 
 def _heads(x: mx.array, count: int) -> mx.array:
@@ -146,10 +147,12 @@ def _attend(
     return attn.unembed_out(out.swapaxes(1, 2))
 
 
-def _fuse_layer(_: Kernels, layer: nn.Module) -> Run:
+def _fuse_layer(kernels: Kernels, layer: nn.Module) -> Run:
     if not is_fused(layer.self_attn):
         raise Unfusable
-    return layer
+    heads, norm = layer.self_attn.before_projection, layer.input_layernorm
+    rest = finisher(kernels, layer, layer.self_attn.o_proj)
+    return lambda x, mask=None, cache=None: rest(x, heads(norm(x), mask, cache))
 
 
 def _family(layer: Callable[..., nn.Module], attention: type, mlp: type, moe: type) -> Family:
@@ -158,6 +161,7 @@ def _family(layer: Callable[..., nn.Module], attention: type, mlp: type, moe: ty
         attention: _fuse_attention,
         mlp: fuse_swiglu,
         moe: fuse_grouped_moe,
+        **{each.MoEGate: fuse_sigmoid_gate for each in (deepseek_v3, deepseek_v32, glm4_moe_lite)},
     }
     return Family(
         text_model=lambda model: model,

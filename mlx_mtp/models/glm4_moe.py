@@ -4,7 +4,7 @@ import mlx.nn as nn
 from mlx_lm.models import glm4_moe
 
 from ..kernels import Kernels
-from .experts import fuse_grouped_moe
+from .experts import fuse_grouped_moe, fuse_sigmoid_gate
 from .family import Family
 from .frozen import Run
 from .head import NEXT_TOKEN_PREFIXES
@@ -26,6 +26,7 @@ GLM4_MOE = Family(
         glm4_moe.DecoderLayer: _fuse_layer,
         glm4_moe.MLP: fuse_swiglu,
         glm4_moe.MoE: fuse_grouped_moe,
+        glm4_moe.MoEGate: fuse_sigmoid_gate,
     },
     stored_prefixes=NEXT_TOKEN_PREFIXES,
 )

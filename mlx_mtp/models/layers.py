@@ -88,23 +88,23 @@ def add_feed_forward(kernels: Kernels, norm: Any, mlp: Any) -> Callable[[mx.arra
 
 
 def fuse_swiglu(kernels: Kernels, mlp: nn.Module) -> Run:
-    gate, up = _required(mlp.gate_proj, mlp.up_proj)
+    gate, up = required(mlp.gate_proj, mlp.up_proj)
     return lambda x: mlp.down_proj(kernels.swiglu(x, gate, up))
 
 
-def _required(*layers: Any) -> list[Weight]:
+def required(*layers: Any) -> list[Weight]:
     if not (weights := weights_of(*layers)):
         raise Unfusable
     return weights
 
 
 def _linear(kernels: Kernels, layer: nn.Module) -> Run:
-    [weight] = _required(layer)
+    [weight] = required(layer)
     return lambda x: kernels.matmul(x, weight)
 
 
 def _embedding(kernels: Kernels, layer: nn.Module) -> Run:
-    [weight] = _required(layer)
+    [weight] = required(layer)
     layer.as_linear = _linear(kernels, layer)
     return lambda x: kernels.embed(x, weight) if weight.bits and type(x) is mx.array else layer(x)
 

@@ -9,11 +9,10 @@ from mlx_lm.models import llama
 from mlx_lm.models.base import create_attention_mask
 
 from ..kernels import DecoderLayer, DecoderLayers, Kernels, Norm
+from .experts import finisher
 from .family import Family
 from .frozen import Run, Unfusable, is_fused
 from .layers import (
-    add_feed_forward,
-    add_projection,
     expect,
     fuse_swiglu,
     norm_of,
@@ -29,14 +28,13 @@ def attention_layer(
     """Attention, with `norms` for its queries and keys, and then any feed-forward block."""
     attn = layer.self_attn
     qkv = projections(kernels, layer.input_layernorm, attn.q_proj, attn.k_proj, attn.v_proj)
-    add_output = add_projection(kernels, attn.o_proj)
-    add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
+    rest = finisher(kernels, layer, attn.o_proj)
     settings = head_size, attn.rope, attn.scale
 
     def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         queries, keys, values = qkv(x)
         out = kernels.attention(queries, keys, values, cache, *settings, mask, norms)
-        return add_mlp(add_output(x, out))
+        return rest(x, out)
 
     return run
 

@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx_lm.models import nemotron_h
 
 from ..kernels import Kernels, PackedCache
+from .experts import fuse_sigmoid_gate
 from .family import Family
 from .frozen import Run
 from .layers import add_projection, expect, projections
@@ -84,7 +85,7 @@ class _TextModel(nn.Module):
 NEMOTRON_H = Family(
     text_model=_TextModel,
     head_layer=HeadLayer,
-    fusers={nemotron_h.NemotronHBlock: _fuse_block},
+    fusers={nemotron_h.NemotronHBlock: _fuse_block, nemotron_h.MoEGate: fuse_sigmoid_gate},
     stored_prefixes={
         "pre_fc_norm_embedding.": "layers.0.enorm.",
         "pre_fc_norm_hidden.": "layers.0.hnorm.",

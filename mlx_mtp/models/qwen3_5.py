@@ -11,7 +11,7 @@ from mlx_lm.models.cache import ArraysCache
 from ..cache import DeltaCache
 from ..cache.delta import Start
 from ..kernels import DeltaInputs, DeltaWeights, Kernels, Norm, PackedCache, Weight
-from .experts import add_softmax_moe, softmax_moe_layers
+from .experts import finish, finish_operands, finisher
 from .family import Family
 from .frozen import Run, Unfusable
 from .layers import (
@@ -20,12 +20,8 @@ from .layers import (
     fuse_swiglu,
     norm_of,
     projections,
-    swiglu_layers,
     weights_of,
 )
-
-Routing = tuple[int, bool] | None  # of an MoE layer: the experts for a token, and `norm_topk_prob`
-
 
 # The functions that take `kernels` depend on their arguments alone, so a backend can trace them.
 
@@ -48,24 +44,7 @@ def _attention_inputs(
 def _finish_attention(
     kernels: Kernels, x: mx.array, out: mx.array, gate: mx.array, *operands: Any
 ) -> mx.array:
-    return _finish(kernels, x, _gated(out, gate), *operands)
-
-
-def _finish(
-    kernels: Kernels,
-    x: mx.array,
-    out: mx.array,
-    norm: Norm,
-    routing: Routing,
-    projection: Weight,
-    *mlp: Weight,
-) -> mx.array:
-    """A layer from its output projection on, where no token depends on another."""
-    x, normed = kernels.add_norm(x, kernels.matmul(out, projection), norm)
-    if routing:
-        return add_softmax_moe(kernels, x, normed, *routing, *mlp)
-    gate, up, down = mlp
-    return kernels.linear(kernels.swiglu(normed, gate, up), (down,), None, x)[0]
+    return finish(kernels, x, _gated(out, gate), *operands)
 
 
 def _delta_layer(
@@ -79,28 +58,20 @@ def _delta_layer(
 ) -> list[mx.array]:
     """A whole gated-delta layer for one request: its output, then what its cache takes.
 
-    `rest` is the four input projections, then the operands of `_finish`.
+    `rest` is the four input projections, then the operands of `finish`.
     """
     inputs = DeltaInputs(*kernels.linear(x, rest[:4], norm))
     out, state, window = kernels.gated_delta_layer(*start, inputs, delta, commit)
-    return [_finish(kernels, x, out, *rest[4:]), state, window, *inputs]
-
-
-def _finish_operands(layer: nn.Module, projection: Any) -> tuple[Any, ...] | None:
-    """What `_finish` takes, if every linear layer is a plain product."""
-    mlp, moe = layer.mlp, softmax_moe_layers(layer.mlp)
-    routing = (mlp.top_k, mlp.norm_topk_prob) if moe else None
-    weights = weights_of(projection, *(moe or swiglu_layers(mlp)))
-    return (norm_of(layer.post_attention_layernorm), routing, *weights) if weights else None
+    return [finish(kernels, x, out, *rest[4:]), state, window, *inputs]
 
 
 def fuse_attention_layer(kernels: Kernels, layer: nn.Module) -> Run:
     attn = expect(layer.self_attn, qwen3_5.Attention)
     size, linears = attn.head_dim, (attn.q_proj, attn.k_proj, attn.v_proj)
     norm, norms = norm_of(layer.input_layernorm), (norm_of(attn.q_norm), norm_of(attn.k_norm))
-    weights, operands = weights_of(*linears), _finish_operands(layer, attn.o_proj)
+    weights, operands = weights_of(*linears), finish_operands(layer, attn.o_proj)
     qkv = projections(kernels, layer.input_layernorm, *linears)
-    add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
+    rest = finisher(kernels, layer, attn.o_proj)
     settings = size, attn.rope, attn.scale
 
     def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
@@ -113,7 +84,7 @@ def fuse_attention_layer(kernels: Kernels, layer: nn.Module) -> Run:
         out = kernels.attention(queries, keys, values, cache, *settings, mask, norms)
         if operands:
             return kernels.compiled(_finish_attention, x, out, gate, *operands)
-        return add_mlp(x + attn.o_proj(_gated(out, gate)))
+        return rest(x, _gated(out, gate))
 
     return run
 
@@ -131,21 +102,21 @@ def fuse_delta_layer(
     if "bias" in net.conv1d:
         raise Unfusable
     group = getattr(net, "sharding_group", None)
-    operands = _finish_operands(layer, net.out_proj) if group is None else None
+    operands = finish_operands(layer, net.out_proj) if group is None else None
     add_mlp = add_feed_forward(kernels, layer.post_attention_layernorm, layer.mlp)
 
     def alone(x: mx.array, cache: DeltaCache) -> mx.array:
         if not (input_weights and operands):
-            return finish(x, cache.run(DeltaInputs(*inputs_of(x)), delta))
+            return rest(x, cache.run(DeltaInputs(*inputs_of(x)), delta))
         x, state, window, *inputs = kernels.compiled(
             _delta_layer, x, *cache.read(delta, x), delta, norm, *input_weights, *operands
         )
         cache.write(state, window, DeltaInputs(*inputs))
         return x
 
-    def finish(x: mx.array, out: mx.array) -> mx.array:
+    def rest(x: mx.array, out: mx.array) -> mx.array:
         if operands:
-            return kernels.compiled(_finish, x, out, *operands)
+            return kernels.compiled(finish, x, out, *operands)
         y = net.out_proj(out)
         return add_mlp(x + (y if group is None else mx.distributed.all_sum(y, group=group)))
 
@@ -155,7 +126,7 @@ def fuse_delta_layer(
         if type(cache) is PackedCache:
             parts = cache.split(*inputs_of(x))
             outputs = [own.run(DeltaInputs(*part), delta) for *part, own in parts]
-            return finish(x, mx.concatenate(outputs, axis=1))
+            return rest(x, mx.concatenate(outputs, axis=1))
         if type(cache) is ArraysCache and len(x) == 1 and mask is None and cache.lengths is None:
             x = alone(x, own := DeltaCache(cache, kernels))
             own.settle()

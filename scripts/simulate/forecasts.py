@@ -12,6 +12,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
+import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_mtp
@@ -87,24 +88,26 @@ def pass_costs(process: Process, chip: Chip, name: str) -> dict[str, Any]:
     mx.eval(stock(mx.array([_prompt(40)]), cache))
     with tempfile.TemporaryDirectory() as os.environ["MLX_MTP_CACHE"]:
         check_kernels(model, Usage(tokens=4, context=0))
-        passes = Passes(Target(model))
-        ours = _each(mac, lambda count: passes.time(4, count))
-    theirs = _each(
-        mac, lambda count: [mx.eval(stock(mx.array([[0]]), cache)) for _ in range(count)]
-    )
-    host, launches = (round(a / b, 3) for a, b in zip(ours, theirs, strict=True))
-    return {"model": name, "host": host, "launches": launches}
+        builds = _verifier(model), lambda: stock(mx.array([[0]]), cache)
+        # In turns, and the least of each, as this machine's speed varies.
+        turns = [[_cost(mac, build) for build in builds] for _ in range(12)]
+    ours, theirs = np.min(turns[2:], axis=0)
+    host, launches = np.round(ours / theirs, 3).tolist()
+    return {"chip": chip.name, "model": name, "host": host, "launches": launches}
 
 
-def _each(mac: Mac, repeat: Callable[[int], Any], count: int = 16) -> tuple[float, float]:
-    """The host's seconds and the launches for each further repeat."""
-    marks = []
-    for repeats in (1, 1, 1 + count):
-        repeat(repeats)
-        time.perf_counter()  # which charges Python's time so far
-        marks.append((mac.host_seconds, mac.launches.total()))
-    host, launches = ((c - b - (b - a)) / count for a, b, c in zip(*marks, strict=True))
-    return host, launches
+def _verifier(model: nn.Module) -> Callable[[], mx.array]:
+    """Builds one pass of 4 tokens after another."""
+    passes, tokens = Passes(Target(model)), mx.array(_prompt(4), mx.uint32)
+    return lambda: passes._run(passes._caches, tokens, drafts=True)
+
+
+def _cost(mac: Mac, build: Callable[[], mx.array]) -> tuple[float, int]:
+    """The host's seconds and the launches of a pass."""
+    time.perf_counter()  # which charges Python's time so far
+    before = mac.host_seconds, mac.launches.total()
+    mx.eval(build())
+    return mac.host_seconds - before[0], mac.launches.total() - before[1]
 
 
 def _prompt(length: int) -> list[int]:
@@ -164,8 +167,8 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[s
         "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2))[0],
         "serve": _timed(served(2))[0],
     }
-    passes = Passes(Target(model))
-    row["launches"] = _each(mac, lambda count: passes.time(4, count), 1)[1]
+    verify = _verifier(model)
+    row["launches"] = [_cost(mac, verify) for _ in range(3)][-1][1]
     rows = {}
     for text in ("code", "prose"):
         SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]

@@ -3,7 +3,10 @@
 import mlx.core as mx
 import pytest
 from emulator import calls, metal_backend
-from emulator.calls import assert_close, check
+from emulator.calls import Call, assert_close, check
+from mlx_lm.models.rope_utils import ProportionalRoPE
+
+from mlx_mtp.kernels import Kernels, SigmoidRouter, examples
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 
@@ -45,7 +48,8 @@ def test_other_gated_delta_layers_run_in_parts(tokens, sizes):
 
 @pytest.mark.parametrize(("dtype", "tokens", "width"), [(BF16, 4, 5120), (F32, 1, 40)], ids=str)
 def test_add_norm(dtype, tokens, width):
-    check(calls.add_norm(dtype, tokens, width), roundings=2)
+    for normed in (False, True):
+        check(calls.add_norm(dtype, tokens, width, normed), roundings=2)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +57,32 @@ def test_add_norm(dtype, tokens, width):
 )
 def test_norm_rope(dtype, tokens, size, turned):
     check(calls.norm_rope(dtype, tokens, size, turned))
+
+
+def test_rope_with_its_own_periods_with_values_and_without_norms():
+    queries, keys, norms, _, position = calls.norm_rope(F32, 3, 80, 80).args
+    rope = ProportionalRoPE(80, 20)
+    check(Call("norm_rope", (queries, keys, norms, rope, position, queries[:, :, 1:2])))
+    check(Call("norm_rope", (queries, keys, None, rope, position)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "experts", "choice"),
+    [
+        (BF16, 256, (8, 8, 4, 2.5, True)),
+        (F32, 36, (5, 3, 1, 1.0, False)),
+        (F16, 6, (1, 1, 1, 2, True)),
+    ],
+    ids=str,
+)
+def test_the_sigmoid_router_chooses_as_mlx_lm_does(dtype, experts, choice):
+    """Many logits are tied, and the last bias makes experts of dropped groups the best."""
+    logits, bias = calls.route(dtype, 5, experts, 1, True).args[0], calls.normal(1, (experts,), F32)
+    with metal_backend() as kernels:
+        for own in (bias / 4, bias * 0, bias - 3):
+            call = Call("route_sigmoid", (logits, SigmoidRouter(own, *choice)))
+            assert examples.choices_agree(Kernels.route_sigmoid, call.on(kernels), call.args)
+        assert len(kernels.log) == 3
 
 
 @pytest.mark.parametrize(
@@ -82,7 +112,8 @@ def test_the_router_names_distinct_experts_whatever_the_logits(broken):
     ids=str,
 )
 def test_experts(dtype, bits, tokens, top_k, width, inner):
-    check(calls.experts(dtype, bits, tokens, top_k, width, inner), roundings=2)
+    call = calls.experts(dtype, bits, tokens, top_k, width, inner)
+    check(call._replace(op="gelu_experts") if bits == 6 else call, roundings=2)
 
 
 @pytest.mark.parametrize(

@@ -55,15 +55,15 @@ BUGS = {
     "sums overwritten early": (
         "sample", "sampling.h", f"{BARRIER}\nreturn total", "return total", "race"
     ),
-    "squares read early": ("add", "add_norm.metal", BARRIER, "", "race|uninitialised"),
+    "squares read early": ("add", "norms.h", BARRIER, "", "race|uninitialised"),
     "one position for all": (
-        "rope", "norm_rope.metal", "(position) + token", "(position)", "wrong"
+        "rope", "norm_rope.metal", "positions[token]", "positions[0]", "wrong"
     ),
     "other tie": (
-        "route", "route.metal", "simd_max(own == best ? own_expert : 0u)",
-        "simd_min(own == best ? own_expert : 99u)", "wrong result",
+        "route", "route.metal", "simd_max(own == best ? own_slot : 0u)",
+        "simd_min(own == best ? own_slot : 99u)", "wrong result",
     ),
-    "padding is an expert": ("route", "route.metal", "expert >= EXPERTS", "false", "wrong result"),
+    "padding is an expert": ("route", "route.metal", "32 * i + lane >= EXPERTS", "false", "bounds"),
     "another token's input": (
         "experts", "experts_swiglu.metal", "choice / TOP", "choice % TOP", "wrong"
     ),

@@ -27,8 +27,10 @@ QWEN = {"gated_delta_layer", "add_norm", "norm_rope", "route", *EXPERTS}
 LAUNCHED = {
     "qwen3_5_moe": QWEN,
     "qwen3_next": QWEN,
-    "glm4_moe": {"norm_rope", *EXPERTS},
-    "gemma4": {"add_norm", "norm_rope"},
+    "glm4_moe": {"add_norm", "norm_rope", "route", *EXPERTS},
+    "deepseek_v3": {"add_norm", "route", *EXPERTS},
+    "gemma4": {"add_norm", "norm_rope", "route", *EXPERTS},
+    "gemma4_edge": {"add_norm", "norm_rope"},
 }
 TOKENS = mx.array(tiny.PROMPT[:8])
 
@@ -91,12 +93,9 @@ def test_a_family_on_its_fusions(name):
     with metal_backend(checked=False) as kernels:
         kernels.default_plan = dict.fromkeys(kernels.group(FUSIONS) + kernels.group(GROUP), 0)
         stock, ours = twins(families.folders(name)[0], kernels)
-        if name == "gemma4":
-            stock.layers[0].enable_moe = ours.layers[0].enable_moe = False  # as in the 31B
         assert_same_logits(stock, ours)
         assert set(kernels.log.kernels) == LAUNCHED[name]
-        # GLM's own router gives its indices as a slice.
-        assert {name for _, name in kernels.log.copies} <= {"indices"}
+        assert not kernels.log.copies
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ from .attention import ATTEND
 from .delta_layer import GATED_DELTA_LAYER
 from .fused_norms import ADD_NORM, NORM_ROPE
 from .linear import MATMUL
-from .moe import ROUTE, ROUTED_EXPERTS
+from .moe import MOE
 from .sample import SAMPLE
 
 
 class MetalKernels(GpuKernels):
     name = "metal"
     sources = METAL
-    ops = MATMUL, ATTEND, GATED_DELTA_LAYER, ADD_NORM, NORM_ROPE, ROUTE, ROUTED_EXPERTS, SAMPLE
+    ops = MATMUL, ATTEND, GATED_DELTA_LAYER, ADD_NORM, NORM_ROPE, *MOE, SAMPLE
 
     def __init__(self) -> None:
         super().__init__()

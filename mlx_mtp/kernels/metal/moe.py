@@ -5,6 +5,7 @@ A launch of the experts is `(outputs per threadgroup, SIMD-groups of the first k
 
 import functools
 import math
+from typing import Any
 
 import mlx.core as mx
 
@@ -14,8 +15,9 @@ from ..cases import Case, token_bucket
 from ..gpu import GpuKernels, grids, linear
 from ..gpu.linear import FLOATS
 from ..moe import experts_case
-from ..operands import Weight
+from ..operands import SigmoidRouter, Weight
 from ..reference import Kernels
+from .scalars import scalar
 
 _BITS = 3, 4, 5, 6, 8
 _MOST_EXPERTS = 1024  # a lane holds a 32nd of the logits in registers
@@ -23,31 +25,46 @@ _MOST_CHOSEN = 32  # and one chosen expert
 _MOST_WEIGHTS = 2**32 * 8  # runs of 8 weights or more are counted in 32 bits
 
 
-def _route_case(logits: mx.array, top_k: int, normalise: bool) -> Case:
-    *batch, tokens, experts = logits.shape
-    return Case(
-        "route", (logits.dtype, experts, top_k, normalise, batch == [1]), token_bucket(tokens)
+def _softmax_case(logits: mx.array, top_k: int, normalise: bool) -> Case:
+    return _router_case("route", logits, logits.dtype, top_k, 0, 0, normalise)
+
+
+def _sigmoid_case(logits: mx.array, router: SigmoidRouter) -> Case:
+    _, top_k, groups, kept, _, normalise = router
+    return _router_case(
+        "route_sigmoid", logits, mx.float32, top_k, groups, kept, normalise and top_k > 1
     )
 
 
+def _router_case(op: str, logits: mx.array, scores: mx.Dtype, *settings: int) -> Case:
+    *batch, tokens, experts = logits.shape
+    taken = batch == [1] and logits.dtype in FLOATS
+    return Case(op, (scores, experts, *settings, logits.dtype, taken), token_bucket(tokens))
+
+
 def _route_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
-    dtype, experts, top_k, _, taken = case.shape
+    _, experts, top_k, groups, *_, taken = case.shape
     fits = 0 < top_k <= min(experts, _MOST_CHOSEN) and experts <= _MOST_EXPERTS
-    return ((1,),) if taken and fits and dtype in FLOATS else ()
+    even = groups <= 1 or (groups <= 32 and experts % groups == 0 and experts >= 2 * groups)
+    return ((1,),) if taken and fits and even else ()
 
 
 @functools.cache
 def _route_settings(case: Case, tokens: int) -> grids.Settings:
-    dtype, experts, top_k, normalise, _ = case.shape
-    template = {"T": dtype, "EXPERTS": experts, "TOP": top_k, "NORMALISE": bool(normalise)}
-    outputs = {"output_shapes": [(1, tokens, top_k)] * 2, "output_dtypes": [mx.uint32, dtype]}
+    template = dict(
+        zip(("T", "EXPERTS", "TOP", "GROUPS", "KEPT", "NORMALISE"), case.shape, strict=False)
+    )
+    shapes = [(1, tokens, template["TOP"])] * 2
+    outputs = {"output_shapes": shapes, "output_dtypes": [mx.uint32, template["T"]]}
     return grids.settings(template, 1, (32, tokens)) | outputs
 
 
 def _route(
-    backend: GpuKernels, case: Case, launch: Launch, logits: mx.array, *_: object
+    backend: GpuKernels, case: Case, launch: Launch, logits: mx.array, router: Any, *_: object
 ) -> list[mx.array]:
-    return backend.program("route")(inputs=[logits], **_route_settings(case, logits.shape[1]))
+    bias, scale = (router.bias, router.scale) if type(router) is SigmoidRouter else (logits, 1)
+    inputs = [logits, bias, scalar(float(scale))]
+    return backend.program("route")(inputs=inputs, **_route_settings(case, logits.shape[1]))
 
 
 def _experts_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
@@ -68,7 +85,7 @@ def _experts_settings(case: Case, launch: Launch, leading: tuple[int, ...]) -> l
         (down, min(top_k, 8), tokens, leading),
     ):
         template = {"T": dtype, "BITS": bits, "GROUP": group_size, "WIDTH": width}
-        template |= {"INPUTS": inputs, "TOP": top_k}
+        template |= {"INPUTS": inputs, "TOP": top_k, "GELU": case.op == "gelu_experts"}
         settings = grids.settings(template, groups, (32 * groups, -(-outputs // width), count))
         found.append(settings | {"output_shapes": [(*rows, outputs)], "output_dtypes": [dtype]})
     return found
@@ -91,8 +108,7 @@ def _experts(
     return project(inputs=[hidden, indices, scores, *linear.buffers(down)], **second)[0]
 
 
-ROUTE = Op(Kernels.route, examples.activations, _route_case, _route_launches, _route)
-ROUTED_EXPERTS = Op(
+_EXPERTS = Op(
     Kernels.experts,
     examples.experts,
     experts_case,
@@ -100,4 +116,20 @@ ROUTED_EXPERTS = Op(
     _experts,
     EXPERTS,
     examples.experts_agree,
+)
+MOE = (
+    Op(Kernels.route, examples.activations, _softmax_case, _route_launches, _route),
+    Op(
+        Kernels.route_sigmoid,
+        examples.route_sigmoid,
+        _sigmoid_case,
+        _route_launches,
+        _route,
+        agrees=examples.choices_agree,
+    ),
+    _EXPERTS,
+    _EXPERTS._replace(
+        reference=Kernels.gelu_experts,
+        case=lambda *call: experts_case(*call)._replace(op="gelu_experts"),
+    ),
 )

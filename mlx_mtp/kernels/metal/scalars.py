@@ -1,4 +1,4 @@
-"""Numbers as kernel inputs."""
+"""Numbers as kernel inputs. They are kept, or MLX would allocate a buffer at every launch."""
 
 import functools
 
@@ -7,5 +7,10 @@ import mlx.core as mx
 
 @functools.lru_cache(maxsize=256, typed=True)
 def scalar(value: float) -> mx.array:
-    """Given the number itself, MLX would allocate a buffer for it at every launch."""
     return mx.array(value)
+
+
+@functools.lru_cache(maxsize=256)
+def table(*values: int, dtype: mx.Dtype = mx.uint32) -> mx.array:
+    """Padded with zeros, since MLX compiles a kernel anew for an input of under 8 elements."""
+    return mx.array([*values, *[0] * 8], dtype)
