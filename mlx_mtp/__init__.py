@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from .batch import batch_generate
     from .cache import PrefixCache
     from .converting import convert
+    from .drafters import Drafter
     from .loading.load import load
     from .tokenizing import encode_chat
 
     __version__: str
 
 __all__ = [
+    "Drafter",
     "MTPError",
     "PrefixCache",
     "__version__",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Imported on first use: mlx-lm takes seconds, and `mlx_mtp --help` does not need it.
 _HOMES = {
+    "Drafter": ".drafters",
     "PrefixCache": ".cache",
     "batch_generate": ".batch",
     "convert": ".converting",

@@ -14,7 +14,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .api import Prompt, device_stream, make_request, run_to_end, stream_generate, wrapped
 from .cache import PrefixCache
 from .engine import Request, Response, Scheduler
-from .engine.context import copy_prompt_cache
+from .engine.reuse import copy_prompt_cache
 from .errors import MTPError, require_number
 from .models import Target
 from .sharding import group_of

@@ -71,7 +71,7 @@ def inspect(name: str, head: str | None = None, context: int | None = None) -> R
     else:
         attach(model := weightless_model(config), Kernels(), None)
         # The server's own estimate, which reads shapes from a pass that is never run.
-        kv_cache = MemoryBudget(Target(model), [], 0, 0).kv_bytes(context, Options())
+        kv_cache = MemoryBudget(Target(model), None, 0, 0).kv_bytes(context, Options())
         found = _find_head(model, source, head)
         why_none = None if found else model.mtp.why_no_head
     weights = _weight_bytes(source, found)

@@ -73,7 +73,7 @@ def test_max_kv_size_equals_mlx_lms(tmp_path):
         ({"count": 0}, "max_tokens is 0"),
         ({"count": 2.5}, "whole number"),
         ({"depth": -1}, "depth is -1"),
-        ({"depth": 16}, "from 0 to 15"),
+        ({"depth": 32}, "from 0 to 31"),
         ({"num_draft_tokens": 2}, "only one"),
         ({"drafter": "eagle"}, "auto, mtp, "),
         ({"stop": [""]}, "stop string"),

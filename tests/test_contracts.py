@@ -21,6 +21,7 @@ from tiny import PROMPT, WIDTH
 import mlx_mtp
 from mlx_mtp.cli.generate import generate as command
 from mlx_mtp.engine import Options
+from mlx_mtp.kernels import Tree
 from mlx_mtp.models import Target
 from mlx_mtp.sampling import make_settings
 
@@ -59,13 +60,13 @@ def test_layers_on_our_caches_equal_their_parents_on_stock_ones(loaded, stock):
     theirs = caches.make_prompt_cache(stock[0])
     for count in (20, 1, 4):
         x = normal(1, count, WIDTH)
-        ours.begin(count, provisional=count == 4)
+        ours.begin(count, Tree.chain(4) if count == 4 else None)
         for index, (layer, parent) in enumerate(
             zip(loaded[0].layers, stock[0].layers, strict=True)
         ):
             mask = None if getattr(layer, "is_linear", False) or count == 1 else "causal"
             assert_close(layer(x, mask, ours.layers[index]), parent(x, mask, theirs[index]))
-        ours.commit(count)
+        ours.keep(range(count))
 
 
 def test_the_model_returns_the_state_after_the_last_norm(stock):

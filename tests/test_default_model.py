@@ -1,5 +1,9 @@
 """The default model, with the head that ships in the package."""
 
+import runpy
+from itertools import chain, islice
+from pathlib import Path
+
 import mlx.core as mx
 import mlx_lm
 import pytest
@@ -27,6 +31,22 @@ def test_greedy_ids_equal_mlx_lms_and_the_head_is_often_right(smol):
         ours = run(smol, 20, prompt, depth=depth)
         assert ours.tokens == expected, f"depth {depth}"
         assert depth in (0, "auto") or (ours.mixed and ours.stats.acceptance[0] > 0.25)
+
+
+def test_the_manuals_example_writes_our_text_in_fewer_passes(smol):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "docs/mtp_example.py"))
+    model, head, tokenizer = example["load"]()
+    prompt = tokenizer.encode(
+        "<|im_start|>user\nWhat is a list?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+    def passes(count, depth, **sampling):
+        return [*islice(example["Decoder"](model, head, **sampling).generate(prompt, depth), count)]
+
+    greedy = [*chain(*passes(6, 3))]
+    assert len(greedy) > 8 and greedy == run(smol, len(greedy), prompt, depth="auto").tokens
+    sampled = [*chain(*passes(3, 2, temp=1.5))]
+    assert [*chain(*passes(len(sampled), 0, temp=1.5))] == sampled != greedy[: len(sampled)]
 
 
 def test_text_is_split_as_the_model_was_trained(smol):

@@ -61,8 +61,9 @@ def desk(hub, llama_folder, qwen_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
-def test_the_commands_run(page, desk):
+def test_the_commands_run(page, desk, monkeypatch):
     for name, *flags in commands(page):
+        monkeypatch.setenv("MLX_MTP_CHECK", str(int(name == "tune")))
         assert name in cli.commands
         if name == "serve":
             serve(flags)

@@ -1,19 +1,19 @@
 """Measures what a verify pass and each drafter cost on this machine, and what is accepted."""
 
 import time
-from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..api import stream_generate
-from ..drafters import DraftCost, select_drafters
+from ..api import make_request, stream_generate
+from ..engine import PLAIN, Choice, Request
+from ..engine.step import propose, step
+from ..estimates import DraftCost
 from ..loading.passes import Passes
 from ..machine import wired
-from ..models import Segment, Target
-from ..sampling import Sampler, make_settings
+from ..models import Target
 from .forecast import Curve
 from .prompts import PROMPTS, encode
 
@@ -28,7 +28,7 @@ def measure_curve(model: nn.Module, rounds: int = 5, kv_bits: int | None = None)
     """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
     timer = Passes(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
-    tokens = (1, 2) if target.fresh_caches().obstacle else TOKEN_COUNTS
+    tokens = (1, 2) if target.fresh_caches().without_rollback else TOKEN_COUNTS
     passes: dict[int, list[float]] = {count: [] for count in tokens}
     for _ in range(rounds):
         for count, seen in passes.items():
@@ -37,16 +37,18 @@ def measure_curve(model: nn.Module, rounds: int = 5, kv_bits: int | None = None)
 
 
 @wired()
-def measure_drafters(model: nn.Module, rounds: int = 7) -> dict[str, DraftCost]:
+def measure_drafters(model: nn.Module, tokenizer: Any, rounds: int = 7) -> dict[str, DraftCost]:
     """What each loaded drafter costs, in plain passes, from the times of one draft and of four."""
     target, costs = Target(model), dict[str, DraftCost]()
-    if target.fresh_caches().obstacle:
+    if target.fresh_caches().without_rollback:
         return {}
     attachment = target.attachment
     loaded = {"mtp": attachment.head, "block": attachment.block, "model": attachment.draft_model}
     for name in (name for name, weights in loaded.items() if weights):
-        time_cycle, deepest = _cycle_timer(target, name)
-        runs = [[time_cycle(depth) for depth in (1, deepest)] for _ in range(rounds + 1)][1:]
+        request = make_request(target, tokenizer, [0], {"drafter": name, "max_tokens": -1})
+        request.start()
+        deepest = min(DRAFTS, request.drafters[name].max_depth or DRAFTS)
+        runs = [[_drafting_share(request, d) for d in (1, deepest)] for _ in range(rounds + 1)][1:]
         one, several = map(median, zip(*runs, strict=True))
         per_token = max(0.0, several - one) / max(1, deepest - 1)
         costs[name] = DraftCost(max(0.0, one - per_token), per_token)
@@ -66,28 +68,15 @@ def measure_acceptance(model: nn.Module, tokenizer: Any, drafter: str, task: str
     return round(accepted / max(1, tried), 3)
 
 
-def _cycle_timer(target: Target, name: str) -> tuple[Callable[[int], float], int]:
-    """A function that gives a draft's time over that of the pass before it, and a depth to try."""
-    caches = target.fresh_caches()
-    sampler = Sampler(make_settings(target.vocab_size), target.kernels, [0], 0)
-    [drafter], _ = select_drafters(target, sampler, caches, [0], name, DRAFTS)
-
-    def share(depth: int) -> float:
-        began = time.perf_counter()
-        caches.begin(1, provisional=False)
-        [(logits, hidden)] = target.forward(
-            [Segment(mx.zeros(1, mx.uint32), caches)], drafter.layers
-        )
-        caches.commit(1)
-        assert logits is not None
-        token = next(sampler.sample(logits, None))
-        mx.eval(hidden, token.array)
-        passed = time.perf_counter()
-        drafter.update(hidden, [token])
-        mx.eval(drafter.propose([drafter], [depth]))
-        return (time.perf_counter() - passed) / (passed - began)
-
-    return share, min(DRAFTS, drafter.max_depth or DRAFTS)
+def _drafting_share(request: Request, depth: int) -> float:
+    """A draft's time, over that of the plain step before it."""
+    began, [drafter] = time.perf_counter(), request.drafters.values()
+    request.end_ids.clear()
+    step(request.target, [request], [PLAIN])
+    request.wait()
+    passed = time.perf_counter()
+    mx.eval([draft.tokens for draft in propose([request], [Choice(drafter.name, depth)])])
+    return (time.perf_counter() - passed) / (passed - began)
 
 
 def curve_table(curves: dict[str, Curve]) -> str:

@@ -134,7 +134,7 @@ def _forecasts(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
             replace(curve, draft_start=cost.per_step, draft_step=cost.per_token),
             {task: measure_acceptance(model, tokenizer, name, task) for task in TYPICAL},
         )
-        for name, cost in measure_drafters(model).items()
+        for name, cost in measure_drafters(model, tokenizer).items()
     }
     return {
         "ms": {tokens: round(ms, 3) for tokens, ms in curve.ms.items()},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..engine.options import MAX_DEPTH
+from ..estimates import MAX_DEPTH
 
 # The middles of the ranges that users report for heads trained with their models.
 CODE, PROSE = 0.84, 0.44

@@ -1,15 +1,16 @@
 """mlx-lm's caches during a request, where they roll back, and after it, as prefixes to reuse."""
 
-from .copies import DrafterCache, arrays_of, detached
+from .copies import CacheNote, DrafterCache, arrays_in, arrays_of, detached
 from .delta import DeltaCache
 from .entry import MIN_HIT, Prefix, shared_length
-from .prefix import PrefixCache, PrefixTracker, snapshot_limit
+from .prefix import PrefixCache, PrefixTracker
 from .rollback import Caches
 from .weights import Weights, digest_of
 from .window import WindowCache
 
 __all__ = [
     "MIN_HIT",
+    "CacheNote",
     "Caches",
     "DeltaCache",
     "DrafterCache",
@@ -18,9 +19,9 @@ __all__ = [
     "PrefixTracker",
     "Weights",
     "WindowCache",
+    "arrays_in",
     "arrays_of",
     "detached",
     "digest_of",
     "shared_length",
-    "snapshot_limit",
 ]

@@ -1,8 +1,9 @@
 """Copies of mlx-lm's caches that outlive a request, and a drafter's cache that goes with them."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
@@ -32,9 +33,13 @@ def detached(cache: Any) -> Any:
     return own
 
 
-def arrays_of(caches: list[Any]) -> list[mx.array]:
-    leaves: Any = tree_flatten([cache.state for cache in caches])
+def arrays_in(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
     return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+
+
+def arrays_of(caches: list[Any]) -> list[mx.array]:
+    return arrays_in([cache.state for cache in caches])
 
 
 @dataclass(frozen=True)
@@ -60,3 +65,12 @@ class DrafterCache:
 
     def detached(self) -> "DrafterCache":
         return replace(self, kv=[*map(detached, self.kv)])
+
+
+class CacheNote(NamedTuple):
+    """What is known of a caller's `prompt_cache`, and has no place in mlx-lm's list."""
+
+    weights: object  # that filled it
+    length: int  # then; the caller may have trimmed it since
+    hidden: dict[int, mx.array]  # of its last token
+    drafters: Mapping[str, DrafterCache]

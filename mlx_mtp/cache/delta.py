@@ -1,11 +1,12 @@
 """A gated-delta layer's cache that can take tokens back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
-from ..kernels import DeltaInputs, DeltaWeights, Kernels
+from ..kernels import DeltaInputs, DeltaWeights, Kernels, Tree
 
 Start = tuple[mx.array, mx.array, DeltaInputs | None, int]  # state, window, past and accepted
 
@@ -27,18 +28,19 @@ class DeltaCache:
     def __init__(self, stock: ArraysCache, kernels: Kernels) -> None:
         self._stock, self._kernels = stock, kernels
         self._before = self._now = _Snapshot(*stock.cache)
-        self._provisional = False
+        self._drafts: Tree | None = None
 
     def over(self, stock: ArraysCache) -> "DeltaCache":
         return DeltaCache(stock, self._kernels)
 
-    def begin(self, tokens: int, provisional: bool) -> None:
-        self._before, self._provisional = self._now, provisional
+    def begin(self, tokens: int, drafts: Tree | None) -> None:
+        self._before, self._drafts = self._now, drafts
 
     def run(self, inputs: DeltaInputs, weights: DeltaWeights) -> mx.array:
         """The layer between its projections."""
         held, commit = self.read(weights, inputs.qkv)
-        out, state, window = self._kernels.gated_delta_layer(*held, inputs, weights, commit)
+        tree = self._drafts if self._drafts and not self._drafts.is_chain else None
+        out, state, window = self._kernels.gated_delta_layer(*held, inputs, weights, commit, tree)
         self.write(state, window, inputs)
         return out
 
@@ -50,19 +52,23 @@ class DeltaCache:
             window = mx.zeros((1, taps - 1, channels), like.dtype)
             state = mx.zeros((1, len(weights.a_log), len(weights.norm.gain), weights.key_size))
         self._weights = weights
-        return (state, window, past, accepted), not self._provisional
+        return (state, window, past, accepted), self._drafts is None
 
     def write(self, state: mx.array, window: mx.array, inputs: DeltaInputs) -> None:
         """Take what `gated_delta_layer` made of these `inputs`."""
-        self._now = _Snapshot(window, state, inputs if self._provisional else None)
+        self._now = _Snapshot(window, state, inputs if self._drafts else None)
 
-    def commit(self, count: int) -> None:
-        """End the pass with its first `count` tokens."""
+    def move_to_front(self, path: Sequence[int]) -> None:
+        """The inputs keep their shape, so that the next pass needs no trace of its own."""
+        assert self._now.past and self._drafts
+        rows = [*path, *[0] * (len(self._drafts) - len(path))]
+        self._now = self._now._replace(past=self._now.past.rows(rows))
+
+    def keep(self, count: int) -> None:
         if count == 0:
             self._now = self._before
-        elif self._provisional:
-            self._now = _Snapshot(*self._now[:3], count)
-        self._before, self._provisional = self._now, False
+        elif self._drafts:
+            self._now = self._now._replace(accepted=count)
 
     @property
     def state(self) -> tuple[mx.array | None, ...]:

@@ -98,5 +98,5 @@ def thinned(snapshots: dict[int, T], breakpoints: Sequence[int]) -> dict[int, T]
         at: (at in wanted, (at - before) / (end - before))
         for before, at in zip([0, *places], places, strict=False)
     }
-    least = min(worth, key=worth.__getitem__)
+    least = min(worth, key=worth.__getitem__, default=end)
     return {at: snapshot for at, snapshot in snapshots.items() if at != least}

@@ -25,11 +25,6 @@ MAX_PREFIXES = 64  # each is compared with every prompt
 MAX_OPENER = 16  # tokens that open a reply, and that a template may drop from the next prompt
 
 
-def snapshot_limit(max_bytes: int, size: int) -> int:
-    """How many snapshots of this size one text may have."""
-    return min(MAX_SNAPSHOTS, max(3, max_bytes // 2 // max(1, size)))
-
-
 class Hit(NamedTuple):
     prefix: Prefix | None = None
     length: int = 0  # tokens that need not be read
@@ -130,6 +125,7 @@ class PrefixTracker:
         self._breakpoints.append(len(prompt) - 1)
         self._keeps_snapshots = not caches.trimmable and store.keeps_anything
         self._snapshots: dict[int, Snapshot] = {}
+        self._snapshot_room = math.inf  # bytes
         self._reading: Future[Prefix | None] | None = None
         self._source: tuple[np.ndarray, str | None] | None = None  # of the prefix that it took
 
@@ -174,7 +170,9 @@ class PrefixTracker:
         if self._keeps_snapshots:
             self._snapshots = {at: s for at, s in prefix.snapshots.items() if at <= length}
         snapshot = prefix.snapshots.get(length, Snapshot([], {}))
-        self._caches.restore([first_tokens(cache, length) for cache in prefix.kv], snapshot.states)
+        self._caches.restore(
+            [first_tokens(cache, length) for cache in prefix.kv], snapshot.states, length
+        )
         return length, snapshot.hidden, prefix.drafters
 
     def next_breakpoint(self, position: int) -> float:
@@ -186,9 +184,17 @@ class PrefixTracker:
         """Call between passes. It does nothing for a model that needs no snapshots."""
         if not self._keeps_snapshots or length in self._snapshots or length < MIN_HIT:
             return
-        self._snapshots[length] = snapshot = self._snapshot(hidden)
-        if len(self._snapshots) > snapshot_limit(self.store.max_bytes, snapshot.nbytes):
+        self._snapshots[length] = self._snapshot(hidden)
+        self.fit_snapshots(self._snapshot_room)
+
+    def fit_snapshots(self, room: float) -> int:
+        """Hold no more than so many bytes of them, from now on. Returns the bytes held."""
+        self._snapshot_room = room
+        size = max((snapshot.nbytes for snapshot in self._snapshots.values()), default=0) or 1
+        most = min(MAX_SNAPSHOTS, max(3, self.store.max_bytes // 2 // size), room / size)
+        while len(self._snapshots) > max(0, most):
             self._snapshots = thinned(self._snapshots, self._breakpoints)
+        return size * len(self._snapshots)
 
     def prefix(
         self,

@@ -7,6 +7,8 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache
 
+from ..kernels import Tree
+
 _CALLS = "calls_to_replay"  # an attribute that a cache has only during a pass with drafts
 
 
@@ -25,20 +27,19 @@ class Replay:
 
     def __init__(self, cache: ArraysCache) -> None:
         self.cache = cache
-        self.begin(0, False)
+        self.begin(0, None)
 
-    def begin(self, tokens: int, provisional: bool) -> None:
-        self.tokens, self.before = tokens, list(self.cache.cache)
-        if provisional:
-            setattr(self.cache, _CALLS, [])
+    def begin(self, tokens: int, drafts: Tree | None) -> None:
+        self.held, self.before, self.calls = tokens, list(self.cache.cache), list[Any]()
+        if drafts:
+            setattr(self.cache, _CALLS, self.calls)
 
-    def commit(self, count: int) -> None:
-        def accepted(value: Any) -> Any:
+    def keep(self, count: int) -> None:
+        def kept(value: Any) -> Any:
             return value[:, :count] if isinstance(value, mx.array) else value
 
-        calls = vars(self.cache).pop(_CALLS, ())
-        if count == 0 or (calls and count < self.tokens):
-            self.cache.cache = list(self.before)
-            for function, args, kwargs in calls if count else ():
-                function(*map(accepted, args), **tree_map(accepted, kwargs))
-        self.begin(0, False)
+        vars(self.cache).pop(_CALLS, None)
+        if count < self.held:
+            self.held, self.cache.cache = count, list(self.before)
+            for function, args, kwargs in self.calls if count else ():
+                function(*map(kept, args), **tree_map(kept, kwargs))

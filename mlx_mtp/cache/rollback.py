@@ -1,8 +1,7 @@
-"""A model's caches, with the last pass provisional until it is known how much of it to commit."""
+"""A model's caches, from which the rows of the last pass can be taken back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from itertools import pairwise
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -16,8 +15,8 @@ from mlx_lm.models.cache import (
     RotatingKVCache,
 )
 
-from ..kernels import TailCache
-from .copies import arrays_of, detached, is_trimmable
+from ..kernels import TailCache, Tree
+from .copies import arrays_in, arrays_of, detached, is_trimmable
 from .delta import DeltaCache
 from .replay import Replay
 from .window import WindowCache
@@ -26,10 +25,12 @@ _STAND_INS = DeltaCache, WindowCache
 
 
 class _Rollback(Protocol):
-    def begin(self, tokens: int, provisional: bool) -> None: ...
+    """Takes rows of the last pass out of one cache."""
 
-    def commit(self, count: int) -> None:
-        """End the pass, if one is open. A count of 0 also undoes one that an error cut short."""
+    def begin(self, tokens: int, drafts: Tree | None) -> None: ...
+
+    def keep(self, count: int) -> None:
+        """Keep the first rows. A later call may keep fewer. 0 undoes even an unfinished pass."""
 
 
 class _Trim:
@@ -38,12 +39,21 @@ class _Trim:
     def __init__(self, cache: Any) -> None:
         self.cache, self.start = cache, cache.offset
 
-    def begin(self, tokens: int, provisional: bool) -> None:
+    def begin(self, tokens: int, drafts: Tree | None) -> None:
         self.start = self.cache.offset
 
-    def commit(self, count: int) -> None:
+    def keep(self, count: int) -> None:
         self.cache.trim(max(0, self.cache.offset - self.start - count))
-        self.start = self.cache.offset
+
+    def move_to_front(self, path: Sequence[int]) -> Any:
+        """Make these the pass's first rows. Returns their copies, which are yet to be computed."""
+        kv = self.cache.entries if type(self.cache) is WindowCache else self.cache
+        first = kv.offset - (self.cache.offset - self.start)
+        buffers, rows = arrays_in((kv.keys, kv.values)), mx.array([first + row for row in path])
+        copies = [mx.take(buffer, rows, axis=2) for buffer in buffers]
+        for buffer, copy in zip(buffers, copies, strict=True):
+            buffer[:, :, first : first + len(path)] = copy
+        return copies
 
 
 class _Window:
@@ -54,13 +64,13 @@ class _Window:
 
     def __init__(self, cache: RotatingKVCache) -> None:
         self.cache = cache
-        self.begin(0, False)
+        self.begin(0, None)
 
-    def begin(self, tokens: int, provisional: bool) -> None:
+    def begin(self, tokens: int, drafts: Tree | None) -> None:
         self.start = self.cache.offset
         self.before = self.cache.state if tokens > 1 else None
 
-    def commit(self, count: int) -> None:
+    def keep(self, count: int) -> None:
         cache, extra = self.cache, self.cache.offset - self.start - count
         if self.before and count == 0:
             cache.state = self.before
@@ -68,7 +78,6 @@ class _Window:
             cache.trim(extra)
             if self.before:
                 cache.keys, cache.values = cache.keys[:, :, :-extra], cache.values[:, :, :-extra]
-        self.begin(0, False)
 
 
 class _Snapshot:
@@ -76,16 +85,15 @@ class _Snapshot:
 
     def __init__(self, cache: Any) -> None:
         self.cache = cache
-        self.begin(0, False)
+        self.begin(0, None)
 
-    def begin(self, tokens: int, provisional: bool) -> None:
+    def begin(self, tokens: int, drafts: Tree | None) -> None:
         fields = vars(self.cache).items()
         self.before = {name: list(v) if isinstance(v, list) else v for name, v in fields}
 
-    def commit(self, count: int) -> None:
+    def keep(self, count: int) -> None:
         if count == 0:
             vars(self.cache).update(self.before)
-        self.begin(0, False)
 
 
 def leaves(caches: Any) -> Iterator[Any]:
@@ -126,22 +134,24 @@ class Caches:
     """`layers` goes to the model. `settle` puts stock caches back into the list that was given."""
 
     layers: list[Any]
+    length: int  # the tokens held. Recurrent layers do not say how many they came with.
+    _before_pass: dict[int, Any]  # copies, by layer
 
     def __init__(self, stock: list[Any], layers: list[Any], replays: bool = False) -> None:
         """`replays` says that the model's recurrent layers note their calls for a `Replay`."""
         self._stock, self._replays = stock, replays
-        self._use(layers)
+        self._use(layers, max((getattr(c, "offset", 0) for c in leaves(layers)), default=0))
 
     @property
-    def length(self) -> int:
-        """Tokens held, or 0 if no layer counts them."""
-        return max((getattr(cache, "offset", 0) for cache in leaves(self.layers)), default=0)
-
-    @property
-    def obstacle(self) -> str | None:
+    def without_rollback(self) -> str | None:
         """The kind of cache, if any, that cannot take back part of a pass."""
         stuck = (type(r.cache).__name__ for r in self._rollbacks if isinstance(r, _Snapshot))
         return next(stuck, None)
+
+    @property
+    def takes_trees(self) -> bool:
+        kinds = KVCache, QuantizedKVCache, WindowCache, DeltaCache
+        return all(type(cache) in kinds for cache in leaves(self.layers))
 
     @property
     def trimmable(self) -> bool:
@@ -156,14 +166,44 @@ class Caches:
     def quantised(self) -> bool:
         return any(isinstance(cache, QuantizedKVCache) for cache in self.layers)
 
-    def begin(self, tokens: int, provisional: bool) -> None:
-        """Call before a pass. Only a `provisional` one may later be committed in part."""
-        for rollback in self._rollbacks:
-            rollback.begin(tokens, provisional)
+    @property
+    def state(self) -> list[Any]:
+        """Each layer's arrays. Evaluating them runs the passes so far, but for their outputs."""
+        return [cache.state for cache in self.layers]
 
-    def commit(self, count: int) -> None:
+    def begin(self, tokens: int, drafts: Tree | None = None) -> None:
+        """A pass is about to be built. Only one with `drafts` can be kept in part."""
+        self._pass_start, self.length = self.length, self.length + tokens
         for rollback in self._rollbacks:
-            rollback.commit(count)
+            rollback.begin(tokens, drafts)
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Roll back all of the last pass but these rows, which become its first ones."""
+        if path and path[-1] >= len(path):
+            # A buffer that is still being read cannot be written in place, so read it right away.
+            mx.async_eval([rollback.move_to_front(path) for rollback in self._rollbacks])
+        for rollback in self._rollbacks:
+            rollback.keep(len(path))
+        self.length = self._pass_start + len(path)
+
+    def cut(self, length: int) -> None:
+        """Go back to so many tokens. Only trimmable caches go back beyond the last pass."""
+        if length == self.length:
+            return
+        self.keep(range(max(0, length - self._pass_start)))
+        layers = [self._before_pass.get(index, cache) for index, cache in enumerate(self.layers)]
+        for cache in leaves(layers) if length < self.length else ():
+            cache.trim(self.length - length)
+        self._use(layers, length)
+
+    # A cache that a pass has written to depends on that pass, even after a rollback. So to give up
+    # a long pass halfway, the layers that it has not reached need copies from before it.
+
+    def copy_before_pass(self) -> None:
+        self._before_pass = dict(enumerate(deepcopy(self.layers)))
+
+    def reached(self, layer: int) -> None:
+        self._before_pass.pop(layer, None)
 
     def keys_and_values(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
         """A layer's keys and values at these positions, whatever a pass has put after them."""
@@ -181,9 +221,10 @@ class Caches:
         """Call between passes."""
         packing = {"group_size": group_size, "bits": bits}
         # All at once, or an interrupt could leave the prefix cache a mixture.
-        self._use(
-            [c.to_quantized(**packing) if hasattr(c, "to_quantized") else c for c in self.layers]
-        )
+        layers = [
+            c.to_quantized(**packing) if hasattr(c, "to_quantized") else c for c in self.layers
+        ]
+        self._use(layers, self.length)
 
     def kv(self) -> list[Any]:
         """Copies of the trimmable caches. Like those of `states`, they share the buffers."""
@@ -193,10 +234,10 @@ class Caches:
         """Stock copies of the other caches. Call between passes."""
         return [_state_copy(c) for c in leaves(self.layers) if not is_trimmable(c)]
 
-    def restore(self, kv: list[Any], states: list[Any]) -> None:
+    def restore(self, kv: list[Any], states: list[Any], length: int) -> None:
         """Go on from copies made earlier, which stay as they are."""
         sources = iter(kv), iter(deepcopy(states))
-        self._use([_refilled(cache, *sources) for cache in self.layers])
+        self._use([_refilled(cache, *sources) for cache in self.layers], length)
 
     def fork(self, tails: bool) -> "Caches":
         """Caches that go on from these and leave them as they are. Call between passes.
@@ -211,19 +252,12 @@ class Caches:
         states = iter(self.states())
         return Caches([], [_refilled(cache, kv, states) for cache in self.layers], self._replays)
 
-    def evaluate(self, by_layer: bool = False) -> None:
-        """Ctrl-C is heard only between evaluations, so a long pass is best run `by_layer`."""
-        states = [cache.state for cache in self.layers]
-        for done, following in pairwise(states if by_layer else ()):
-            mx.async_eval(following)  # the device has work while the host waits
-            mx.eval(done)
-        mx.eval(states)
-
     def settle(self) -> None:
-        self.layers = list(map(_stock, self.layers))
+        self._use([*map(_stock, self.layers)], self.length)
         self._stock[:] = self.layers
-        self.evaluate()  # a lazy array could not be used from another thread
+        mx.eval(self.state)  # a lazy array could not be used from another thread
 
-    def _use(self, layers: list[Any]) -> None:
-        self.layers = layers
-        self._rollbacks = [_rollback(cache, self._replays) for cache in leaves(layers)]
+    def _use(self, layers: list[Any], length: int) -> None:
+        self.layers, self.length, self._pass_start = layers, length, length
+        self._before_pass = {}
+        self._rollbacks = list[Any](_rollback(cache, self._replays) for cache in leaves(layers))

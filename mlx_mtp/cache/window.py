@@ -28,6 +28,10 @@ class WindowCache:
         return WindowCache(stock)
 
     @property
+    def entries(self) -> KVCache:
+        return self._held[0]
+
+    @property
     def first(self) -> int:
         return self._held[1]
 
@@ -38,14 +42,14 @@ class WindowCache:
 
     @property
     def state(self) -> Any:
-        return self._held[0].state
+        return self.entries.state
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         """From position `first`, which is a whole window before the last pass, or more."""
-        return self._held[0].keys_and_values()
+        return self.entries.keys_and_values()
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        kv = self._held[0]
+        kv = self.entries
         if kv.offset > self.max_size and kv.offset + keys.shape[2] > kv.keys.shape[2]:
             kv = KVCache.from_state((*self._window(), self.max_size))
             self._held = kv, self.offset - self.max_size
@@ -64,14 +68,14 @@ class WindowCache:
 
     def trim(self, count: int) -> None:
         """Take back tokens of the last pass."""
-        self._held[0].trim(count)
+        self.entries.trim(count)
 
     def to_quantized(self, **packing: int) -> Any:
         """Refused, as mlx-lm refuses it."""
         return self._stock.to_quantized(**packing)
 
     def settle(self) -> RotatingKVCache:
-        """The stock cache, brought up to the last token committed."""
+        """The stock cache, brought up to the last token kept."""
         if self.offset:
             keys, values = map(mx.contiguous, self._window())
             self._stock.state = keys, values, self.offset, 0, self.max_size, keys.shape[2]

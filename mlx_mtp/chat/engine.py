@@ -23,7 +23,6 @@ from .template import Prompt, Template
 from .tools import Tool
 
 ENDLESS = 2**24  # tokens, for a model that states no context
-STEP_SECONDS = 0.7  # of prefill between two steps of the running streams
 
 
 class Engine:
@@ -38,8 +37,8 @@ class Engine:
         self.model, self.tokenizer, self._target = model, tokenizer, Target(model)
         self.vocab_size = self._target.vocab_size
         limit = memory_limit or default_memory_limit()
-        drafters = make_request(self._target, tokenizer, [0], {}).context.drafters
-        self.memory = MemoryBudget(self._target, [*drafters], limit, cache_bytes, **disk)
+        sample = make_request(self._target, tokenizer, [0, 0], {})
+        self.memory = MemoryBudget(self._target, sample, limit, cache_bytes, **disk)
         self.cache = self.memory.prefix_cache
         self.template = Template(tokenizer, model.mtp.context_size)
         self._alone = self.scheduler(1)
@@ -78,14 +77,13 @@ class Engine:
         if size and length >= size:
             raise TooLong.for_context(f"{length:,} tokens", size)
         # Clients say "no limit" with a number beyond the context, too.
-        has_limit = 0 < options.max_tokens < (size or ENDLESS) - length
-        if not has_limit:
+        if not 0 < options.max_tokens < (size or ENDLESS) - length:
             options.max_tokens = (size or ENDLESS) - length
-        self.memory.fit(length, options, has_limit)
+        self.memory.fit(length, options)
         return sampling | vars(options) | {"prefix_marks": prompt.breakpoints}
 
     def scheduler(self, parallel: int) -> Scheduler:
-        return Scheduler(self._target, parallel, step_seconds=STEP_SECONDS, memory=self.memory)
+        return Scheduler(self._target, parallel, interactive=True, memory=self.memory)
 
     def request(self, prompt: Prompt, keywords: dict[str, Any]) -> Request:
         """Call on the thread that will run it."""

@@ -1,24 +1,18 @@
 """Where drafts come from."""
 
-from .assistant import AssistantDrafter
-from .base import DraftCost, Drafter, MtpDrafter
-from .block import BlockDrafter
-from .model import ModelDrafter, require_same_vocabulary
-from .mtp import HeadDrafter
-from .ngram import NgramDrafter
-from .select import DRAFTERS, mtp_drafter, select_drafters
+from .base import Drafter, DraftRequest, TreeBudget
+from .draft import Draft
+from .model import require_same_vocabulary
+from .select import DRAFTERS, select_drafters
+from .trees import best_tree
 
 __all__ = [
     "DRAFTERS",
-    "AssistantDrafter",
-    "BlockDrafter",
-    "DraftCost",
+    "Draft",
+    "DraftRequest",
     "Drafter",
-    "HeadDrafter",
-    "ModelDrafter",
-    "MtpDrafter",
-    "NgramDrafter",
-    "mtp_drafter",
+    "TreeBudget",
+    "best_tree",
     "require_same_vocabulary",
     "select_drafters",
 ]

@@ -1,60 +1,50 @@
 """Drafts with Gemma 4's assistant."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import mlx.core as mx
 
-from ..cache import Caches, DrafterCache
-from ..models import FINAL, Assistant, DraftOutput, Hidden, Target, weight_of
-from ..sampling import Sampler, Token
-from .base import MtpDrafter
+from ..estimates import DraftCost
+from ..models import FINAL, Assistant, DraftOutput, Hidden, weight_of
+from .base import Drafter, DraftRequest
+from .draft import Draft
 
 
-class AssistantDrafter(MtpDrafter):
-    """It attends over the model's own caches, so it has no history but a count of positions."""
+class AssistantDrafter(Drafter):
+    """It attends over the model's own caches, so its state is only the model's last states."""
 
-    def __init__(
-        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
-    ) -> None:
-        super().__init__(target, sampler, caches, prompt)
-        assert isinstance(target.attachment.head, Assistant)
-        self._assistant, self._caches, self._position = target.attachment.head, caches, 0
+    name = "mtp"
+    layers = (FINAL,)
+    cost = DraftCost(per_token=0.06)
 
-    def restore(self, cache: DrafterCache | None, position: int) -> None:
-        self._position = position
+    def __init__(self, assistant: Assistant) -> None:
+        self._assistant = assistant
 
-    def prefill(self, hidden: Hidden, following: list[int]) -> None:
-        self._position += len(following)
+    @property
+    def owner(self) -> object:
+        return self._assistant
 
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        self._position += len(tokens)
-        self._states, self._tokens = hidden[FINAL], tokens
+    def update(self, request: DraftRequest, hidden: Hidden) -> None:
+        request.state[self.name] = hidden[FINAL]
 
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
-        return [drafter._draft(depth) for drafter, depth in zip(drafters, depths, strict=True)]
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
+        return [*map(self._draft, requests, depths)]
 
-    def _draft(self, depth: int) -> mx.array:
-        # The caches may still hold the pass's rejected drafts, which the position leaves out.
-        shared = self._assistant.shared_kv(self._caches, self._position)
-        token, state = self._tokens[-1].array, self._states[:, len(self._tokens) - 1, None]
+    def _draft(self, request: DraftRequest, depth: int) -> Draft:
+        length = request.caches.length
+        shared = self._assistant.shared_kv(request.caches, length)
+        token, state = mx.array(request.tokens[-1:], mx.uint32), request.state[self.name][:, -1:]
         drafts: list[mx.array] = []
         for _ in range(depth):
-            embedding = self._target.embed(token)
-            scored, state = self._assistant(embedding, state, shared, self._position - 1)
-            token = self._draft_token(scored, drafts)
-            drafts.append(token)
-        return mx.concatenate(drafts)
-
-    def _draft_token(self, scored: mx.array, drafts: list[mx.array]) -> mx.array:
-        ids = self._assistant.candidates(scored)
-        if output := _output(self._assistant, ids):
-            logits = self._target.kernels.matmul(scored, output.weight)
-            return self._sampler.draft_token_from(logits, ids, drafts)
-        table = self._assistant.output_layer
-        logits = table.as_linear(scored) if ids is None else scored @ table(ids).T
-        return self._sampler.draft_token_from(logits, ids, drafts)
+            scored, state = self._assistant(request.target.embed(token), state, shared, length - 1)
+            ids = self._assistant.candidates(scored)
+            if output := _output(self._assistant, ids):
+                logits = request.target.kernels.matmul(scored, output.weight)
+            else:
+                table = self._assistant.output_layer
+                logits = table.as_linear(scored) if ids is None else scored @ table(ids).T
+            drafts.append(token := request.sampler.draft_token_from(logits, ids, drafts))
+        return Draft.chain(mx.concatenate(drafts))
 
 
 def _output(assistant: Assistant, ids: mx.array | None) -> DraftOutput | None:

@@ -1,82 +1,106 @@
-"""What the engine asks of a drafter."""
+"""What the engine asks of a drafter, and what a drafter may use of a request."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
 from ..cache import Caches, DrafterCache
-from ..models import FINAL, Hidden, Target
-from ..sampling import Sampler, Token
+from ..estimates import DraftCost
+from ..models import EMBEDDING, FINAL, Hidden, Target
+from ..sampling import Sampler
+from .draft import Branches, Draft
 
 
-class DraftCost(NamedTuple):
-    """A first estimate, in plain passes of the target. The controller measures the real one."""
+class DraftRequest(Protocol):
+    target: Target
+    sampler: Sampler
+    caches: Caches
+    drafters: dict[str, "Drafter"]
+    state: dict[str, Any]  # each drafter's own, by its name
+    known_tokens: list[int]  # `tokens`, less any that the device is still computing
+    position: int  # how many of the tokens the model has read
+    offset: int  # the tokens before these, which the caller's `prompt_cache` holds
 
-    per_step: float = 0.0
-    per_token: float = 0.0
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the reply so far. This waits for the device."""
+
+
+class TreeBudget(NamedTuple):
+    """What a tree may spend. A price is the tokens that the time would give if spent otherwise."""
+
+    prices: Sequence[float]  # of verifying 1, 2, ... drafts, up to the most that are allowed
+    step_price: float  # of one more pass of the drafter
+    sharpness: float  # multiplies the drafter's scores before their softmax
 
 
 class Drafter:
-    """Guesses the tokens of one request, whose drafting state it holds.
+    """Guesses how texts go on. No guess, however wrong, can change them.
 
-    No draft, however wrong, can change the text. Weights belong to the loaded model, not here.
+    Only `propose` is required. A drafter serves many requests, so what it knows of one goes into
+    `request.state[self.name]`.
     """
 
-    name: ClassVar[str]
-    layers: tuple[int, ...] = ()  # whose hidden states it reads from the target
-    cost = DraftCost()
+    EMBEDDING, FINAL = (
+        EMBEDDING,
+        FINAL,
+    )  # as layers: what enters the first, and leaves the last norm
 
-    def prefill(self, hidden: Hidden, following: list[int]) -> None:
-        """Take the target's states for a chunk of the prompt, and the token after each."""
+    name = "custom"
+    layers: Sequence[int] = ()  # whose hidden states it reads from the model
+    max_depth: int | None = None
+    cost = DraftCost(per_step=0.05)  # the controller measures the real one
 
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        """Take a pass's states, and the target's token after each position that was committed.
+    def start(self, request: DraftRequest) -> None:
+        """The request is about to be read, from `request.position` on."""
 
-        `hidden` may go on past them. The last token may still be on its way from the device, and
-        waiting for it would stall plain decoding, so leave real work to `propose`.
+    def update(self, request: DraftRequest, hidden: Hidden) -> None:
+        """Take the model's states for the tokens that it has just read, up to `request.position`.
+
+        This is called after every pass, also while nothing is drafted, so leave work to `propose`.
         """
+
+    def propose(
+        self, requests: Sequence[DraftRequest], depths: Sequence[int]
+    ) -> Sequence[Draft | Sequence[int] | Sequence[Sequence[int]]]:
+        """For each request, up to so many tokens to follow its text, or several such guesses."""
         raise NotImplementedError
 
-    def acceptance(self) -> Sequence[float] | None:
-        """For each token it could draft now, the chance of being right if those before it are.
+    def close(self, request: DraftRequest) -> None:
+        """The request has ended."""
 
-        None from a drafter that can always draft, and whose acceptance only verifying shows.
-        """
-        return None
+    # The rest lets the controller choose better, and spares work.
+
+    can_score = can_branch = False
 
     @property
-    def max_depth(self) -> int | None:
-        """The most tokens that it drafts at a time, if it has a limit of its own."""
-        return None
+    def owner(self) -> object:
+        """Its weights. Requests whose drafters have one owner are drafted for together."""
+        return type(self)
 
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
-        """For each request of a batch, so many tokens to follow its last one, as lazy uint32."""
-        raise NotImplementedError
+    def chances(self, request: DraftRequest) -> Sequence[float] | None:
+        """For each token that it could draft now, the chance of being right if those before are.
 
-    def snapshot(self) -> DrafterCache | None:
-        """What it has been given so far, for another request to go on from.
-
-        It is called between passes, also in mid-text, and must leave the drafter able to go on.
+        None from a drafter that can always draft, and whose acceptance has to be learnt.
         """
         return None
 
-    def restore(self, cache: DrafterCache | None, position: int) -> None:
-        """Start at `position` of the text, with a snapshot that ends there or before it."""
+    def guesses(self, request: DraftRequest, count: int) -> mx.array:
+        """If it `can_score`: what it would have guessed for each of up to `count` last tokens."""
+        raise NotImplementedError
 
-    def close(self, tokens: list[int]) -> None:
-        """The request has ended, and left these `tokens` in the caller's `prompt_cache`."""
+    def branches(self, request: DraftRequest, budget: TreeBudget) -> Branches:
+        """If it `can_branch`: the likeliest ways for the text to go on."""
+        raise NotImplementedError
 
+    def catch_up(self, request: DraftRequest) -> list[Any]:
+        """Read a chunk of the prompt that the model has read. Returns what to evaluate, in turn."""
+        return []
 
-class MtpDrafter(Drafter):
-    """Drafts with the head that was loaded with the model."""
+    def snapshot(self, request: DraftRequest) -> DrafterCache | None:
+        """What it has read, for another request to go on from. It may be asked in mid-text."""
+        return None
 
-    name = "mtp"
-    layers = (FINAL,)
-    cost = DraftCost(per_token=0.06)
-
-    def __init__(
-        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
-    ) -> None:
-        self._target, self._sampler = target, sampler
+    def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
+        """After `start`: go on from one of its snapshots, which does not pass the next `update`."""

@@ -1,114 +1,132 @@
 """Drafts with DFlash, DFlash 2 or DSpark: one small pass gives a whole block of drafts."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from ..cache import DrafterCache, detached
-from ..models import BlockModel, Hidden, Target
-from ..sampling import Sampler, Token
-from .base import DraftCost, Drafter
+from ..estimates import DraftCost
+from ..models import BlockModel, Hidden
+from ..models.block import BlockContext
+from ..sampling import Sampler
+from .backlog import Backlog
+from .base import Drafter, DraftRequest, TreeBudget
+from .draft import Branches, Draft, Path
+from .trees import CANDIDATES, grow, top_candidates
 
-MAX_BACKLOG = 64  # passes held unread while nothing is drafted
+
+class _State(NamedTuple):
+    context: BlockContext  # entry `i` comes from the model's states at `i`, and from no token
+    backlog: Backlog
 
 
 class BlockDrafter(Drafter):
-    """Entry `i` of its caches comes from the target's states at `i`, and from no token."""
-
     name = "block"
     cost = DraftCost(per_step=0.15, per_token=0.005)
+    can_branch = True
 
-    def __init__(self, target: Target, sampler: Sampler) -> None:
-        assert target.attachment.block is not None
-        self._target, self._sampler, self._model = target, sampler, target.attachment.block
-        self.layers = self._model.config.taps
-        self._context = self._model.new_context()
-        self._backlog: list[
-            tuple[Hidden, int]
-        ] = []  # each pass's states, and how many are committed
+    def __init__(self, model: BlockModel) -> None:
+        self._model, self.layers, self.max_depth = model, model.config.taps, model.config.max_drafts
+        self._selector, self._markov = model.get("candidate_selector"), model.get("markov_head")
 
     @property
-    def max_depth(self) -> int:
-        return self._model.config.max_drafts
+    def owner(self) -> object:
+        return self._model
 
-    def restore(self, cache: DrafterCache | None, position: int) -> None:
-        if cache and cache.owner is self._model:
-            self._context.caches = cache.kv
-        self._context.position = position
+    def start(self, request: DraftRequest) -> None:
+        request.state[self.name] = _State(self._model.new_context(), Backlog())
 
-    def snapshot(self) -> DrafterCache:
-        self._read([self])
-        caches = [*map(detached, self._context.caches)]
-        return DrafterCache(self._model, self._context.position, caches, [])
+    def update(self, request: DraftRequest, hidden: Hidden) -> None:
+        backlog = request.state[self.name].backlog
+        backlog.add(mx.concatenate([hidden[layer] for layer in self.layers], axis=-1))
+        if backlog.full:
+            mx.async_eval(self.catch_up(request))
 
-    def prefill(self, hidden: Hidden, following: list[int]) -> None:
-        self._backlog.append((hidden, len(following)))
-        self._catch_up()
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
+        pairs = zip(requests, self._run(requests, depths), strict=True)
+        return [Draft.chain(self._sample(r.sampler, r.tokens[-1], *own)) for r, own in pairs]
 
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        if len(self._backlog) >= MAX_BACKLOG:
-            self._catch_up()
-        self._backlog.append(({layer: hidden[layer] for layer in self.layers}, len(tokens)))
-        self._last = tokens[-1]
+    def branches(self, request: DraftRequest, budget: TreeBudget) -> Branches:
+        """One pass scores each position's candidates after each candidate of the one before."""
+        depth = min(len(budget.prices), self._model.config.max_drafts)
+        [(states, logits)], sampler = self._run([request], [depth]), request.sampler
+        logits = sampler.penalised(logits, ids := self._model.token_ids, [])
+        count = self._model.config.selector_top_k if self._selector else CANDIDATES
+        columns, logits = top_candidates(logits, None, count)
+        tokens = columns if ids is None else ids[columns]
+        last = mx.full(tokens[:1].shape, request.tokens[-1], tokens.dtype)
+        previous = mx.concatenate([last, tokens[:-1]])
+        scores = sampler.with_noise(logits, tokens, range(depth))[:, None]
+        if self._selector is not None:
+            successors = self._selector.successors(states, tokens)
+            scores = scores + self._selector(previous[..., None], successors[:, None])
+        elif self._markov is not None:
+            scores = scores + self._markov.between(previous, columns)
+        mx.eval(scores := mx.broadcast_to(scores, (*tokens.shape, tokens.shape[1])), tokens)
+        table, candidates = np.array(scores), np.array(tokens)  # [position, previous, next]
 
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
-        """One pass for all requests. The block is whole at any depth, as it was in training."""
-        target, model = drafters[0]._target, drafters[0]._model
-        cls._read(drafters)
-        last = mx.concatenate([drafter._last.array for drafter in drafters])
+        def children(paths: list[Path]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+            before = [(candidates[len(p) - 1] == p[-1]).argmax() if p else 0 for p in paths]
+            rows = [table[len(path), index] for path, index in zip(paths, before, strict=True)]
+            return [candidates[len(path)] for path in paths], rows
+
+        return grow(children, budget, depth)
+
+    def catch_up(self, request: DraftRequest) -> list[Any]:
+        self._read([request])
+        return [cache.state for cache in request.state[self.name].context.caches]
+
+    def snapshot(self, request: DraftRequest) -> DrafterCache:
+        self._read([request])
+        caches = [*map(detached, request.state[self.name].context.caches)]
+        return DrafterCache(self._model, request.offset + request.position, caches, [])
+
+    def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
+        request.state[self.name].context.caches = cache.kv
+
+    def _run(
+        self, requests: Sequence[DraftRequest], depths: Sequence[int]
+    ) -> list[tuple[mx.array, mx.array]]:
+        """Each request's states and logits. The block is whole at any depth, as in training."""
+        target, model = requests[0].target, self._model
+        self._read(requests)
+        last = mx.array([request.tokens[-1] for request in requests], mx.uint32)
         embeddings = model.embed_tokens(last) if "embed_tokens" in model else target.embed(last)[0]
-        contexts = [drafter._context for drafter in drafters]
-        states = model(embeddings[:, None], contexts, target.kernels)
-        wanted = [states[index, :depth] for index, depth in enumerate(depths)]
-        logits, start, drafts = _logits(target, model, mx.concatenate(wanted)), 0, []
-        for drafter, own in zip(drafters, wanted, strict=True):
-            drafts.append(drafter._sample(own, logits[start : start + len(own)]))
-            start += len(own)
-        return drafts
+        contexts = [request.state[self.name].context for request in requests]
+        blocks = model(embeddings[:, None], contexts, target.kernels)
+        states = [blocks[index, :depth] for index, depth in enumerate(depths)]
+        joined, own = mx.concatenate(states), model.get("lm_head")
+        logits = model.final_logits(
+            own(joined) if own else target.logits(joined.astype(target.dtype))
+        )
+        return [*zip(states, mx.split(logits, np.cumsum(depths[:-1]).tolist()), strict=True)]
 
-    def _sample(self, states: mx.array, logits: mx.array) -> mx.array:
-        """The drafts, each with the noise that the target will use at its position."""
-        model, sampler, ids = self._model, self._sampler, self._model.token_ids
-        selector, markov = model.get("candidate_selector"), model.get("markov_head")
+    def _sample(self, sampler: Sampler, last: int, states: mx.array, logits: mx.array) -> mx.array:
+        """A chain. DFlash 2 and DSpark add a term for the draft before each one."""
+        selector, markov, ids = self._selector, self._markov, self._model.token_ids
         if selector is None and markov is None:
             return sampler.draft_tokens_from(logits, ids)
         if selector is not None:
-            count = model.config.selector_top_k
-            best = mx.argpartition(logits, -count)[:, -count:]
-            logits = mx.take_along_axis(logits, best, axis=-1)
-            candidates = best if ids is None else ids[best]
+            candidates, logits = top_candidates(logits, ids, self._model.config.selector_top_k)
             successors = selector.successors(states, candidates)
-        previous, drafts = self._last.array, list[mx.array]()
+        previous, drafts = mx.array([last], mx.uint32), list[mx.array]()
         for at, scores in enumerate(mx.split(logits, len(logits))):
             if selector is not None:
                 scores, ids = scores + selector(previous, successors[at]), candidates[at]
             elif markov is not None:
                 scores = scores + markov(previous)
-            previous = sampler.draft_token_from(scores, ids, drafts)
-            drafts.append(previous)
+            drafts.append(previous := sampler.draft_token_from(scores, ids, drafts))
         return mx.concatenate(drafts)
 
-    def _catch_up(self) -> None:
-        self._read([self])
-        mx.async_eval([cache.state for cache in self._context.caches])
-
-    @staticmethod
-    def _read(drafters: Sequence["BlockDrafter"]) -> None:
-        if behind := [drafter for drafter in drafters if drafter._backlog]:
-            taps = [drafter._take_backlog() for drafter in behind]
-            behind[0]._model.read(taps, [drafter._context for drafter in behind])
-
-    def _take_backlog(self) -> mx.array:
-        backlog, self._backlog = self._backlog, []
-        passes = [
-            mx.concatenate([hidden[layer] for layer in self.layers], axis=-1)[:, :committed]
-            for hidden, committed in backlog
-        ]
-        return mx.concatenate(passes, axis=1)
-
-
-def _logits(target: Target, model: BlockModel, states: mx.array) -> mx.array:
-    own = model.get("lm_head")
-    return model.final_logits(own(states) if own else target.logits(states.astype(target.dtype)))
+    def _read(self, requests: Sequence[DraftRequest]) -> None:
+        taps, contexts = [], []
+        for request in requests:
+            context, backlog = request.state[self.name]
+            if backlog.rows:
+                context.position = request.offset + request.position - backlog.rows
+                taps.append(backlog.take())
+                contexts.append(context)
+        if taps:
+            self._model.read(taps, contexts)

@@ -81,16 +81,15 @@ class Copier:
         if trimmed:
             self._is_rare[np.array(trimmed.ids)] = False
         self._rare: dict[int, None] = {}  # the latest comes last
-        self._matcher = Matcher(prompt[-PROMPT_TOKENS:])
+        self._matcher, self._read = Matcher(prompt[-PROMPT_TOKENS:]), len(prompt)
         self._note_rare(prompt[-PROMPT_TOKENS:])
 
-    def read(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
+    def offers(self, text: Sequence[int], own: DraftOutput, depth: int) -> Offers | None:
+        """For the drafts that follow `text`, beside the head's `own` tokens."""
+        unread, self._read = text[self._read :], len(text)
+        for token in unread:
             self._matcher.append(token)
-        self._note_rare(tokens)
-
-    def offers(self, own: DraftOutput, depth: int) -> Offers | None:
-        """For the next drafts, beside the head's `own` tokens."""
+        self._note_rare(unread)
         matches = match_offers(self._matcher, depth)
         if not (matches or self._rare):
             return None

@@ -1,13 +1,13 @@
 """Drafts the tokens that a grammar leaves no choice about, such as the keys of strict JSON."""
 
 from collections.abc import Sequence
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import mlx.core as mx
 
-from ..models import Hidden
-from ..sampling import Token
-from .base import Drafter
+from ..estimates import DraftCost
+from .base import Drafter, DraftRequest
+from .draft import Draft
 
 
 @runtime_checkable
@@ -22,25 +22,20 @@ class Forcing(Protocol):
 
 
 class ForcedDrafter(Drafter):
+    """Its state is the tokens that are forced now."""
+
     name = "grammar"
+    cost = DraftCost()
 
-    def __init__(self, processor: Forcing, prompt: Sequence[int]) -> None:
-        self._processor, self._position = processor, len(prompt)
-        self._unread: list[Token] = []
-        self._forced: list[int] = []
+    def __init__(self, processor: Forcing) -> None:
+        self._processor = processor
 
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        self._unread += tokens
-
-    def acceptance(self) -> Sequence[float]:
+    def chances(self, request: DraftRequest) -> Sequence[float]:
         # This waits for the last token, which the processor would do before the next one anyway.
-        for position, token in enumerate(self._unread, self._position):
-            self._processor.follow(position, token.id)
-        self._position, self._unread = self._position + len(self._unread), []
-        self._forced = self._processor.forced_tokens()
-        return [1.0] * len(self._forced)
+        self._processor.follow(len(request.tokens) - 1, request.tokens[-1])
+        request.state[self.name] = forced = self._processor.forced_tokens()
+        return [1.0] * len(forced)
 
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
-        pairs = zip(drafters, depths, strict=True)
-        return [mx.array(drafter._forced[:depth], mx.uint32) for drafter, depth in pairs]
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
+        pairs = zip(requests, depths, strict=True)
+        return [Draft.of([request.state[self.name][:depth]]) for request, depth in pairs]

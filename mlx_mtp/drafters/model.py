@@ -2,131 +2,162 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+import numpy as np
 
-from ..cache import DrafterCache
+from ..cache import Caches, DrafterCache
 from ..errors import MTPError
-from ..models import Hidden, Segment, Target
-from ..sampling import Sampler, Token
-from .base import DraftCost, Drafter
+from ..estimates import DraftCost
+from ..kernels import Tree
+from ..models import Segment, Target, resident_bytes
+from .base import Drafter, DraftRequest, TreeBudget
+from .draft import Branches, Draft, Path
+from .trees import CANDIDATES, grow, top_candidates
 
-CHUNK = 512  # tokens read in one pass
 MAX_STEP_TOKENS = 8  # beyond this, the unread tokens get a pass of their own, without logits
+LEAD_IN = 16  # tokens that are read before those that are scored
 MAX_CATCH_UP = 1024  # tokens; reading more would stall the batch, so those before are skipped
 MAX_PADDING = 1024  # by which the output layers of models with one vocabulary may differ
 MIN_AGREEMENT = 0.98  # of the ids compared; the last ones of a family's vocabulary vary
 
 
-class ModelDrafter(Drafter):
-    """Its caches hold only committed tokens. A chain of drafts runs on a fork that is dropped.
+@dataclass
+class _State:
+    caches: Caches
+    borrowed: bool  # from the caller's `prompt_cache`, which must hold every token
+    read: int = 0  # tokens of the request
 
-    So nothing rolls back, and any model can draft, even one whose state cannot be taken back.
+
+class ModelDrafter(Drafter):
+    """Between cycles its caches hold no draft. A chain of drafts runs on a fork that is dropped.
+
+    So any model can draft, even one whose state cannot be rolled back.
     """
 
     name = "model"
+    can_score = True
 
-    def __init__(
-        self,
-        target: Target,
-        draft: Target,
-        sampler: Sampler,
-        prompt: Sequence[int],
-        start: int,
-        prompt_cache: list[Any] | None = None,
-    ) -> None:
-        """`prompt` begins at position `start`. A caller's `prompt_cache` holds what precedes it."""
+    def __init__(self, target: Target, draft: Target, prompt_cache: list[Any]) -> None:
         require_same_vocabulary(target, draft)
-        self.cost = DraftCost(per_token=min(1.0, 0.02 + _size(draft) / _size(target)))
-        self._draft, self._sampler, self._vocab_size = draft, sampler, target.vocab_size
-        self._borrowed = bool(prompt_cache)
-        self._caches = draft.caches(prompt_cache) if prompt_cache else draft.fresh_caches()
-        self._text, self._start = list(prompt), start
-        self._last: Token | None = None  # follows `_text`, and may still be on its way
-        self._read = self._prefilled = 0  # tokens of the text in its caches, and in the target's
+        self._draft, self._prompt_cache = draft, prompt_cache
+        # The target may have tokens that this model lacks, and the other way round.
+        self._vocab_size = min(target.vocab_size, draft.vocab_size)
+        share = (size := resident_bytes(draft.model)) / max(size, resident_bytes(target.model))
+        self.cost = DraftCost(per_token=round(0.02 + share, 2))
+        self.can_branch = (caches := draft.fresh_caches()).trimmable and draft.takes_trees(caches)
 
-    def restore(self, cache: DrafterCache | None, position: int) -> None:
-        self._prefilled = position - self._start
-        if cache and cache.owner is self._draft.model and not self._borrowed:
-            self._caches.restore(cache.kv, cache.states)
-            self._read = max(0, cache.length - self._start)
-        self._skip_towards(self._prefilled)
+    @property
+    def owner(self) -> object:
+        return self._draft.model
 
-    def snapshot(self) -> DrafterCache | None:
-        if self._borrowed:
-            return None
-        caches, length = self._caches, self._start + self._read
-        return DrafterCache(self._draft.model, length, caches.kv(), caches.states())
+    def start(self, request: DraftRequest) -> None:
+        given = self._prompt_cache
+        caches = self._draft.caches(given) if given else self._draft.fresh_caches()
+        skipped = 0 if given else max(0, request.position - MAX_CATCH_UP)
+        request.state[self.name] = _State(caches, bool(given), skipped)
 
-    def close(self, tokens: list[int]) -> None:
-        if self._borrowed:
-            self._text = tokens
-            self._read_to(len(tokens))
-            self._caches.settle()
-
-    def prefill(self, hidden: Hidden, following: list[int]) -> None:
-        self._prefilled += len(following)
-        self._read_to(self._prefilled)
-
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        self._text += [token.id for token in (self._last, *tokens[:-1]) if token]
-        self._last = tokens[-1]
-
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
         """Each step is one pass for all the requests that draft so deep, and none is waited for."""
-        draft = drafters[0]._draft
-        inputs = [drafter._unread() for drafter in drafters]
-        caches = [drafter._caches for drafter in drafters]
-        drafts: list[list[mx.array]] = [[] for _ in drafters]
+        segments = [*map(self._first_step, requests)]
+        drafts: list[list[mx.array]] = [[] for _ in requests]
         for step in range(max(depths)):
             active = [index for index, depth in enumerate(depths) if step < depth]
-            for index in active:
-                if step == 1:
-                    caches[index] = caches[index].fork(draft.takes_tails)
-                caches[index].begin(len(inputs[index]), provisional=False)
-            outputs = draft.forward([Segment(inputs[index], caches[index]) for index in active])
-            for index, (logits, _) in zip(active, outputs, strict=True):
-                assert logits is not None
-                caches[index].commit(len(logits))
-                inputs[index] = drafters[index]._sample(logits, drafts[index])
-                drafts[index].append(inputs[index])
-            mx.async_eval([inputs[index] for index in active])  # it runs while the next is built
-        return [mx.concatenate(tokens) for tokens in drafts]
+            for index, logits in zip(active, self._run([segments[i] for i in active]), strict=True):
+                last = logits if len(logits) == 1 else logits[-1:]
+                token = requests[index].sampler.draft_token_from(last, None, drafts[index])
+                drafts[index].append(token)
+                caches = segments[index].caches
+                if step == 0 and depths[index] > 1:
+                    caches = caches.fork(self._draft.takes_tails)
+                segments[index] = Segment(token, caches)
+            mx.async_eval(
+                [drafts[index][-1] for index in active]
+            )  # it runs while the next is built
+        return [Draft.chain(mx.concatenate(tokens)) for tokens in drafts]
 
-    def _sample(self, logits: mx.array, drafts: list[mx.array]) -> mx.array:
-        if logits.shape != (1, min(logits.shape[1], self._vocab_size)):
-            logits = logits[-1:, : self._vocab_size]
-        return self._sampler.draft_token_from(logits, None, drafts)
+    def branches(self, request: DraftRequest, budget: TreeBudget) -> Branches:
+        """Each step is one pass for a few nodes, which join the tree's rows in the caches."""
+        sampler, first = request.sampler, self._first_step(request)
+        caches, rows = first.caches, dict[Path, int]()
+        length = caches.length + len(first.tokens)
 
-    def _unread(self) -> mx.array:
-        """The tokens for the first draft's pass, which is to commit them."""
-        assert self._last is not None
-        self._text.append(self._last.id)
-        self._last = None
-        self._skip_towards(len(self._text))
-        if len(self._text) - self._read > MAX_STEP_TOKENS:
-            self._read_to(len(self._text) - 1)
-        return self._take(len(self._text))
+        def children(paths: list[Path]) -> Any:
+            if paths == [()]:
+                logits = self._run([first])[0][-1:]
+            else:
+                rows.update(zip(paths, range(len(rows), len(rows) + len(paths)), strict=True))
+                tree = Tree(tuple(rows.get(path[:-1], -1) for path in rows))
+                tokens = mx.array([path[-1] for path in paths], mx.uint32)
+                [logits] = self._run([Segment(tokens, caches, tree)])
+            if sampler.processors:
+                pairs = zip(mx.split(logits, len(paths)), paths, strict=True)
+                logits = mx.concatenate(
+                    [sampler.penalised(x, None, [mx.array(p)]) for x, p in pairs]
+                )
+            ids, logits = top_candidates(logits, None, CANDIDATES)
+            mx.eval(scores := sampler.with_noise(logits, ids, [*map(len, paths)]), ids)
+            return np.array(ids), np.array(scores)
 
-    def _skip_towards(self, end: int) -> None:
-        if not self._borrowed:  # a caller's cache must hold every token
-            self._read = max(self._read, end - MAX_CATCH_UP)
+        try:
+            return grow(children, budget)
+        finally:
+            caches.cut(min(length, caches.length))
 
-    def _read_to(self, end: int) -> None:
-        while self._read < end:
-            tokens = self._take(min(end, self._read + CHUNK))
-            self._caches.begin(len(tokens), provisional=False)
-            self._draft.forward([Segment(tokens, self._caches, needs_logits=False)])
-            self._caches.commit(len(tokens))
-            self._caches.evaluate()
+    def guesses(self, request: DraftRequest, count: int) -> mx.array:
+        """Catching up may cost more than the answer is worth, so a fork reads only the end."""
+        own, end = request.state[self.name], len(request.tokens) - 1
+        if own.read >= end:
+            return mx.array([])
+        if end - own.read > count + LEAD_IN:
+            own = _State(own.caches.fork(False), False, end - count - LEAD_IN)
+        self._read(request, own, end - count)
+        [logits] = self._run([self._unread(request, own, end)])
+        return request.sampler.guesses(logits, None, -len(logits))
 
-    def _take(self, end: int) -> mx.array:
-        ids, self._read = self._text[self._read : end], end
-        last = self._draft.vocab_size - 1  # the target may have tokens that this model lacks
-        return mx.array([min(token, last) for token in ids], mx.uint32)
+    def catch_up(self, request: DraftRequest) -> list[Any]:
+        self._read(request, own := request.state[self.name], request.position)
+        return own.caches.state
+
+    def snapshot(self, request: DraftRequest) -> DrafterCache | None:
+        own = request.state[self.name]
+        if own.borrowed:
+            return None
+        length = request.offset + own.read
+        return DrafterCache(self.owner, length, own.caches.kv(), own.caches.states())
+
+    def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
+        if not (own := request.state[self.name]).borrowed:
+            own.caches.restore(cache.kv, cache.states, max((c.offset for c in cache.kv), default=0))
+            own.read = max(own.read, cache.length - request.offset)
+
+    def close(self, request: DraftRequest) -> None:
+        if (own := request.state[self.name]).borrowed:
+            self._read(request, own, request.position)
+            own.caches.settle()
+
+    def _run(self, segments: Sequence[Segment]) -> list[mx.array]:
+        outputs: Any = [logits for logits, _ in self._draft.forward(segments)]
+        return [x if x.shape[1] == self._vocab_size else x[:, : self._vocab_size] for x in outputs]
+
+    def _first_step(self, request: DraftRequest) -> Segment:
+        """The pass that gives the first draft."""
+        own, end = request.state[self.name], len(request.tokens)
+        if not own.borrowed:
+            own.read = max(own.read, end - MAX_CATCH_UP)
+        if end - own.read > MAX_STEP_TOKENS:
+            self._read(request, own, end - 1)
+        return self._unread(request, own, end)
+
+    def _read(self, request: DraftRequest, own: _State, end: int) -> None:
+        if own.read < end:
+            self._draft.forward([self._unread(request, own, end)], logits=False)
+
+    def _unread(self, request: DraftRequest, own: _State, end: int) -> Segment:
+        """The pass that brings the caches up to `end`."""
+        ids, own.read = request.known_tokens[own.read : end], end
+        return Segment(mx.array([min(i, self._vocab_size - 1) for i in ids], mx.uint32), own.caches)
 
 
 def require_same_vocabulary(target: Target, draft: Target) -> None:
@@ -138,15 +169,3 @@ def require_same_vocabulary(target: Target, draft: Target) -> None:
             f"the draft model has another vocabulary than the model ({draft.vocab_size:,} tokens "
             f"against {target.vocab_size:,}); name a smaller model of the same family"
         )
-
-
-@dataclass
-class _Size:
-    nbytes: int = 0
-
-
-def _size(target: Target) -> int:
-    size = target.attachment.shared(_Size)
-    if not size.nbytes:
-        size.nbytes = sum(a.nbytes for a in dict(tree_flatten(target.model.parameters())).values())
-    return size.nbytes

@@ -1,21 +1,23 @@
 """Drafts with the model's MTP head."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
-from ..cache import Caches, DrafterCache, detached
+from ..cache import DrafterCache, detached
 from ..checkpoints import COPY_ROWS
+from ..estimates import DraftCost
 from ..kernels import PackedCache, TailCache
 from ..models import FINAL, DraftOutput, Head, Hidden, Target, weight_of
-from ..sampling import Sampler, Token
-from .base import MtpDrafter
-from .copying import Copier, Offers
+from .backlog import Backlog
+from .base import Drafter, DraftRequest
+from .copying import Copier
+from .draft import Draft
 
-MAX_BACKLOG = 256  # passes held unread while nothing is drafted
 MAX_STEP_TOKENS = 4  # beyond this, only the last token goes through the whole layer
 
 # Token ids run roughly from common to rare, so the start of a large output matrix serves most text
@@ -24,124 +26,108 @@ COMMON_TOKENS = 65536
 MAX_RARE_SHARE, RARE_SHARE_MEMORY = 0.05, 64
 
 
-class HeadDrafter(MtpDrafter):
-    """Entry `i` of its cache comes from the model's state at `i` and the token at `i + 1`."""
+_Step = tuple[mx.array, mx.array, Any]  # one request's tokens, the states before them, and cache
 
-    def __init__(
-        self, target: Target, sampler: Sampler, caches: Caches, prompt: Sequence[int]
-    ) -> None:
-        super().__init__(target, sampler, caches, prompt)
-        assert isinstance(target.attachment.head, Head)
-        self._head = target.attachment.head
-        self._cache, self._position = KVCache(), 0
-        self._states: list[mx.array] = []
-        # The token after each of those states. Only the last may still be on its way, and the rest
-        # are kept as ids, since a token holds a whole vocabulary's log-probabilities.
-        self._ids: list[int] = []
-        self._last: Token | None = None
-        self._rare_share = 0.0
-        self._copier = _copier(target, self._head, prompt)
 
-    def restore(self, cache: DrafterCache | None, position: int) -> None:
-        if cache and cache.owner is self._head:
-            [self._cache] = cache.kv
-        self._position = position
+@dataclass
+class _State:
+    copier: Copier | None
+    # Entry `i` comes from the model's state at `i` and the token at `i + 1`.
+    cache: KVCache = field(default_factory=KVCache)
+    backlog: Backlog = field(default_factory=Backlog)
+    rare_share: float = 0.0
 
-    def snapshot(self) -> DrafterCache:
-        cache, length = detached(self._cache), self._position
-        if self._states:
-            tokens, states = self._backlog()
-            self._head(self._target.embed(tokens), states, cache)
-            length += len(tokens)
-        return DrafterCache(self._head, length, [cache], [])
 
-    def prefill(self, hidden: Hidden, following: list[int]) -> None:
-        self._read(mx.array(following, mx.uint32), hidden[FINAL])
-        mx.async_eval(self._cache.state)
-        self._note(following[-RARE_SHARE_MEMORY:])
+class HeadDrafter(Drafter):
+    name = "mtp"
+    layers = (FINAL,)
+    cost = DraftCost(per_token=0.06)
+    can_score = True
 
-    def update(self, hidden: Hidden, tokens: Sequence[Token]) -> None:
-        if len(self._states) >= MAX_BACKLOG:
-            self._read(*self._take_backlog())
-            mx.async_eval(self._cache.state)
-        states = hidden[FINAL]
-        self._states.append(states if states.shape[1] == len(tokens) else states[:, : len(tokens)])
-        self._ids += [token.id for token in (self._last, *tokens[:-1]) if token]
-        self._last = tokens[-1]
+    def __init__(self, head: Head) -> None:
+        self._head = head
 
-    @classmethod
-    def propose(cls, drafters: Sequence[Self], depths: Sequence[int]) -> list[mx.array]:
+    @property
+    def owner(self) -> object:
+        return self._head
+
+    def start(self, request: DraftRequest) -> None:
+        request.state[self.name] = _State(_copier(request.target, self._head, request.tokens))
+
+    def update(self, request: DraftRequest, hidden: Hidden) -> None:
+        own = request.state[self.name]
+        own.backlog.add(hidden[FINAL])
+        if own.backlog.full:  # the newest two tokens may still be on their way
+            self._read(request, leave=2)
+            mx.async_eval(own.cache.state)
+
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
         """Each step runs the head once, for all the requests that draft so deep."""
-        target, head = drafters[0]._target, drafters[0]._head
-        inputs = [drafter._first_step() for drafter in drafters]
-        output = _output(target, common=all(d._rare_share < MAX_RARE_SHARE for d in drafters))
+        target, owns = requests[0].target, [request.state[self.name] for request in requests]
+        inputs = [*map(self._first_step, requests)]
+        output = _output(target, owns)
         offers = [
-            drafter._copier.offers(output, depth) if drafter._copier and output else None
-            for drafter, depth in zip(drafters, depths, strict=True)
+            own.copier.offers(request.tokens, output, depth) if own.copier and output else None
+            for request, own, depth in zip(requests, owns, depths, strict=True)
         ]
-        tails = [TailCache(drafter._cache) for drafter in drafters]
-        drafts: list[list[mx.array]] = [[] for _ in drafters]
+        tails = [TailCache(own.cache) for own in owns]
+        drafts: list[list[mx.array]] = [[] for _ in requests]
         for step in range(max(depths)):
             active = [index for index, depth in enumerate(depths) if step < depth]
-            states = _run_head(target, head, [inputs[index] for index in active])
-            logits: Any = [None]
-            if len(active) > 1:
-                joined = _logits(target, mx.concatenate(states, axis=1)[0], output)
-                logits = mx.split(joined, len(active))
-            for index, state, own in zip(active, states, logits, strict=True):
-                token = drafters[index]._sample(state[0], own, output, offers[index], drafts[index])
+            states = _run_head(target, self._head, [inputs[index] for index in active])
+            joined = _logits(target, mx.concatenate(states, axis=1)[0], output)
+            rows = mx.split(joined, len(active)) if len(active) > 1 else [joined]
+            for index, state, logits in zip(active, states, rows, strict=True):
+                ids = output.ids if output else None
+                if offered := offers[index]:
+                    logits, ids = offered.scores(state[0], logits, drafts[index])
+                token = requests[index].sampler.draft_token_from(logits, ids, drafts[index])
                 drafts[index].append(token)
                 inputs[index] = token, state, tails[index]
-        return [mx.concatenate(tokens) for tokens in drafts]
+        return [Draft.chain(mx.concatenate(tokens)) for tokens in drafts]
 
-    def _first_step(self) -> "_Step":
-        tokens, states = self._take_backlog()
-        if len(tokens) > MAX_STEP_TOKENS:
-            self._read(tokens[:-1], states[:, :-1])
-            tokens, states = tokens[-1:], states[:, -1:]
-        self._position += len(tokens)
-        return tokens, states, self._cache
+    def guesses(self, request: DraftRequest, count: int) -> mx.array:
+        """The newest state is left, since it guesses the token that is yet to come."""
+        own, target = request.state[self.name], request.target
+        self._read(request, leave=count + 1)
+        if (states := self._read(request, leave=1)) is None:
+            return mx.array([])
+        output = _output(target, [own])
+        logits = _logits(target, states[0], output)
+        return request.sampler.guesses(logits, output.ids if output else None, -len(logits))
 
-    def _sample(
-        self,
-        state: mx.array,
-        logits: mx.array | None,
-        output: DraftOutput | None,
-        offers: Offers | None,
-        drafts: list[mx.array],
-    ) -> mx.array:
-        logits = _logits(self._target, state, output) if logits is None else logits
-        ids = output.ids if output else None
-        if offers:
-            logits, ids = offers.scores(state, logits, drafts)
-        return self._sampler.draft_token_from(logits, ids, drafts)
+    def catch_up(self, request: DraftRequest) -> list[Any]:
+        self._read(request, leave=0)
+        return [request.state[self.name].cache.state]
 
-    def _read(self, tokens: mx.array, states: mx.array) -> None:
-        """Append to the head's cache. As the result is not used, only keys and values are made."""
-        self._position += len(tokens)
-        self._head(self._target.embed(tokens), states, self._cache)
+    def snapshot(self, request: DraftRequest) -> DrafterCache:
+        own = request.state[self.name]
+        # The last state waits for the token after it, which depends on who goes on from here.
+        self._read(request, leave=max(1, request.position + 1 - len(request.known_tokens)))
+        length = request.offset + request.position - own.backlog.rows
+        return DrafterCache(self._head, length, [detached(own.cache)], [])
 
-    def _backlog(self) -> tuple[mx.array, mx.array]:
-        ids, last = self._ids, self._last
-        assert last is not None
-        tokens = mx.concatenate([mx.array(ids, mx.uint32), last.array]) if ids else last.array
-        return tokens, mx.concatenate(self._states, axis=1)
+    def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
+        [request.state[self.name].cache] = cache.kv
 
-    def _take_backlog(self) -> tuple[mx.array, mx.array]:
-        backlog, ids, last = self._backlog(), self._ids, self._last
-        self._ids, self._last, self._states = [], None, []
-        assert last is not None
-        self._note(ids if last.known_id is None else [*ids, last.id])
-        if self._copier:
-            self._copier.read([*ids, last.id])
-        return backlog
+    def _first_step(self, request: DraftRequest) -> _Step:
+        if request.state[self.name].backlog.rows > MAX_STEP_TOKENS:
+            self._read(request, leave=1)
+        return self._take(request, leave=0)
 
-    def _note(self, tokens: list[int]) -> None:
-        for token in tokens:
-            self._rare_share += ((token >= COMMON_TOKENS) - self._rare_share) / RARE_SHARE_MEMORY
+    def _read(self, request: DraftRequest, leave: int) -> mx.array | None:
+        """Run the head on its backlog. If the result is not used, only keys and values are made."""
+        if request.state[self.name].backlog.rows <= leave:
+            return None
+        tokens, states, cache = self._take(request, leave)
+        return self._head(request.target.embed(tokens), states, cache)
 
-
-_Step = tuple[mx.array, mx.array, Any]  # one request's tokens, the states before them, and cache
+    def _take(self, request: DraftRequest, leave: int) -> _Step:
+        own, end = request.state[self.name], request.position + 1
+        tokens = request.known_tokens[end - own.backlog.rows : end - leave]
+        for token in tokens[-RARE_SHARE_MEMORY:]:
+            own.rare_share += ((token >= COMMON_TOKENS) - own.rare_share) / RARE_SHARE_MEMORY
+        return mx.array(tokens, mx.uint32), own.backlog.take(leave), own.cache
 
 
 def _run_head(target: Target, head: Head, steps: Sequence[_Step]) -> list[mx.array]:
@@ -169,11 +155,12 @@ def _copier(target: Target, head: Head, prompt: Sequence[int]) -> Copier | None:
     return Copier(target, output, head[COPY_ROWS], prompt)
 
 
-def _output(target: Target, common: bool) -> DraftOutput | None:
+def _output(target: Target, requests: Sequence[_State]) -> DraftOutput | None:
     """The output features to score, or None if the output layer is not a plain matrix."""
     if trimmed := target.attachment.draft_output:
         return trimmed
     weight = weight_of(target.output_layer)
+    common = all(own.rare_share < MAX_RARE_SHARE for own in requests)
     if weight and common and len(weight.matrix) > COMMON_TOKENS:
         weight = weight.rows(slice(COMMON_TOKENS))
     return DraftOutput(weight) if weight else None

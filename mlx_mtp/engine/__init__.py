@@ -1,20 +1,21 @@
 """The decode step, its requests and their scheduler. It knows no family and no device."""
 
+from .controller import PLAIN, Choice, Controller
 from .memory import MemoryBudget, TooLong
 from .options import Options
 from .request import Request
 from .scheduler import Scheduler
-from .speculator import Draft, Speculator
 from .stats import Response, Stats
 
 __all__ = [
-    "Draft",
+    "PLAIN",
+    "Choice",
+    "Controller",
     "MemoryBudget",
     "Options",
     "Request",
     "Response",
     "Scheduler",
-    "Speculator",
     "Stats",
     "TooLong",
 ]

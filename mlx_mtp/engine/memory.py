@@ -6,11 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..cache import PrefixCache, arrays_of, snapshot_limit
-from ..drafters import Drafter
+from ..cache import DrafterCache, PrefixCache, arrays_of
 from ..errors import MTPError
 from ..files import readable_size
-from ..models import Segment, Target, resident_bytes
+from ..models import Hidden, Segment, Target, resident_bytes
 from .options import Options
 from .request import Request
 
@@ -33,32 +32,28 @@ class TooLong(MTPError):
 class MemoryBudget:
     """The memory beside the weights, which the running requests and the prefix cache share.
 
-    `drafters` are those of a request that will never run. They read one token here.
+    `sample` is a request of two tokens that will never run. It shows what its drafters hold.
     `disk` has the prefix cache's other arguments.
     """
 
     def __init__(
-        self, target: Target, drafters: Sequence[Drafter], limit: int, cache_bytes: int, **disk: Any
+        self, target: Target, sample: Request | None, limit: int, cache_bytes: int, **disk: Any
     ) -> None:
         self.free = max(0, limit - resident_bytes(target.model))
         self.reserved = 0  # of `free`, what other models hold for now
         self.prefix_cache = PrefixCache(min(cache_bytes, self.free), **disk)
-        caches, layers = target.fresh_caches(), {n for d in drafters for n in d.layers}
-        caches.begin(1, provisional=False)
+        caches, layers = target.fresh_caches(), sample.layers if sample else set()
         [(logits, hidden)] = target.forward([Segment(mx.zeros(1, mx.uint32), caches)], layers)
         assert logits is not None
-        caches.commit(1)
-        for drafter in drafters:
-            drafter.prefill(hidden, [0])
-        snapshots = [cache for drafter in drafters if (cache := drafter.snapshot())]
+        snapshots = _drafter_caches(sample, hidden) if sample else []
         by_layer = [*map(_token_bytes, caches.kv())]
         self._token, self._bits = sum(by_layer), 8 * logits.itemsize
         # The drafters' are never quantised, and one layer's is held twice while its buffer grows.
         self._other = sum(_token_bytes(c) for s in snapshots for c in s.kv)
         self._other += max(by_layer, default=0)
-        state = sum(map(_state_bytes, caches.states()))
-        self._states = state * (3 + snapshot_limit(self.prefix_cache.max_bytes, state))
-        self._states += 3 * sum(_state_bytes(c) for s in snapshots for c in s.states)
+        # A pass holds a recurrent state as it was, and as it will be.
+        states = [*caches.states(), *(cache for own in snapshots for cache in own.states)]
+        self._states = 2 * sum(map(_state_bytes, states))
         args = getattr(getattr(target.model, "language_model", target.model), "args", None)
         # MLX's attention does not always avoid holding a chunk's scores, masked and normalised.
         heads = getattr(args, "num_attention_heads", 32)
@@ -69,7 +64,7 @@ class MemoryBudget:
         self._activations = (ACTIVATIONS + 2 * len(layers)) * logits.itemsize * width
 
     def kv_bytes(self, tokens: int, options: Options) -> int:
-        """Of a text's caches and snapshots."""
+        """Of a text's caches."""
         tokens = plain = tokens + 256  # buffers grow in such steps
         packed = 0.0
         if options.kv_bits and tokens > options.quantized_kv_start:
@@ -84,25 +79,22 @@ class MemoryBudget:
         tower = options.images.activation_bytes(prompt - left) if options.images else 0
         return chunk and own + tower
 
-    def fit(self, prompt: int, options: Options, has_limit: bool) -> None:
-        """Fit the prefill's step to the memory, and `max_tokens` too unless it `has_limit`.
-
-        A request that would not fit even alone is refused.
-        """
+    def fit(self, prompt: int, options: Options) -> None:
+        """Fit the prefill's step and `max_tokens` to the memory, or refuse a prompt that cannot."""
 
         def activations() -> int:
             return self.activation_bytes(prompt, prompt, options)
 
-        for_prompt, reply = self.kv_bytes(prompt, options), options.max_tokens if has_limit else 1
+        for_prompt = self.kv_bytes(prompt, options)
         spare = (self.free - for_prompt) // 2  # the rest is left to the prefix cache
         while options.prefill_step_size > MIN_STEP and activations() > spare:
             options.prefill_step_size //= 2
-        needed = max(for_prompt + activations(), self.kv_bytes(prompt + reply, options))
+        needed = max(for_prompt + activations(), self.kv_bytes(prompt + 1, options))
         if needed > self.free:
             raise TooLong(
-                f"{prompt + reply:,} tokens of prompt and reply need about {readable_size(needed)} "
+                f"the prompt's {prompt:,} tokens need about {readable_size(needed)} "
                 f"of memory, and {readable_size(self.free)} is free; "
-                "shorten either, use --kv-bits, or raise --memory-limit"
+                "shorten it, use --kv-bits, or raise --memory-limit"
             )
         replies = range(1, 1 + options.max_tokens)
         options.max_tokens = bisect_right(
@@ -114,16 +106,30 @@ class MemoryBudget:
         return self.needed(requests, lookahead) <= self.free - self.reserved
 
     def make_way(self, requests: Sequence[Request]) -> None:
-        self.prefix_cache.shrink(self.free - self.reserved - self.needed(requests))
+        """What they do not need goes to their snapshots, and the rest to earlier prefixes."""
+        spare = self.free - self.reserved - self.needed(requests)
+        for request in requests:
+            spare -= request.reuse.tracker.fit_snapshots(spare) if request.reuse.tracker else 0
+        self.prefix_cache.shrink(spare)
 
     def needed(self, requests: Sequence[Request], lookahead: int = 0) -> int:
         total = 0
         for request in requests:
-            length, options = len(request.context.tokens), request.options
+            length, options = len(request.known_tokens), request.options
             ahead = int(min(lookahead, request.max_tokens - request.generated))
             total += self.kv_bytes(length + ahead, options)
-            total += self.activation_bytes(length, request.context.prefill_left, options)
+            total += self.activation_bytes(length, request.prefill_left, options)
         return total
+
+
+def _drafter_caches(sample: Request, hidden: Hidden) -> list[DrafterCache]:
+    """After one token, on a graph that is never run."""
+    sample.start()
+    sample.position = 1
+    sample.update_drafters(hidden)
+    for drafter in sample.drafters.values():
+        drafter.catch_up(sample)
+    return [*sample.reuse.snapshots(sample).values()]
 
 
 def _token_bytes(cache: Any) -> int:

@@ -7,17 +7,17 @@ from typing import Any
 from ..cache import PrefixCache
 from ..drafters import DRAFTERS
 from ..errors import MTPError, require_number
+from ..estimates import MAX_DEPTH
 from ..models import Target
 from ..vision import PromptImages
-
-MAX_DEPTH = 15  # the few-token kernels take a query length of up to 16
 
 
 @dataclass
 class Options:
     max_tokens: int = 256
     depth: int | str = "auto"
-    drafter: str = "auto"
+    drafter: Any = "auto"  # a name, a function or a `Drafter`
+    tree: bool | None = None  # None leaves it to the controller, or is a chain at a fixed depth
     draft_model: Any = None
     stop: str | Sequence[str] | None = None
     prompt_cache: list[Any] | None = None
@@ -38,8 +38,14 @@ class Options:
             raise MTPError("max_tokens is 0; use 1 or more, or -1 for no limit")
         if self.depth != "auto" and self.depth not in range(MAX_DEPTH + 1):
             raise MTPError(f"depth is {self.depth!r}; use 'auto' or a number from 0 to {MAX_DEPTH}")
-        if self.drafter not in DRAFTERS:
-            raise MTPError(f"drafter is {self.drafter!r}; use one of {', '.join(DRAFTERS)}")
+        own = callable(getattr(self.drafter, "propose", self.drafter))
+        if isinstance(self.drafter, type) or not (own or self.drafter in DRAFTERS):
+            raise MTPError(
+                f"drafter is {self.drafter!r}; use one of {', '.join(DRAFTERS)}, "
+                "or pass a function or an instance of Drafter"
+            )
+        if self.tree not in (None, True, False):
+            raise MTPError(f"tree is {self.tree!r}; use True or False, or leave it out")
         if not (self.draft_model is None or hasattr(self.draft_model, "layers")):
             raise MTPError("draft_model is not a model; pass the first value that load returns")
         if not all(isinstance(stop, str) and stop for stop in self.stops):

@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between steps."""
+"""Continuous batching: requests join and leave between steps, and host and device overlap."""
 
 import math
 import time
@@ -11,24 +11,28 @@ from mlx_lm.generate import BatchStats
 
 from ..cache import MIN_HIT, shared_length
 from ..models import Target
+from .controller import Choice, Controller
 from .memory import MemoryBudget
+from .prefill import Prefill
 from .request import Request
-from .speculator import Speculator
 from .stats import Response
 from .step import step
 
 ADMISSION_LOOKAHEAD = 512  # tokens of each reply that must fit before another request joins
-FIRST_CHUNK, MIN_CHUNK = 64, 8  # tokens of prefill in a step, before any is timed and at least
-ATTENTION_SCALE = 4096  # a context at which attention is taken to cost what the weights do
+PREFILL_SECONDS = 0.5  # between two steps
+TILE, FIRST_CHUNK = 64, 512  # tokens: a GPU multiplies whole tiles of rows
+SHARED_CHUNK = 256  # tokens; a prompt that shares a larger one would wait too long for its reply
 OLDEST_FIRST_EVERY = 4  # steps; otherwise a stream of short prompts could starve a long one
+
+Outputs = Iterator[tuple[Request, Response | Exception]]
 
 
 class Scheduler:
     """Runs up to `max_requests` at once, in the order of their arrival.
 
-    With `step_seconds`, prefill is cut into chunks that take about so long, which is the longest
-    that a running stream stalls or a hang-up goes unheard. With `memory`, a request waits until it
-    fits, and the newest is preempted if the running ones outgrow the budget.
+    If it is `interactive`, the running requests go on decoding while a chunk of a prompt is read.
+    With `memory`, a request waits until it fits, and the newest is preempted if the running ones
+    outgrow the budget.
     """
 
     def __init__(
@@ -37,21 +41,25 @@ class Scheduler:
         max_requests: int = 1,
         *,
         max_prefills: int | None = None,
-        step_seconds: float | None = None,
+        interactive: bool = False,
         memory: MemoryBudget | None = None,
-        speculator: Speculator | None = None,
+        controller: Controller | None = None,
         stats: BatchStats | None = None,
     ) -> None:
-        self.target, self._speculator = target, speculator or Speculator(target)
+        self.target, self._controller = target, controller or Controller(target)
         self._max_requests, self._max_prefills = max_requests, max_prefills
-        self._step_seconds, self._memory = step_seconds, memory
-        self._prefill_budget = math.inf if step_seconds is None else FIRST_CHUNK
+        self._interactive, self._memory = interactive, memory
+        self._max_chunk = FIRST_CHUNK if interactive else math.inf
         self._stats = stats or BatchStats()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._unmade: Iterator[Request] = iter(())
-        self._steps = 0
+        self._prefills: dict[Request, Prefill] = {}  # the chunks that are partly read
         self._awaited: dict[Request, int] = {}  # where a prefill must halt for a waiting request
+        self._steps = 0
+        # The last cycle's batch and end, if nothing but the consumer has taken time since.
+        self._last_cycle: tuple[list[Request], float] | None = None
+        self._pause = 0.0
 
     @property
     def busy(self) -> bool:
@@ -59,8 +67,6 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """To take it out again, close it."""
-        if not self.busy:
-            self._speculator.controller.restart()
         self.waiting.append(request)
 
     def add_lazily(self, requests: Iterable[Request]) -> None:
@@ -68,50 +74,144 @@ class Scheduler:
         self._unmade = chain(self._unmade, requests)
         self._top_up()
 
-    def step(self) -> Iterator[tuple[Request, Response | Exception]]:
-        """Run one pass. Yields each token's response, and the error of any request that failed."""
+    def step(self) -> Outputs:
+        """Read some of a prompt, and run one cycle. Yields the responses, and any errors."""
         self._admit()
         self._top_up()
-        for request in self.running:
+        began = time.perf_counter()
+        if prefilled := self._prefill():
+            self._last_cycle = None
+            self._stats.prompt_time += time.perf_counter() - began
+        for request in self._decoding:
             with request.isolated():
                 request.follow_model()
-        batch, work = self._next_batch()
-        if not batch:
+        batch = self._decoding
+        if batch and (self._interactive or not self._prefills):
+            yield from self._decode(batch)
+        elif not prefilled:
             time.sleep(0.002)  # all wait for another thread, which reads the disk or an image
-        began = time.perf_counter()
-        try:
-            for output in step(self.target, self._speculator, batch) if batch else ():
-                handed_over = time.perf_counter()
-                yield output
-                self._speculator.pause(time.perf_counter() - handed_over)
-        except Exception as error:  # of the pass itself, which is every member's
-            for request in batch:
-                if not request.finished:
-                    request.fail(error)
-        self._fit_prefill_budget(work, seconds := time.perf_counter() - began)
-        if work:
-            self._stats.prompt_time += seconds
-        elif batch:
-            self._stats.decode_time += seconds
-            self._stats.generation_steps += 1
         failed = [(request, request.error) for request in self.running if request.error]
-        self.running = [request for request in self.running if not request.finished]
+        self.running = self._live
+        if not self.running:
+            self._forget_batch()
         yield from failed
 
     def close(self) -> None:
         """End every request at the last token that it handed over."""
         requests = [*self.running, *self.waiting]
         self.running, self.waiting, self._unmade, self._awaited = [], deque(), iter(()), {}
-        self._speculator.release()
+        self._forget_batch()
         for request in requests:
             request.close()
+
+    @property
+    def _live(self) -> list[Request]:
+        return [request for request in self.running if not request.finished]
+
+    @property
+    def _decoding(self) -> list[Request]:
+        halted = self._prefills.keys() | self._awaited.keys()
+        return [
+            request for request in self._live if not (request.prefill_left or request in halted)
+        ]
+
+    def _forget_batch(self) -> None:
+        self._prefills, self._last_cycle = {}, None
+        self._controller.release()
+
+    def _decode(self, batch: list[Request]) -> Outputs:
+        """One cycle. A plain one leaves its tokens in flight, and sends those of the one before.
+
+        So the device always has a pass queued while the host works, as in mlx-lm.
+        """
+        timed, began = False, (entered := time.perf_counter())
+        if self._last_cycle and self._last_cycle[0] == batch:
+            timed, began = True, self._last_cycle[1]
+        in_flight = any(request.in_flight for request in batch)
+        try:
+            choices = self._controller.choose(batch)
+            if in_flight and _drafts(choices):  # which have to follow known tokens
+                if any(request.in_flight for request in batch):
+                    for request in batch:
+                        request.wait()
+                    choices = self._controller.choose(batch)
+                # The last pass's time is no part of this cycle's.
+                began, self._pause, in_flight = time.perf_counter(), 0.0, False
+            outcomes = step(self.target, batch, choices)
+            responses = [request.responses(overlap=not _drafts(choices)) for request in batch]
+            # A plain cycle takes a pass's time only if one was running at its start and at its end.
+            timed &= _drafts(choices) or (in_flight and any(r.in_flight for r in batch))
+        except Exception as error:  # of the pass itself, which is every member's
+            for request in batch:
+                request.fail(error)
+            return
+        self._last_cycle = batch, (ended := time.perf_counter())
+        self._controller.observe(choices, outcomes, ended - began if timed else None, self._pause)
+        self._stats.decode_time += ended - entered
+        self._stats.generation_steps += 1
+        for request in batch:
+            if request.cycle:
+                request.cycle.ms = 1000 * (ended - began - self._pause * (began < entered))
+        self._pause = 0.0
+        for request, own in zip(batch, responses, strict=True):
+            with request.isolated():
+                for response in own:
+                    sent = time.perf_counter()
+                    yield request, response
+                    self._pause += time.perf_counter() - sent
+
+    def _prefill(self) -> bool:
+        """Go on with one chunk, if there is any to read. Short prompts go before long ones."""
+        self._prefills = {r: own for r, own in self._prefills.items() if r in own.requests}
+        readers = [r for r in self._live if r.prefill_left or r in self._prefills]
+        self._steps += 1
+        if self._steps % OLDEST_FIRST_EVERY and (self._interactive or not self._prefills):
+            readers.sort(key=attrgetter("prefill_left"))
+        elif not self._interactive:
+            readers.sort(key=lambda request: request not in self._prefills)
+        chunks: dict[Request, int] = {}
+        for request in readers:
+            if request not in self._prefills:
+                self._add_chunk(request, chunks)
+            elif not chunks:
+                self._advance(self._prefills[request])
+                return True
+        if chunks:
+            self._advance(Prefill(self.target, chunks))
+        return bool(chunks)
+
+    def _add_chunk(self, request: Request, chunks: dict[Request, int]) -> None:
+        """The first request reads a whole chunk. Others join it if all of their prompt fits."""
+        shared = SHARED_CHUNK if self._interactive else request.options.prefill_step_size
+        if chunks and sum(chunks.values(), request.prefill_left) > shared:
+            return
+        limit = min(self._max_chunk, self._awaited.get(request, math.inf) - request.position)
+        with request.isolated():
+            if limit >= 1 and len(chunks) != self._max_prefills:
+                request.follow_model()
+                if size := request.next_chunk(int(min(limit, request.prefill_left))):
+                    chunks[request] = size
+
+    def _advance(self, prefill: Prefill) -> None:
+        requests, done = prefill.requests, True
+        try:
+            done = prefill.advance(PREFILL_SECONDS)
+        except Exception as error:  # of the pass itself, which is every member's
+            for request in prefill.requests:
+                request.fail(error)
+        self._prefills = {r: own for r, own in self._prefills.items() if own is not prefill}
+        self._prefills |= {} if done else dict.fromkeys(requests, prefill)
+        if done and self._interactive and prefill.tokens > TILE:
+            # A chunk may be as large as lets one layer take half of the time between two steps.
+            fitting = prefill.tokens * PREFILL_SECONDS / 2 / max(prefill.longest_stage, 1e-9)
+            self._max_chunk = max(2 * TILE, min(fitting, 2**20) // TILE * TILE)
 
     def _top_up(self) -> None:
         self.waiting += islice(self._unmade, max(0, self._max_requests - len(self.waiting)))
 
     def _admit(self) -> None:
         memory = self._memory
-        self.running = [request for request in self.running if not request.finished]
+        self.running = self._live
         while memory and len(self.running) > 1 and not memory.holds(self.running):
             newest = self.running[-1]
             with newest.isolated():
@@ -131,29 +231,32 @@ class Scheduler:
             if memory and len(joined) > 1 and not memory.holds(joined, ADMISSION_LOOKAHEAD):
                 break
             leader, shared = self._leader(request)
-            if leader and leader.context.position < shared and leader.context.prefill_left:
+            if leader and leader.position < shared and leader.prefill_left:
                 self._awaited[leader] = min(shared, self._awaited.get(leader, shared))
                 continue
-            if request.context.tracker and not request.context.tracker.fetch():
+            if leader in self._prefills:  # its caches are in mid-pass
+                if shared > self._prefills[leader].tokens:
+                    continue
+                leader = None
+            if request.reuse.tracker and not request.reuse.tracker.fetch():
                 fetching.append(request)
                 continue
             self.waiting.remove(request)
             self.running.append(request)
-            self._speculator.add(request)
             with request.isolated():
-                request.start([leader.context.prefix()] if leader else [])
+                request.start([leader.prefix()] if leader else [])
         if memory:  # only now, or the very prefix that a request needs might go
             memory.make_way([*self.running, *fetching])
 
     def _leader(self, request: Request) -> tuple[Request | None, int]:
         """The running request that spares this one the most prefill, and the tokens they share."""
-        own = request.context.tracker
+        own = request.reuse.tracker
         if own is None:
             return None, 0
         shares = {
             other: shared_length(own.prompt[:-1], theirs.prompt[:-1])
             for other in self.running
-            if (theirs := other.context.tracker) and not other.finished
+            if (theirs := other.reuse.tracker) and not other.finished
             if theirs.store is own.store and theirs.kind == own.kind
         }
         leader = max(shares, key=shares.__getitem__, default=None)
@@ -161,37 +264,6 @@ class Scheduler:
             return None, 0
         return leader, shares[leader]
 
-    def _next_batch(self) -> tuple[list[Request], float]:
-        """The next pass's requests, and its prefill work. Short prompts go before long ones."""
-        live = [request for request in self.running if not request.finished]
-        for request in live:
-            request.chunk = 0
-        batch = [request for request in live if not request.context.prefill_left]
-        prefilling = [request for request in live if request.context.prefill_left]
-        self._steps += 1
-        if self._steps % OLDEST_FIRST_EVERY:
-            prefilling.sort(key=lambda request: request.context.prefill_left)
-        tokens, work = 0, 0.0
-        for request in prefilling[: self._max_prefills]:
-            position = request.context.position
-            weight = 1 + position / ATTENTION_SCALE
-            affordable = (self._prefill_budget - work) / weight
-            limit = min(
-                affordable if tokens else max(MIN_CHUNK, affordable),
-                request.options.prefill_step_size - tokens,
-                self._awaited.get(request, math.inf) - position,
-            )
-            if limit >= 1:
-                with request.isolated():
-                    request.chunk = request.context.next_chunk(int(limit))
-                    tokens, work = tokens + request.chunk, work + request.chunk * weight
-                    batch += [request] * bool(request.chunk)
-        return batch, work
 
-    def _fit_prefill_budget(self, work: float, seconds: float) -> None:
-        """A short chunk's time is mostly that of any pass, so it can only raise the budget."""
-        if self._step_seconds is None or not work:
-            return
-        fitting = min(4 * work, work * self._step_seconds / max(seconds, 1e-9))
-        if seconds > self._step_seconds or fitting > self._prefill_budget:
-            self._prefill_budget = fitting
+def _drafts(choices: Iterable[Choice]) -> bool:
+    return any(choice.drafter for choice in choices)

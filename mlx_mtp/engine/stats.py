@@ -1,24 +1,30 @@
 """What a request reports: a response for each token, and what its drafting did."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
-from typing import cast
 
-import mlx.core as mx
 from mlx_lm.generate import GenerationResponse
+
+from ..drafters import Draft
 
 
 @dataclass(slots=True)
 class Cycle:
-    """One pass of the model. `drafts[i]` was the draft for generated token `position + i`."""
+    """One pass of the model. In a chain, `drafts[i]` guessed generated token `position + i`."""
 
     position: int
     drafter: str | None
-    drafts: list[int]
+    drafts: list[int] = field(default_factory=list)
     accepted: int = 0
     ms: float = 0.0
+    parents: list[int] | None = None  # of a tree: the draft that each one follows, or -1
+    depth: int = 0  # of the longest path
+
+    def set_drafts(self, draft: Draft) -> None:
+        self.drafts, self.depth = draft.ids, draft.depth
+        if draft.tree and not draft.tree.is_chain:
+            self.parents = [parent - 1 for parent in draft.tree.parents[1:]]
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Stats:
 
     @property
     def depths(self) -> dict[int, int]:
-        """How many cycles ran at each depth."""
+        """How many cycles had each number of drafts."""
         return dict(sorted(Counter(len(cycle.drafts) for cycle in self.trace).items()))
 
     @property
@@ -45,8 +51,8 @@ class Stats:
     def kept_by_position(self) -> list[tuple[int, int]]:
         """By draft position: the cycles that accepted that draft, and those that made it."""
         counts = []
-        for position in range(max(self.depths, default=0)):
-            reached = [cycle for cycle in self.trace if len(cycle.drafts) > position]
+        for position in range(max((cycle.depth for cycle in self.trace), default=0)):
+            reached = [cycle for cycle in self.trace if cycle.depth > position]
             counts.append((sum(cycle.accepted > position for cycle in reached), len(reached)))
         return counts
 
@@ -54,6 +60,16 @@ class Stats:
     def acceptance(self) -> list[float]:
         """By draft position: of the cycles that drafted so far, the share that accepted it."""
         return [accepted / made for accepted, made in self.kept_by_position]
+
+    def count(self, cycle: Cycle | None, from_draft: bool) -> None:
+        """A token is being sent. A cycle counts from its first one, so a stop cuts both."""
+        if cycle:
+            self.trace.append(cycle)
+            self.cycles += 1
+            self.drafted += len(cycle.drafts)
+        if from_draft:
+            self.trace[-1].accepted += 1
+            self.accepted += 1
 
     def summary(self) -> str:
         """The lines that follow a generation."""
@@ -72,31 +88,6 @@ class Stats:
 
     def _repr_html_(self) -> str:
         return _summary_as_html(self.summary(), self.mtp_off)
-
-
-class Recorder:
-    """Enters cycles into the statistics as their tokens are handed over, so a stop cuts both."""
-
-    def __init__(self, stats: Stats) -> None:
-        self.stats = stats
-        self._pending: list[tuple[Cycle, mx.array | None, Callable[[], float]]] = []
-
-    def begin(self, cycle: Cycle, drafts: mx.array | None, elapsed: Callable[[], float]) -> None:
-        self._pending.append((cycle, drafts, elapsed))
-
-    def count(self, generated: int, from_draft: bool) -> None:
-        """Token number `generated`, counted from 1, is being handed over."""
-        stats = self.stats
-        if self._pending and self._pending[0][0].position < generated:
-            cycle, drafts, elapsed = self._pending.pop(0)
-            cycle.drafts = [] if drafts is None else cast(list[int], drafts.tolist())
-            cycle.ms = cycle.ms or elapsed() * 1000
-            stats.trace.append(cycle)
-            stats.cycles += 1
-            stats.drafted += len(cycle.drafts)
-        if from_draft:
-            stats.trace[-1].accepted += 1
-            stats.accepted += 1
 
 
 @dataclass

@@ -1,52 +1,85 @@
 """The one decode step, for every model, drafter, device and front end."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import cast
 
-from ..models import Target
+import mlx.core as mx
+
+from ..drafters import Draft, best_tree
+from ..models import Hidden, Target
 from ..sampling import Token
+from .controller import Choice, Outcome
 from .request import Request
-from .speculator import Draft, Speculator
-from .stats import Response
 
 
-def step(
-    target: Target, speculator: Speculator, requests: Sequence[Request]
-) -> Iterator[tuple[Request, Response]]:
-    """Advance a batch by one pass, and yield each token as it is committed.
+def step(target: Target, requests: Sequence[Request], choices: Sequence[Choice]) -> list[Outcome]:
+    """Give each request one token of the model's, and any drafts that it would have chosen too.
 
-    A request's part of the pass is its last token and the drafts after it, or else a chunk of its
-    prompt. What is not committed leaves the caches, so a request can end at any token.
+    MLX is lazy, so the work is only queued until `accept` compares a token with a draft. A step
+    without drafts compares nothing, and returns while the device is still computing its tokens.
     """
-    # Draft. Everything here and in the verify pass is queued on the device, and not waited for.
-    drafts = speculator.draft(requests)
-    batch = list(zip(requests, drafts, strict=True))
+    # Draft.
+    drafts = propose(requests, choices)
 
-    # Verify: one pass over the weights scores every request's drafts.
-    segments = [request.begin_pass(draft.tokens) for request, draft in batch]
-    outputs = target.forward(segments, {layer for request in requests for layer in request.layers})
-    samples = [r.sample(output, d.tokens) for (r, d), output in zip(batch, outputs, strict=True)]
+    # Verify: one pass over the weights scores each request's last token and its drafts.
+    segments = [
+        r.begin_pass(c.drafter, d) for r, c, d in zip(requests, choices, drafts, strict=True)
+    ]
+    outputs = target.forward(segments, {layer for r in requests for layer in r.layers})
+    samplers = [
+        request.sampler.sample(output.logits, draft.tokens, draft.tree)  # type: ignore[arg-type]
+        for request, draft, output in zip(requests, drafts, outputs, strict=True)
+    ]
 
-    # While the device works, hand over the tokens that the step before this one sampled.
-    for request in requests:
-        with request.isolated():
-            yield from request.commit_last()
-
-    # Accept and commit. The first token that is not its draft is the next step's last token.
-    for (request, draft), sampled in zip(batch, samples, strict=True):
-        with request.isolated():
-            for token in () if request.finished else accept(draft, sampled):
-                yield from request.commit(token) if token.from_draft else request.advance(token)
-                if request.finished:
-                    break
-            request.commit_chunk()
-    speculator.observe()
+    outcomes = []
+    for request, draft, output, sample in zip(requests, drafts, outputs, samplers, strict=True):
+        # Accept.
+        path = accept(request, draft, sample)
+        outcomes.append(Outcome(draft, accepted=len(path) - 1))
+        # Roll back.
+        request.keep(path)
+        # Update the drafters, with the model's states for the tokens that stay.
+        request.update_drafters(rows_of(output.hidden, path))
+    return outcomes
 
 
-def accept(draft: Draft, sampled: Iterator[Token]) -> Iterator[Token]:
-    """The model's own tokens, up to the first that differs from its draft."""
-    for position, token in enumerate(sampled):
-        token.from_draft = position < draft.depth and token.id == draft.ids[position]
-        draft.accepted += token.from_draft
-        yield token
-        if not token.from_draft:
-            return
+def propose(requests: Sequence[Request], choices: Sequence[Choice]) -> list[Draft]:
+    """Each drafter runs once, for all the requests that it was chosen for."""
+    drafts, groups = dict.fromkeys(requests, Draft()), defaultdict[int, dict[Request, Choice]](dict)
+    for request, choice in zip(requests, choices, strict=True):
+        if choice.drafter and choice.tree:
+            with request.isolated(after_its_tokens=True):
+                drafts[request] = best_tree(request.drafters[choice.drafter], request, choice.tree)
+        elif choice.drafter:
+            groups[id(request.drafters[choice.drafter].owner)][request] = choice
+    for group in groups.values():
+        [(first, choice), *_], depths = group.items(), [choice.depth for choice in group.values()]
+        try:
+            proposed = first.drafters[choice.drafter or ""].propose([*group], depths)
+            drafts.update(zip(group, cast(list[Draft], proposed), strict=True))
+        except Exception as error:  # it ends these requests, and no others
+            for request in group:
+                request.fail_after_its_tokens(error)
+    if queued := [draft.tokens for draft in drafts.values() if draft]:
+        mx.async_eval(queued)  # the device drafts while the host builds the verify pass
+    return [d if request.takes_trees else d.first_chain() for request, d in drafts.items()]
+
+
+def accept(request: Request, draft: Draft, sample: Callable[[int], Token]) -> list[int]:
+    """Walk down the draft for as long as it has the model's own token. Returns the rows passed."""
+    path = [0]
+    while token := request.next_token(sample, path[-1]):
+        if (row := draft.child(path[-1], token)) is None:
+            break
+        token.from_draft = True
+        path.append(row)
+    return path
+
+
+def rows_of(hidden: Hidden, path: list[int]) -> Hidden:
+    rows = slice(len(path)) if path[-1] < len(path) else mx.array(path)
+    return {
+        layer: states if states.shape[1] == len(path) else states[:, rows]
+        for layer, states in hidden.items()
+    }

@@ -16,12 +16,14 @@ from .operands import (
     ShiftedRope,
     SigmoidRouter,
     TailCache,
+    TreePlacement,
     Weight,
     WindowMask,
 )
 from .reference import Kernels
 from .sampling import filtered
 from .select import select_kernels
+from .tree import Tree
 
 __all__ = [
     "DecoderLayer",
@@ -40,6 +42,8 @@ __all__ = [
     "ShiftedRope",
     "SigmoidRouter",
     "TailCache",
+    "Tree",
+    "TreePlacement",
     "Weight",
     "WindowMask",
     "filtered",

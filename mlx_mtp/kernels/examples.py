@@ -15,7 +15,6 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from .operands import (
     DeltaInputs,
-    DeltaWeights,
     DeltaWrites,
     Mask,
     Norm,
@@ -136,13 +135,12 @@ def gated_delta_layer(
     past: Any,
     accepted: int,
     like: DeltaInputs,
-    weights: DeltaWeights,
-    commit: bool,
+    *rest: Any,
 ) -> Arguments:
     both = activations(*like, *like)
     past, inputs = DeltaInputs(*both[:4]), DeltaInputs(*both[4:])
     held = noise(state.shape, state.dtype), noise(window.shape, window.dtype, 1)
-    return *held, past, (past.qkv.shape[1] + 1) // 2, inputs, weights, commit
+    return *held, past, (past.qkv.shape[1] + 1) // 2, inputs, *rest
 
 
 def sample(logits: mx.array, params: SamplingParams, keys: Any, ids: Any = None) -> Arguments:

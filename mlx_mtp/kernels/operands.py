@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
+from .tree import Tree, TreeMask, TreeRope
+
 
 class Layout(NamedTuple):
     """All that a kernel's case needs to know of a `Weight`."""
@@ -117,6 +119,10 @@ class DeltaInputs(NamedTuple):
     def first(self, count: int) -> "DeltaInputs":
         return DeltaInputs(*(part[:, :count] for part in self))
 
+    def rows(self, rows: list[int]) -> "DeltaInputs":
+        index = mx.array(rows)
+        return DeltaInputs(*(part[:, index] for part in self))
+
 
 class DeltaWeights(NamedTuple):
     """A gated-delta layer's parameters between its projections. The arrays are contiguous."""
@@ -152,10 +158,13 @@ class WindowMask(NamedTuple):
     window: int
 
 
-Mask = WindowMask | mx.array | str | None
+Mask = WindowMask | TreeMask | mx.array | str | None
 
 
-def stock_mask(mask: Mask) -> mx.array | str | None:
+def stock_mask(mask: Mask, keys: Any) -> mx.array | str | None:
+    """As MLX takes it, over these keys, which may be quantised."""
+    if isinstance(mask, TreeMask):
+        return mask.array((keys if isinstance(keys, mx.array) else keys[0]).shape[-2])
     return mask.stock if isinstance(mask, WindowMask) else mask
 
 
@@ -213,13 +222,28 @@ class DecoderLayers(tuple[DecoderLayer, ...]):
 
 
 class Placement:
-    """How one request's tokens attend in a pass. This is for text, and images override it."""
+    """How one request's tokens attend in a pass. This is for a chain of text."""
 
     def rope(self, own: Rope) -> Rope:
         return own
 
     def mask(self, own: Mask, window: int | None) -> Mask:
         return own
+
+
+@dataclass
+class TreePlacement(Placement):
+    """For the last `tokens` rows of a tree, which follows a text that has the placement `text`."""
+
+    tree: Tree
+    tokens: int
+    text: Placement
+
+    def rope(self, own: Rope) -> Rope:
+        return TreeRope(self.text.rope(own), self.tree)
+
+    def mask(self, own: Mask, window: int | None) -> Mask:
+        return TreeMask(self.tree, self.tokens, window)
 
 
 class PackedCache:
@@ -233,7 +257,7 @@ class PackedCache:
     def __init__(
         self, caches: Sequence[Any], lengths: Sequence[int], placements: Sequence[Placement] = ()
     ) -> None:
-        """There are no `placements` if all the requests are plain text."""
+        """There are no `placements` if all the requests are chains of text."""
         self.caches, self.lengths, self.placements = caches, lengths, placements
 
     def __getitem__(self, part: int) -> "PackedCache":

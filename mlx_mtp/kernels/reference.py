@@ -27,6 +27,7 @@ from .operands import (
     unshifted,
 )
 from .sampling import filtered, gumbel, log_probabilities
+from .tree import Tree
 
 T = TypeVar("T")
 
@@ -214,7 +215,8 @@ class Kernels:
         """
         if type(cache) is TailCache:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
-        return scaled_dot_product_attention(queries, keys, values, cache, scale, stock_mask(mask))
+        mask = stock_mask(mask, keys)
+        return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
 
     def decoder_layers(
         self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
@@ -242,12 +244,26 @@ class Kernels:
         inputs: DeltaInputs,
         weights: DeltaWeights,
         commit: bool,
+        tree: Tree | None = None,
     ) -> list[mx.array]:
         """All of a gated-delta layer between its projections, for one request.
 
         The first `accepted` tokens of `past` run before `inputs`. Returns the outputs of `inputs`,
         then the state and the convolution's `window`: after them if `commit`, else before them.
+        `inputs` may be the rows of a `tree`, which is never committed.
         """
+        if tree:  # each path from the top to a leaf runs as a chain
+            outputs, paths = [], [tree.paths[leaf] for leaf in tree.leaves]
+            for path in paths:
+                held = state, window, past, accepted
+                out, state, window = self.gated_delta_layer(
+                    *held, inputs.rows(path), weights, False
+                )
+                outputs.append(out)
+                past, accepted = None, 0
+            run = [row for path in paths for row in path]
+            order = mx.array([run.index(row) for row in range(len(tree))])
+            return [mx.concatenate(outputs, axis=1)[:, order], state, window]
         _, heads, value_size, key_size = state.shape
         replayed = [past.first(accepted)] if past is not None and accepted else []
         accepted = accepted if replayed else 0

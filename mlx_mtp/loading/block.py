@@ -57,8 +57,7 @@ def _lazy_block(model: nn.Module, config: dict[str, Any], name: str | Path) -> n
     own, stored = read_block_drafter(name, config)
     target, token = Target(model), mx.array([own.mask_token], mx.uint32)
     try:  # on a graph that is never run
-        (caches := target.fresh_caches()).begin(1, provisional=False)
-        [(_, hidden)] = target.forward([Segment(token, caches)], own.taps)
+        [(_, hidden)] = target.forward([Segment(token, target.fresh_caches())], own.taps)
         if any(hidden[layer].shape != (1, 1, own.width) for layer in own.taps):
             raise ValueError("their states have another shape")
     except (LookupError, TypeError, ValueError) as error:
@@ -81,5 +80,5 @@ def _needed(model: nn.Module, block: nn.Module) -> int:
     attachment, config = model.mtp, block.config
     tokens = min(CONTEXT, attachment.context_size or CONTEXT)
     own = 2 * len(block.layers) * config.kv_heads * config.head_size * block.dtype.size
-    caches = MemoryBudget(Target(model), [], 0, 0).kv_bytes(tokens, Options()) + tokens * own
+    caches = MemoryBudget(Target(model), None, 0, 0).kv_bytes(tokens, Options()) + tokens * own
     return caches + sum(map(weight_bytes, filter(None, (model, attachment.head, block))))

@@ -25,7 +25,9 @@ def usable_bytes() -> int:
 
 
 def default_memory_limit() -> int:
-    return int(USABLE_SHARE * usable_bytes())
+    """A Mac's recommended working set leaves room for everything else already."""
+    on_metal = mx.default_device() == mx.gpu and mx.metal.is_available()
+    return int((1 if on_metal else USABLE_SHARE) * usable_bytes())
 
 
 def weight_bytes(model: nn.Module) -> int:

@@ -1,8 +1,7 @@
 """Remembers how a model was loaded, so that another process can load it too."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
@@ -10,10 +9,9 @@ from mlx.utils import tree_flatten
 from ..errors import MTPError
 
 
-@dataclass
-class _Origin:
-    keywords: dict[str, Any] = field(default_factory=dict)
-    layout: list[Any] | None = None
+class _Origin(NamedTuple):
+    keywords: dict[str, Any]
+    layout: list[Any]
 
 
 def record_origin(model: nn.Module, path: Path, **keywords: Any) -> None:
@@ -23,14 +21,13 @@ def record_origin(model: nn.Module, path: Path, **keywords: Any) -> None:
         is_path = isinstance(value, str | Path) and Path(value).exists()
         return str(Path(value).absolute()) if is_path else value or None
 
-    origin = model.mtp.shared(_Origin)
-    origin.keywords = {key: absolute(value) for key, value in ({"model": path} | keywords).items()}
-    origin.layout = _layout(model)
+    keywords = {key: absolute(value) for key, value in ({"model": path} | keywords).items()}
+    model.mtp.origin = _Origin(keywords, _layout(model))
 
 
 def origin_of(model: Any) -> dict[str, Any]:
     """The model's path and the keywords that it was loaded with."""
-    origin = model.mtp.shared(_Origin) if hasattr(model, "mtp") else None
+    origin = model.mtp.origin if hasattr(model, "mtp") else None
     if origin is None:
         raise MTPError("this is not a model from mlx_mtp.load; pass one, or a model's name")
     if origin.layout != _layout(model):

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from ..cache import Caches
+from ..kernels import Tree
 from ..kernels.cases import TOKEN_BUCKETS
 from ..models import Segment, Target
 
@@ -34,13 +35,13 @@ class Passes:
         ids = target.attachment.check_tokens or range(PROMPT)  # if it has no tokenizer
         self._text = mx.array([*islice(cycle(ids), 4 * PROMPT)], mx.uint32) % target.vocab_size
         self._run(self._caches, self._text[:PROMPT], drafts=False)
-        self._caches.evaluate()
+        mx.eval(self._caches.state)
         if (repeats := context // PROMPT) > 1:  # reading a long text would take a minute
             kv_caches = [_repeated(cache, repeats) for cache in self._caches.kv()]
-            self._caches.restore(kv_caches, self._caches.states())
+            self._caches.restore(kv_caches, self._caches.states(), repeats * PROMPT)
         if kv:
             self._caches.quantise(*kv)
-        self._caches.evaluate()
+        mx.eval(self._caches.state)
 
     def time(self, tokens: int, passes: int = 1) -> Timed:
         """The quickest of so many passes, after one that warms up.
@@ -60,9 +61,10 @@ class Passes:
         return Timed(min(end - start for start, end in pairwise(ends)), logits)
 
     def _run(self, caches: Caches, tokens: mx.array, drafts: bool) -> mx.array:
-        caches.begin(len(tokens), drafts)
-        [(logits, _)] = self._target.forward([Segment(tokens, caches)])
-        caches.commit((len(tokens) + 1) // 2 if drafts and not caches.obstacle else len(tokens))
+        tree = Tree.chain(len(tokens)) if drafts and not caches.without_rollback else None
+        [(logits, _)] = self._target.forward([Segment(tokens, caches, tree)])
+        if tree:
+            caches.keep(range((len(tokens) + 1) // 2))
         assert logits is not None
         return logits
 

@@ -1,6 +1,7 @@
 """mlx-lm's models as the loop sees them: on our kernels, with a head and caches that roll back."""
 
 from .assistant import Assistant
+from .batch import Forward, Hidden, Segment
 from .block import BlockModel
 from .block_weights import build_block, quantise_block
 from .families import FAMILIES
@@ -9,9 +10,6 @@ from .layers import weight_of
 from .output import DraftOutput
 from .taps import EMBEDDING, FINAL
 from .target import (
-    Forward,
-    Hidden,
-    Segment,
     Target,
     attach,
     attach_head,

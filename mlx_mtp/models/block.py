@@ -204,6 +204,13 @@ class _Markov(nn.Module):
     def __call__(self, previous: mx.array) -> mx.array:
         return self.markov_w2(self.markov_w1(previous))
 
+    def between(self, previous: mx.array, outputs: mx.array) -> mx.array:
+        """`[drafts, previous, outputs]`: the term for these candidates alone."""
+        weight = weight_of(self.markov_w2)
+        assert weight is not None
+        rows = Kernels().embed(outputs, weight) if weight.bits else weight.matrix[outputs]
+        return self.markov_w1(previous) @ rows.swapaxes(1, 2)
+
 
 class BlockModel(nn.Module):
     """It embeds and scores with the target's matrices, unless it is given its own."""

@@ -10,7 +10,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import CacheList
 
 from ..kernels import Kernels, PackedCache, Placement
-from ..kernels.operands import TailCache, next_position
+from ..kernels.operands import TailCache, next_position, stock_mask
 from .experts import finisher, fuse_grouped_moe, fuse_sigmoid_gate
 from .family import Family
 from .frozen import Run, Unfusable, is_fused
@@ -45,7 +45,7 @@ def _fuse_attention(kernels: Kernels, attn: nn.Module) -> Run:
         if isinstance(mask, str):
             mask = create_causal_mask(queries.shape[2], position)
         latents, keys, *index_keys = _append(cache, latents, keys, *index[1:2])
-        chosen = None
+        chosen, mask = None, stock_mask(mask, keys)
         if indexer is not None and keys.shape[2] > indexer.index_topk:
             chosen = _choose(indexer, index[0], index_keys[0], index[2], mask)
         out = _attend(kernels, attn, queries, turned, latents, keys, mask, chosen)

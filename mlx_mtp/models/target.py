@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,12 +15,14 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..cache import Caches, DeltaCache, Weights, WindowCache
+from ..cache import CacheNote, Caches, DeltaCache, Weights, WindowCache
 from ..cache.rollback import leaves
 from ..checkpoints import StoredHead
 from ..errors import MTPError
-from ..kernels import Kernels, PackedCache, Placement
+from ..estimates import History
+from ..kernels import Kernels
 from .assistant import Assistant, build_assistant
+from .batch import Batch, Forward, Hidden, Segment
 from .block import BlockModel
 from .families import FAMILIES
 from .family import Family
@@ -37,26 +39,6 @@ from .taps import FINAL, output_stage, tapped
 log = logging.getLogger("mlx_mtp")
 
 WATCH_SHARE = 0.002  # of a generation's time, for seeing whether its model has changed
-
-T = TypeVar("T")
-Hidden = dict[int, mx.array]  # [1, tokens, width], by the layer that it leaves
-
-
-class Segment(NamedTuple):
-    """One request's part of a pass."""
-
-    tokens: mx.array  # [tokens]
-    caches: Caches
-    needs_logits: bool = True
-    placement: Placement | None = None  # None for plain text
-    embeddings: mx.array | None = None  # [1, tokens, width]; with a placement, the tokens' input
-
-
-class Forward(NamedTuple):
-    """What a pass gives one request."""
-
-    logits: mx.array | None  # [tokens, vocabulary]
-    hidden: Hidden
 
 
 @dataclass
@@ -77,13 +59,14 @@ class Attachment:
     check_tokens: Sequence[int] = ()  # the text that the first-use check runs
     folder: Path | None = None  # of the checkpoint, from which its vision tower is read
     vocab_size: int = 0  # found on first use
-    _shared: dict[type, Any] = field(default_factory=dict)
+    tower: Any = None  # for images, once one has come
+    origin: Any = None  # how it was loaded, so that another process can load it too
 
-    def shared(self, kind: type[T]) -> T:
-        """The model's one instance of `kind`, for what one request leaves to the next."""
-        if kind not in self._shared:
-            self._shared[kind] = kind()
-        return self._shared[kind]
+    # What one request leaves to the next.
+    history: History = field(default_factory=History)
+    warnings: set[str] = field(default_factory=set)  # those given already
+    # By the last layer's cache in a caller's `prompt_cache`.
+    cache_notes: WeakKeyDictionary[Any, CacheNote] = field(default_factory=WeakKeyDictionary)
 
 
 def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Attachment:
@@ -153,10 +136,6 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
         mx.eval(parameter)
     mx.eval(head.state, output)
     model.mtp.head, model.mtp.draft_output = head, output
-
-
-class _Warnings(set[str]):
-    """Those that were given about one model."""
 
 
 class _View:
@@ -237,8 +216,8 @@ class Target:
 
     def warn_once(self, text: str) -> None:
         """Once for this model, however many requests give cause."""
-        if text not in (given := self.attachment.shared(_Warnings)):
-            given.add(text)
+        if text not in self.attachment.warnings:
+            self.attachment.warnings.add(text)
             log.warning("%s", text)
 
     def fresh_caches(self, max_kv_size: int | None = None) -> Caches:
@@ -265,53 +244,30 @@ class Target:
         family = self._view.family
         return self.packs and family is not None and family.head_layer is not None
 
-    def forward(self, segments: Sequence[Segment], layers: Collection[int] = ()) -> list[Forward]:
+    @cached_property
+    def _has_dynamic_rope(self) -> bool:
+        return any(stock_type(module) in DYNAMIC_ROPES for module in self._view.frozen.copies)
+
+    def takes_trees(self, caches: Caches) -> bool:
+        return self.packs and caches.takes_trees and not self._has_dynamic_rope
+
+    def forward(
+        self, segments: Sequence[Segment], layers: Collection[int] = (), logits: bool = True
+    ) -> list[Forward]:
         """One pass over the weights for all `segments`, or one for each if the model cannot pack.
 
         The results are lazy, and have the hidden states of `layers`. Where that has been timed as
         faster, the device starts on the first layers while the later ones are still being built.
         """
+        if len(segments) > 1 and not self.packs:
+            return [self.forward([segment], layers, logits)[0] for segment in segments]
         if any(segment.placement for segment in segments) and not all(self._view.fused):
             raise MTPError("images need the model's own layers; undo your changes to their code")
+        batch = Batch(segments)
         if not self.shows_states:
-            return [self._forward_unknown(segment) for segment in segments]
-        if len(segments) == 1 and segments[0].placement is None:
-            [(tokens, caches, needs_logits, _, _)] = segments
-            final, hidden = self._decode(tokens, caches.layers, layers)
-            return [Forward(self.final_logits(final).squeeze(0) if needs_logits else None, hidden)]
-        if len(segments) > 1 and not self.packs:
-            return [self.forward([segment], layers)[0] for segment in segments]
-
-        lengths = [len(segment.tokens) for segment in segments]
-        by_layer = zip(*(segment.caches.layers for segment in segments), strict=True)
-        placements, inputs = self._image_inputs(segments)
-        packed = [PackedCache(own, lengths, placements) for own in by_layer]
-        tokens = mx.concatenate([segment.tokens for segment in segments])
-        final, hidden = self._decode(tokens, packed, layers, **inputs)
-        starts = list(accumulate(lengths[:-1]))
-        parts: dict[int, Any]
-        parts = {layer: mx.split(states, starts, axis=1) for layer, states in hidden.items()}
-        if parts and len({segment.needs_logits for segment in segments}) > 1:
-            # A drafter may hold its part for many passes, and a view would keep a prefill's too.
-            parts = {layer: [*map(mx.contiguous, views)] for layer, views in parts.items()}
-            mx.async_eval(parts)
-        return [
-            Forward(logits, {layer: states[index] for layer, states in parts.items()})
-            for index, logits in enumerate(self._logits_where_needed(final.squeeze(0), segments))
-        ]
-
-    def _image_inputs(self, segments: Sequence[Segment]) -> tuple[list[Placement], dict[str, Any]]:
-        """What images add to a packed pass: the placements, and keywords for the decoder."""
-        if not any(segment.placement for segment in segments):
-            return [], {}
-        placements = [segment.placement or Placement() for segment in segments]
-        parts = [self.embed(s.tokens) if s.embeddings is None else s.embeddings for s in segments]
-        return placements, {"input_embeddings": mx.concatenate(parts, axis=1)}
-
-    def _forward_unknown(self, segment: Segment) -> Forward:
-        """For a model of no known family, which shows only its logits."""
-        logits, _ = self(segment.tokens, segment.caches)
-        return Forward(logits if segment.needs_logits else None, {})
+            return batch.split(self._view.model(batch.tokens[None], cache=batch.caches), {})
+        final, hidden = self._decode(batch.tokens, batch.caches, layers, **batch.inputs(self.embed))
+        return batch.split(self.final_logits(final) if logits else None, hidden)
 
     def _decode(
         self, tokens: mx.array, caches: list[Any], layers: Collection[int], **inputs: Any
@@ -330,18 +286,6 @@ class Target:
             decoder = tapped(decoder, taps, listener)
         listener(FINAL, final := decoder(tokens[None], cache=caches, **inputs))
         return final, hidden
-
-    def _logits_where_needed(
-        self, final: mx.array, segments: Sequence[Segment]
-    ) -> list[mx.array | None]:
-        lengths = [len(segment.tokens) for segment in segments if segment.needs_logits]
-        if not lengths:
-            return [None] * len(segments)
-        if len(lengths) < len(segments):
-            needed = [s.needs_logits for s in segments for _ in range(len(s.tokens))]
-            final = final[mx.array([index for index, wanted in enumerate(needed) if wanted])]
-        parts = iter(mx.split(self.final_logits(final), list(accumulate(lengths[:-1]))))
-        return [next(parts) if segment.needs_logits else None for segment in segments]
 
     def states(self, tokens: mx.array, caches: list[Any]) -> mx.array:
         """What the output layer is given, for `[batch, tokens]` token ids."""

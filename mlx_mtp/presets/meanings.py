@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..engine.options import MAX_DEPTH
+from ..estimates import MAX_DEPTH
 from ..files import read_small_text
 from ..sampling import ONLY_THE_BEST
 from .keys import KV_BITS

@@ -6,13 +6,15 @@ that a drafter or another request does. So one seed gives one text at every dept
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, cast
 
 import mlx.core as mx
 
-from ..kernels import Kernels, SamplingParams
+from ..kernels import Kernels, SamplingParams, Tree
+from ..kernels.sampling import gumbel
 from .settings import Processor, Settings, is_pure
 
 
@@ -49,6 +51,9 @@ class Token:
 
 Broadcast = Callable[[mx.array], mx.array]
 
+# A drafter's scores only resemble the model's, so the noise decides less of its guess.
+NOISE_WEIGHT = 0.7
+
 
 class Sampler:
     """Follows one request. Each `Token` that it hands out becomes that request's next token.
@@ -66,76 +71,100 @@ class Sampler:
     ) -> None:
         self._settings, self._kernels, self._broadcast = settings, kernels, broadcast
         self.processors = settings.processors
-        self._stateful = settings.stateful
+        self.stateful = settings.stateful
         self._pure = tuple(filter(is_pure, settings.processors))
         self._position = cached + len(prompt)
         self._history = mx.array(prompt if settings.processors else [], mx.int32)
 
-    def sample(self, logits: mx.array, drafts: mx.array | None) -> Iterator[Token]:
-        """The model's token at each position of a pass. Stop at the first that is not its draft.
+    def sample(
+        self, logits: mx.array, drafts: mx.array | None = None, tree: Tree | None = None
+    ) -> Callable[[int], Token]:
+        """A function that gives the model's token after a row of a pass.
 
-        The device starts at once, and is waited for only when the iterator is read.
+        Ask it for row 0, and then only for a row that holds the token that it gave last. The
+        device starts at once. Without drafts, it is not waited for.
         """
-        if self._stateful:
+        if self.stateful:
             mx.async_eval(logits)
-            return self._one_by_one(logits)
-        if self._pure:
-            processed = [
-                self._process(self._pure, logits[at : at + 1], [drafts[:at]] if at else [])  # type: ignore[index]
-                for at in range(len(logits))
-            ]
-            logits = mx.concatenate(processed)
-        tokens, logprobs = self._draw(logits)
-        tokens = self._broadcast(tokens)
-        # One operation for all positions, where indexing would take one or two for each.
-        parts = [mx.split(whole, len(logits)) for whole in (tokens, logprobs.flatten())]
+            return lambda row: self._advance(self._call_users_code(logits[row][None]))
+        paths = tree.paths if tree else [[0]]
+        if self._pure:  # row 0 is in the history already
+            histories = [[drafts[mx.array(p[1:]) - 1]] if p[1:] else [] for p in paths]  # type: ignore[index]
+            rows = zip(mx.split(logits, len(logits)), histories, strict=True)
+            logits = mx.concatenate([self._process(self._pure, *row) for row in rows])
+        ids, logprobs = self._draw(logits, tree.depths if tree else [0])
+        ids = self._broadcast(ids)
+        # One operation for all rows, where indexing would take one or two for each.
+        parts = [mx.split(whole, len(logits)) for whole in (ids, logprobs.flatten())]
         mx.async_eval(parts)
-        return self._all_at_once([*map(Token, *parts)], tokens)
+
+        known = cache(lambda: cast(list[int], ids.tolist()))  # a drafting step's one wait
+
+        def token_after(row: int) -> Token:
+            known_id = known()[row] if tree else None
+            return self._advance(Token(parts[0][row], parts[1][row], known_id=known_id))
+
+        return token_after
+
+    # Drafters guess with the noise that the model will use. Their logits are for the tokens `ids`,
+    # or for the vocabulary's first ones.
 
     def draft_token_from(
         self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
     ) -> mx.array:
-        """The draft after `drafts`, from logits for `ids` or for the vocabulary's first tokens."""
-        if self._pure:  # the processors index by token id
-            columns = slice(logits.shape[-1]) if ids is None else ids
-            whole = mx.full((1, self._settings.vocab_size), -math.inf, logits.dtype)
-            whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
-            logits = self._process(self._pure, whole, drafts)[:, columns]
-        return self._kernels.sample(logits, self._settings.params, [self._key(len(drafts))], ids)[0]
+        """The draft after `drafts`."""
+        logits, keys = self.penalised(logits, ids, drafts), [self._key(len(drafts))]
+        return self._kernels.sample(logits, self._settings.params, keys, ids)[0]
 
     def draft_tokens_from(self, logits: mx.array, ids: mx.array | None) -> mx.array:
         """A whole chain of drafts, from logits that do not depend on the drafts before them."""
-        if self._pure:
-            drafts: list[mx.array] = []
-            for own in mx.split(logits, len(logits)):
-                drafts.append(self.draft_token_from(own, ids, drafts))
-            return mx.concatenate(drafts)
-        keys = [self._key(at) for at in range(len(logits))]
+        if not self._pure:
+            return self.guesses(logits, ids, 0)
+        drafts: list[mx.array] = []
+        for own in mx.split(logits, len(logits)):
+            drafts.append(self.draft_token_from(own, ids, drafts))
+        return mx.concatenate(drafts)
+
+    def guesses(self, logits: mx.array, ids: mx.array | None, ahead: int) -> mx.array:
+        """For consecutive positions, the first of which is so far `ahead` of the next one."""
+        keys = [self._key(ahead + at) for at in range(len(logits))]
         return self._kernels.sample(logits, self._settings.params, keys, ids)[0]
 
-    def _all_at_once(self, tokens: list[Token], ids: mx.array) -> Iterator[Token]:
-        if len(tokens) > 1:  # the step's one wait: the drafts were done before these
-            for token, token_id in zip(tokens, cast(list[int], ids.tolist()), strict=True):
-                token.known_id = token_id
-        yield from map(self._advance, tokens)
+    def with_noise(self, logits: mx.array, ids: mx.array, depths: Sequence[int]) -> mx.array:
+        """Scores for `[rows, candidates]` tokens, each row so far ahead of the next position."""
+        logits, temp = logits.astype(mx.float32), self._settings.params.temp
+        if not temp:
+            return logits
+        noise = NOISE_WEIGHT * gumbel(ids, [*map(self._key, depths)])
+        return logits + temp * noise
 
-    def _one_by_one(self, logits: mx.array) -> Iterator[Token]:
-        """Call the caller's own callables once per token, in order, as plain decoding does."""
+    def penalised(
+        self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
+    ) -> mx.array:
+        """Rows of logits, with the penalties and biases that hold after `drafts`."""
+        if not self._pure:
+            return logits
+        columns = slice(logits.shape[-1]) if ids is None else ids  # processors index by token id
+        whole = mx.full((len(logits), self._settings.vocab_size), -math.inf, logits.dtype)
+        whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
+        return self._process(self._pure, whole, drafts)[:, columns]
+
+    def _call_users_code(self, logits: mx.array) -> Token:
+        """The caller's own callables run once for each token, in order, as in plain decoding."""
         settings = self._settings
-        for at in range(len(logits)):
-            tokens, logprobs = self._draw(self._process(settings.processors, logits[at][None], []))
-            if settings.custom_sampler:
-                tokens = settings.custom_sampler(logprobs).reshape(1).astype(mx.uint32)
-            token = Token(self._broadcast(tokens), logprobs[0])
-            mx.async_eval(token.array, token.logprobs)
-            yield self._advance(token)
+        tokens, logprobs = self._draw(self._process(settings.processors, logits, []), [0])
+        if settings.custom_sampler:
+            tokens = settings.custom_sampler(logprobs).reshape(1).astype(mx.uint32)
+        token = Token(self._broadcast(tokens), logprobs[0])
+        mx.async_eval(token.array, token.logprobs)
+        return token
 
-    def _draw(self, logits: mx.array) -> tuple[mx.array, mx.array]:
+    def _draw(self, logits: mx.array, depths: Sequence[int]) -> tuple[mx.array, mx.array]:
         params, xtc = self._settings.params, self._settings.xtc
-        keys = [self._key(at) for at in range(len(logits))]
+        keys = [*map(self._key, depths)]
         tokens, logprobs = self._kernels.sample(logits, params, keys)
         if xtc:
-            coins = [self._key(at, "xtc") / 2**64 for at in range(len(logits))]
+            coins = [self._key(depth, "xtc") / 2**64 for depth in depths]
             rest = SamplingParams(params.temp, top_k=params.top_k)
             tokens, _ = self._kernels.sample(xtc.apply(logprobs, params, coins), rest, keys)
         return tokens, logprobs

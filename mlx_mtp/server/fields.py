@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from ..engine.options import MAX_DEPTH
+from ..estimates import MAX_DEPTH
 from ..presets.unsupported import SAMPLERS_OFF, USUAL_ORDER, sampler_names
 from .failures import Failure, bad_field
 

@@ -36,7 +36,7 @@ def _model(model: Model) -> Json:
 
 
 def _request(request: Request, model: Model, processor: OutputProcessor) -> Json:
-    stats, loaded = request.recorder.stats, model.loaded
+    stats, loaded = request.stats, model.loaded
     running = loaded and request in [*loaded.scheduler.running]
     return {
         "model": processor.plan.model,

@@ -279,7 +279,7 @@ class _ModelThread(Thread):
 
     def _forget(self, request: Request, outcome: str) -> None:
         name = self.generations.pop(request).processor.plan.model
-        self._metrics.count_request(name, request.recorder.stats, outcome)
+        self._metrics.count_request(name, request.stats, outcome)
 
 
 def _log_cancelled(plan: Plan, tokens: int) -> None:

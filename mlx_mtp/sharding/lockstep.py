@@ -12,10 +12,10 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..drafters import DRAFTERS
-from ..engine import Draft, Options, Request, Response, Scheduler, Speculator
-from ..engine.controller import PLAIN, Choice
+from ..drafters import Draft, Drafter, DraftRequest
+from ..engine import PLAIN, Choice, Controller, Options, Request, Response, Scheduler
 from ..errors import MTPError
+from ..estimates import DraftCost
 from ..models import Target
 from ..sampling import Settings
 from .ranks import Ranks
@@ -32,8 +32,8 @@ _DIFFERENT_REQUESTS = (
 _NO_PREFIX_CACHE = "prefix_cache does not work on a model that is split; use prompt_cache"
 
 
-class _SharedSpeculator(Speculator):
-    """For a batch of one. On the other ranks the request has no drafters."""
+class _SharedController(Controller):
+    """For a batch of one. Only rank 0's own choices count."""
 
     def __init__(self, target: Target, ranks: Ranks) -> None:
         super().__init__(target)
@@ -52,38 +52,58 @@ class _SharedSpeculator(Speculator):
         """Hearing of a depth means waiting for the last pass, so plain cycles go unannounced."""
         [request] = requests
         if not request.max_depth or not (self.listening or self._called):
-            wanted = self.ask_controller(requests) != [PLAIN]
+            wanted = super().choose(requests) != [PLAIN]
             self._calling = wanted and not self._calling
             return [PLAIN]
         if not self.listening:
-            self.controller.wake()
-        [own] = self.ask_after_wait(requests) or self.ask_controller(requests)
-        choice = self._announce(own)
+            self.wake()
+        request.wait()
+        choice = self._announce([*request.drafters], *super().choose(requests))
         self._calling, self.listening = False, choice != PLAIN
         return [choice]
-
-    def propose(self, requests: Sequence[Request], choices: Sequence[Choice]) -> list[Draft]:
-        [(name, depth)] = choices
-        if not depth:
-            return [Draft()]
-        own = super().propose(requests, choices)[0].tokens if self._ranks.first else None
-        return [
-            Draft(name, self._ranks.from_first(mx.zeros(depth, mx.uint32) if own is None else own))
-        ]
 
     @property
     def _called(self) -> bool:
         """As of the pass before the running one. Its token is out, so this does not wait."""
         return bool(cast(list[int], self._messages[0].tolist())[-1])
 
-    def _announce(self, choice: Choice) -> Choice:
-        own = [DRAFTERS.index(choice.drafter or "auto"), choice.depth]
+    def _announce(self, names: list[str], choice: Choice) -> Choice:
+        own = [names.index(choice.drafter) if choice.drafter else 0, choice.depth]
         message = mx.distributed.all_sum(mx.array(own, mx.uint32), group=self._ranks.group)
-        if self._ranks.first:  # the others add zeros, having no drafters
+        if self._ranks.first:  # the others add zeros, since their drafters offer nothing
             mx.async_eval(message)
             return choice
         drafter, depth = cast(list[int], message.tolist())
-        return Choice(DRAFTERS[drafter], depth) if depth else PLAIN
+        return Choice(names[drafter], depth) if depth else PLAIN
+
+
+class _Listener(Drafter):
+    """Stands for one of rank 0's drafters on another rank."""
+
+    cost = DraftCost()
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def chances(self, request: DraftRequest) -> Sequence[float]:
+        return ()
+
+    def propose(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
+        return [Draft()]
+
+
+def _share_drafts(drafter: Drafter, ranks: Ranks) -> None:
+    """Have it give every rank the drafts of rank 0, as a chain of the depth that was announced."""
+    own = drafter.propose
+
+    def propose(requests: Sequence[DraftRequest], depths: Sequence[int]) -> list[Draft]:
+        [depth], [draft] = depths, cast(list[Draft], own(requests, depths))
+        tokens = draft.first_chain().tokens
+        if tokens is None or len(tokens) < depth:
+            tokens = mx.array([*draft.first_chain().ids, *[0] * depth][:depth], mx.uint32)
+        return [Draft.chain(ranks.from_first(tokens))]
+
+    drafter.propose, drafter.can_branch = propose, False  # type: ignore[method-assign]
 
 
 class _WatchedScheduler(Scheduler):
@@ -117,17 +137,21 @@ def in_lockstep(
     `read_call` checks the caller's arguments. What one rank refuses, all do.
     """
     ranks = Ranks(group)
-    speculator = _SharedSpeculator(target, ranks)
+    controller = _SharedController(target, ranks)
     with ranks.together(_DIFFERENT_REQUESTS) as notes:
         prompt, options, settings = read_call()
         if options.prefix_cache is not None:  # each rank's would forget at its own times
             raise MTPError(_NO_PREFIX_CACHE)
         own = options if ranks.first else replace(options, depth=0)
-        request = Request(target, tokenizer, prompt, own, settings, broadcast=speculator.broadcast)
+        request = Request(target, tokenizer, prompt, own, settings, broadcast=controller.broadcast)
         shared = [getattr(options, name) for name in _SHARED]
-        limits = request.max_tokens, request.context.start, options.prompt_cache is None
+        limits = request.max_tokens, request.offset, options.prompt_cache is None
         notes.same = prompt, shared, limits, settings.stateful, sorted(request.end_ids)
-        notes.told = request.recorder.stats.mtp_off, bool(request.drafters), sorted(request.layers)
-    request.recorder.stats.mtp_off, speculator.listening, layers = notes.told
+        notes.told = request.stats.mtp_off, [*request.drafters], sorted(request.layers)
+    request.stats.mtp_off, names, layers = notes.told
+    request.drafters = {name: request.drafters.get(name) or _Listener(name) for name in names}
+    for drafter in request.drafters.values():
+        _share_drafts(drafter, ranks)
+    controller.listening = bool(names)
     request.layers = set(layers)  # only rank 0 reads them, but computing them takes every rank
-    return _WatchedScheduler(target, speculator=speculator), request
+    return _WatchedScheduler(target, controller=controller), request

@@ -84,7 +84,7 @@ def train(
             draft_model="none",
             trust_remote_code=trust_remote_code,
         )
-        if not can_take_head(model) or Target(model).fresh_caches().obstacle:
+        if not can_take_head(model) or Target(model).fresh_caches().without_rollback:
             raise MTPError(f"{why_unsupported(config)}; generate without one")
         if model.mtp.head is not None and recipe.head is None:
             log.info("This model has a head already. To start from it, name it with --head.")

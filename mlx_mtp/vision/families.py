@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
 from threading import Lock
@@ -27,11 +26,6 @@ TOWERS = {
 _finding = Lock()  # a server prepares several requests at once
 
 
-@dataclass
-class _Found:
-    tower: Tower | None = None
-
-
 def sees_images(target: Target) -> bool:
     """Whether its checkpoint has a tower that `tower_of` knows. This loads nothing."""
     folder = target.attachment.folder and Folder(target.attachment.folder)
@@ -42,7 +36,7 @@ def sees_images(target: Target) -> bool:
 
 def tower_of(target: Target) -> Tower:
     with _finding:
-        found = target.attachment.shared(_Found)
+        found = target.attachment
         found.tower = found.tower or _new_tower(target)
         return found.tower
 

@@ -42,17 +42,17 @@ class Script:
 
     def __init__(self) -> None:
         draw, one_from, many = (
-            getattr(Sampler, name) for name in ("_draw", "draft_token_from", "draft_tokens_from")
+            getattr(Sampler, name) for name in ("_draw", "draft_token_from", "guesses")
         )
 
-        def own(sampler: Sampler, logits: mx.array) -> tuple[mx.array, mx.array]:
-            tokens, logprobs = draw(sampler, logits)
+        def own(sampler: Sampler, logits: mx.array, depths: Any) -> tuple[mx.array, mx.array]:
+            tokens, logprobs = draw(sampler, logits, depths)
             first = sampler._position
-            return scripted([word(first + at) for at in range(len(tokens))], tokens), logprobs
+            return scripted([word(first + at) for at in depths], tokens), logprobs
 
         Sampler._draw = own
         Sampler.draft_token_from = lambda s, *a: self._drafts(s, len(a[-1]), one_from(s, *a))
-        Sampler.draft_tokens_from = lambda s, *args: self._drafts(s, 0, many(s, *args))
+        Sampler.guesses = lambda s, *args: self._drafts(s, args[-1], many(s, *args))
 
     def _drafts(self, sampler: Any, ahead: int, tokens: mx.array) -> mx.array:
         first = sampler._position + ahead

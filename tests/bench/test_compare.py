@@ -628,7 +628,7 @@ def test_the_example_has_four_presets_and_every_task():
 @pytest.mark.parametrize(
     "text, cause, cure",
     [
-        ("depths: [0, 99]", "depth is 99", "0 to 15"),
+        ("depths: [0, 99]", "depth is 99", "0 to 31"),
         ("depht: 1", "unknown key 'depht'", "depths"),
         ("runs: 0", "runs is 0", "from 1"),
         ("runs: 1\nRuns: 2", "key 'runs' twice", "keep one"),

@@ -10,6 +10,7 @@ from other_families import MAMBA_HYBRIDS, write_other
 from scripted import run, run_mlx_lm, text
 
 import mlx_mtp
+from mlx_mtp.kernels import Tree
 from mlx_mtp.loading.target import load_target
 from mlx_mtp.models import Segment, Target
 
@@ -19,12 +20,11 @@ def test_the_logits_are_mlx_lms_whatever_is_rejected(family, tmp_path):
     folder = write_other(tmp_path, family)
     target, (stock, _) = Target(mlx_mtp.load(folder)[0]), load_target(folder)
     ours, theirs = target.fresh_caches(), make_prompt_cache(stock)
-    assert ours.obstacle is None
+    assert ours.without_rollback is None
     for seed, (length, accepted) in enumerate([(3, 2), (5, 0), (5, 1), (4, 4), (6, 5), (1, 1)]):
         tokens = mx.array(text(seed, length), mx.uint32)
-        ours.begin(length, provisional=length > 1)
-        [(logits, _)] = target.forward([Segment(tokens, ours)])
-        ours.commit(accepted)
+        [(logits, _)] = target.forward([Segment(tokens, ours, Tree.chain(length))])
+        ours.keep(range(accepted))
         if accepted:
             expected = np.array(stock(tokens[None, :accepted], cache=theirs)[0])
             np.testing.assert_allclose(logits[:accepted], expected, atol=1e-4 * abs(expected).max())

@@ -12,8 +12,8 @@ from tiny_families import WINDOW
 
 from mlx_mtp import MTPError
 from mlx_mtp.cache import WindowCache
-from mlx_mtp.drafters import AssistantDrafter
-from mlx_mtp.engine.controller import PLAIN, Controller
+from mlx_mtp.engine import PLAIN, Controller
+from mlx_mtp.sampling import Sampler
 
 
 @pytest.fixture(autouse=True)
@@ -50,19 +50,19 @@ def test_each_draft_reads_the_committed_tokens_and_no_others(monkeypatch):
     loaded, seen, choose = families.loaded("gemma4"), [], Controller.choose
     caches = make_prompt_cache(loaded[0])
     text = PROMPT + run_mlx_lm(loaded, 5, prompt_cache=caches).tokens + [70]
-    guess = AssistantDrafter._draft_token
+    guess = Sampler.draft_token_from
 
-    def watched(drafter, scored, drafts):
+    def watched(sampler, logits, ids, drafts):
         if not drafts:
-            seen.append(loaded[0].mtp.head.output_layer.as_linear(scored)[0])
-        return guess(drafter, scored, drafts)
+            seen.append(logits[0])
+        return guess(sampler, logits, ids, drafts)
 
     with monkeypatch.context() as patch:
-        patch.setattr(AssistantDrafter, "_draft_token", watched)
+        patch.setattr(Sampler, "draft_token_from", watched)
         patch.setattr(
             Controller,
             "choose",
-            lambda c, b: choose(c, b) if b[0].max_depths["mtp"] % 3 else [PLAIN],
+            lambda c, b: [choose(c, b), [PLAIN]][b[0].max_depth % 3 == 0],
         )
         ours = run(loaded, 16, text[-1:], prompt_cache=caches)
     cycles = [cycle for cycle in ours.stats.trace if cycle.drafts]

@@ -23,7 +23,7 @@ from command import mlx_mtp
         (["-p", "caf\udce9"], "not UTF-8", "UTF-8"),
         (["--system-prompt", "caf\udce9"], "not UTF-8", "UTF-8"),
         (["--depth", "-1"], "not a depth", "0 or more"),
-        (["--depth", "99"], "--depth is 99", "0 to 15"),
+        (["--depth", "99"], "--depth is 99", "0 to 31"),
         (["-m", "0"], "--max-tokens is 0", "1 or more"),
         (["--temp", "nan"], "--temp is nan", "0 or more"),
         (["--top-p", "95"], "--top-p is 95", "0 to 1"),

@@ -49,13 +49,13 @@ def test_a_flag_beats_a_preset_and_m_still_takes_a_number(served, llama_folder, 
 
 def test_llama_cpps_own_values_work_for_the_flags_that_we_share(served, llama_folder):
     result, engine, presets = served(
-        f"-m {llama_folder} --cache-ram -1 -np -1 --seed -1 --top-k -5 --spec-draft-n-max 16 "
+        f"-m {llama_folder} --cache-ram -1 -np -1 --seed -1 --top-k -5 --spec-draft-n-max 64 "
         "--xtc-threshold 1.0 --xtc-probability 0.5 --logit-bias 42-1.5 --device CUDA0 "
         "-a a,b --jinja -c300 --dry-base 1.75 -C 3 --chat-template chatml"
     )
     options = presets["a"].options
     assert result.status == 0 and [*presets] == ["a", "b"] and "seed" not in options
-    wanted = {"top_k": 0, "depth": 15, "xtc_probability": 0, "logit_bias": {42: -1.5}}
+    wanted = {"top_k": 0, "depth": 31, "xtc_probability": 0, "logit_bias": {42: -1.5}}
     assert options.items() >= wanted.items() and presets["b"].context_size == 300
     assert (
         engine.cache.max_bytes == engine.memory.free

@@ -42,11 +42,11 @@ def test_verify_finds_the_text_identical(folder):
 
 
 def test_verify_catches_a_broken_rollback(llama_folder, qwen_folder, monkeypatch):
-    keep = DeltaCache.commit
+    keep = DeltaCache.keep
     with monkeypatch.context() as patch:
-        patch.setattr(rollback._Trim, "commit", lambda self, count: None)
+        patch.setattr(rollback._Trim, "keep", lambda self, count: None)
         attention = mlx_mtp("verify", "--model", llama_folder)
-    monkeypatch.setattr(DeltaCache, "commit", lambda self, count: keep(self, count and 4))
+    monkeypatch.setattr(DeltaCache, "keep", lambda self, count: keep(self, count and 4))
     recurrent = mlx_mtp("verify", "--model", qwen_folder)
     for result in (attention, recurrent):
         assert result.status == 1

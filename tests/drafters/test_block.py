@@ -19,7 +19,7 @@ from tiny import PROMPT
 
 from mlx_mtp import MTPError, PrefixCache, batch_generate, load
 from mlx_mtp.chat import Engine
-from mlx_mtp.drafters import BlockDrafter
+from mlx_mtp.drafters.block import BlockDrafter
 from mlx_mtp.engine import Options
 
 
@@ -123,11 +123,12 @@ def test_a_batch_drafts_as_each_request_does_alone(kind, folder, stock, tmp_path
     prompts, propose, batches = [PROMPT, PROMPT[:5]], BlockDrafter.propose, []
     alone = [drafting(loaded, 9, prompt) for prompt in prompts]
 
-    def watched(drafters, depths):
-        batches.append([drafts.tolist() for drafts in propose(drafters, depths)])
-        return [mx.array(drafts, mx.uint32) for drafts in batches[-1]]
+    def watched(*arguments):
+        drafts = propose(*arguments)
+        batches.append([draft.ids for draft in drafts])
+        return drafts
 
-    monkeypatch.setattr(BlockDrafter, "propose", staticmethod(watched))
+    monkeypatch.setattr(BlockDrafter, "propose", watched)
     together = batch_generate(*loaded, prompts, max_tokens=9, drafter="block", depth=15)
     assert together.texts == [result.text for result in alone] and max(map(len, batches)) == 2
     expected = sorted(drafts for result in alone for drafts in result.drafts if drafts)

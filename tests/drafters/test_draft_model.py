@@ -15,8 +15,7 @@ from scripted import Run, assert_cache_holds, run, run_mlx_lm, text
 from tiny import PROMPT
 
 import mlx_mtp
-from mlx_mtp.drafters import ModelDrafter
-from mlx_mtp.engine.controller import History
+from mlx_mtp.drafters.model import ModelDrafter
 
 MODEL = {"drafter": "model", "depth": 4}
 
@@ -48,6 +47,11 @@ def test_after_a_rejection_it_drafts_what_it_would_say_alone(loaded, stock, fold
         assert cycle.drafts == run_mlx_lm((draft, stock[1]), len(cycle.drafts), said).tokens
 
 
+def test_at_a_fixed_depth_it_drafts_in_place_of_the_head(llama, llama_folder):
+    ours = run(llama, 20, draft_model=blurred(llama_folder), drafter="auto")
+    assert {cycle.drafter for cycle in ours.stats.trace if cycle.drafts} == {"model"}
+
+
 def test_a_model_whose_state_cannot_roll_back_can_draft(llama):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "state_size": 4, "conv_kernel": 4}
     sizes |= {"use_bias": False, "use_conv_bias": True, "time_step_rank": 2}
@@ -65,13 +69,11 @@ def test_a_batch_and_the_prefix_cache_give_the_same_drafts(loaded, folder, monke
     prompts = [text(seed, 20 + seed) for seed in range(3)]
     alone = [run(loaded, 12, prompt, **options) for prompt in prompts]
     seen, propose = [], ModelDrafter.propose
-    monkeypatch.setattr(
-        ModelDrafter, "propose", staticmethod(lambda *a: seen.append(propose(*a)) or seen[-1])
-    )
+    monkeypatch.setattr(ModelDrafter, "propose", lambda *a: seen.append(propose(*a)) or seen[-1])
     texts = mlx_mtp.batch_generate(*loaded, prompts, None, 12, prefix_cache=cache, **options).texts
     assert texts == [each.text for each in alone]
     for step in (0, 1):
-        assert [tokens.tolist() for tokens in seen[step]] == [each.drafts[step] for each in alone]
+        assert [draft.ids for draft in seen[step]] == [each.drafts[step] for each in alone]
     later = prompts[0] + alone[0].tokens + text(9, 5)
     warm = run(loaded, 12, later, prefix_cache=cache, **options)
     assert warm.last.cached_tokens >= 30 and warm.drafts == run(loaded, 12, later, **options).drafts
@@ -120,9 +122,10 @@ def test_a_drafter_that_never_wins_is_no_longer_fed(llama_folder, monkeypatch):
     loaded, draft = mlx_mtp.load(llama_folder), blurred(llama_folder)
     draft.model.norm.weight = -draft.model.norm.weight
     auto, fed = {"draft_model": draft, "drafter": "auto", "depth": "auto"}, []
-    run(loaded, 1200, temp=2.0, seed=0, logit_bias={tiny.END: -99, tiny.OTHER_END: -99}, **auto)
-    loaded[0].mtp.shared(History).requests = 0
-    monkeypatch.setattr(ModelDrafter, "prefill", lambda *_: fed.append(True))
+    for count in (200, 12):
+        run(loaded, count, logit_bias={tiny.END: -99, tiny.OTHER_END: -99}, **auto)
+    loaded[0].mtp.history.requests = 0
+    monkeypatch.setattr(ModelDrafter, "catch_up", lambda *_: fed.append(True) or [])
     for _ in range(8):
         run(loaded, 2, **auto)
     assert len(fed) == 2
@@ -130,11 +133,11 @@ def test_a_drafter_that_never_wins_is_no_longer_fed(llama_folder, monkeypatch):
 
 def test_it_does_not_stall_to_read_a_long_prefix_that_the_model_had_cached(qwen, monkeypatch):
     monkeypatch.setattr("mlx_mtp.drafters.model.MAX_CATCH_UP", 32)
-    prompt, cache, read, take = text(0, 200), mlx_mtp.PrefixCache(), [], ModelDrafter._take
+    prompt, cache, read, take = text(0, 200), mlx_mtp.PrefixCache(), [], ModelDrafter._unread
     plain = run(qwen, 8, prompt, depth=0, prefix_cache=cache)
-    monkeypatch.setattr(ModelDrafter, "_take", lambda *a: read.append(take(*a)) or read[-1])
+    monkeypatch.setattr(ModelDrafter, "_unread", lambda *a: read.append(take(*a)) or read[-1])
     for follows in ([], text(1, 9)):
         read.clear()
         warm = run(qwen, 8, prompt + follows, draft_model=qwen[0], prefix_cache=cache, **MODEL)
-        assert warm.stats.drafted and sum(map(len, read)) < 64
+        assert warm.stats.drafted and sum(len(segment.tokens) for segment in read) < 64
         assert follows or warm.tokens == plain.tokens

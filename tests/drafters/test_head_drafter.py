@@ -9,8 +9,9 @@ from scripted import run
 from tiny import PROMPT
 
 import mlx_mtp
-from mlx_mtp.drafters import HeadDrafter, mtp
-from mlx_mtp.engine.controller import PLAIN, Controller
+from mlx_mtp.drafters import backlog, mtp
+from mlx_mtp.drafters.mtp import HeadDrafter
+from mlx_mtp.engine import PLAIN, Controller
 
 
 @pytest.fixture
@@ -18,12 +19,12 @@ def head_caches(monkeypatch):
     """The keys in the head's cache at each draft."""
     seen, propose = [], HeadDrafter.propose
 
-    def watched(drafters, depths):
-        drafts = propose(drafters, depths)
-        seen.append(drafters[0]._cache.keys_and_values()[0])
+    def watched(drafter, requests, depths):
+        drafts = propose(drafter, requests, depths)
+        seen.append(requests[0].state["mtp"].cache.keys_and_values()[0])
         return drafts
 
-    monkeypatch.setattr(HeadDrafter, "propose", staticmethod(watched))
+    monkeypatch.setattr(HeadDrafter, "propose", watched)
     return seen
 
 
@@ -41,13 +42,13 @@ def test_the_heads_cache_holds_only_committed_tokens(loaded, head_caches):
 
 
 def test_the_head_catches_up_after_plain_cycles(loaded, head_caches, monkeypatch):
-    monkeypatch.setattr(mtp, "MAX_BACKLOG", 8)
+    monkeypatch.setattr(backlog, "MAX_BACKLOG", 8)
     choose = Controller.choose
     with monkeypatch.context() as late:
         late.setattr(
             Controller,
             "choose",
-            lambda c, b: choose(c, b) if b[0].max_depths["mtp"] < 9 else [PLAIN],
+            lambda c, b: [choose(c, b), [PLAIN]][b[0].max_depth >= 9],
         )
         ours = run(loaded)
     entries = head_caches[0]
@@ -65,9 +66,7 @@ def test_the_heads_history_follows_a_prompt_cache(loaded, head_caches):
     entries = head_caches[0]
     head_caches.clear()
     assert warm.tokens == run(loaded, 10, [*PROMPT, *said, 65, 66]).tokens
-    # Only the entry that joins the two turns is missing.
-    assert entries.shape[2] == head_caches[0].shape[2] - 1
-    assert_same_entries(entries[:, :, :-2], head_caches[0][:, :, :-3])
+    assert_same_entries(entries, head_caches[0])
 
 
 def test_the_heads_history_is_trimmed_with_the_prompt_cache(llama, head_caches):

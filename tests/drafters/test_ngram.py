@@ -1,6 +1,7 @@
 """Drafts copied from earlier text."""
 
 import random
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
@@ -10,40 +11,39 @@ from mlx_lm.models import gemma3_text, mamba
 from mlx_lm.sample_utils import make_logits_processors
 
 import mlx_mtp
-from mlx_mtp.drafters import NgramDrafter
-from mlx_mtp.sampling import Token
+from mlx_mtp.drafters.ngram import NgramDrafter
 
 
-def proposal(drafter, depth):
-    return drafter.propose([drafter], [depth])[0].tolist()
+def started(prompt):
+    request = SimpleNamespace(state={}, tokens=prompt, known_tokens=[*prompt])
+    NgramDrafter().start(request)
+    return request
 
 
-def feed(drafter, tokens):
-    drafter.update({}, [*map(Token.given, tokens)])
-    return drafter.acceptance()
+def proposal(request, depth):
+    return NgramDrafter().propose([request], [depth])[0].ids
+
+
+def feed(request, tokens):
+    request.known_tokens += tokens
+    request.tokens = None  # which would wait for the device
+    return NgramDrafter().chances(request)
 
 
 def test_it_drafts_what_followed_the_longest_match():
-    drafter = NgramDrafter([1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8])
-    assert not drafter.acceptance()
-    assert feed(drafter, [2, 3, 4])
-    assert proposal(drafter, 3) == [50, 51, 9]
+    request = started([1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8])
+    assert not feed(request, [])
+    assert feed(request, [2, 3, 4])
+    assert proposal(request, 3) == [50, 51, 9]
 
 
 def test_a_repeating_pattern_is_continued_past_the_end_of_the_text():
-    assert proposal(NgramDrafter([7, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
-
-
-def test_a_token_that_is_still_being_computed_is_not_waited_for():
-    drafter, token = NgramDrafter([1, 2, 3, 1]), Token(mx.array([2]))
-    drafter.update({}, [token])
-    assert not drafter.acceptance() and token.known_id is None
-    assert token.id == 2 and drafter.acceptance()
+    assert proposal(started([7, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
 
 
 def test_it_finds_its_place_again_after_an_edit_and_grows_surer():
     text = random.Random(0).sample(range(1000), 300)
-    drafter = NgramDrafter(text)
+    drafter = started(text)
     early = feed(drafter, text[:30])[0]
     assert not feed(drafter, [*text[30:200], 5000])
     assert feed(drafter, text[201:240])[0] > early
@@ -65,8 +65,9 @@ def test_the_work_per_token_does_not_grow_with_the_context():
     reads = []
     for size in (500, 50_000):
         draw = random.Random(0)
-        drafter = NgramDrafter(draw.choices(range(4), k=size))
-        tokens = drafter._matcher._tokens = Counted(drafter._matcher._tokens)
+        drafter = started(draw.choices(range(4), k=size))
+        matcher = drafter.state["ngram"].matcher
+        tokens = matcher._tokens = Counted(matcher._tokens)
         feed(drafter, draw.choices(range(4), k=300))
         reads.append(tokens.reads)
     assert reads[1] < 1.3 * reads[0]

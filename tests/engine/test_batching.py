@@ -1,5 +1,6 @@
 """One seed gives one text, alone or in any batch."""
 
+import itertools
 import math
 import random
 import signal
@@ -20,7 +21,7 @@ from scripted import Run, assert_cache_holds, held_bytes, run, text
 import mlx_mtp
 from mlx_mtp.api import make_request
 from mlx_mtp.cache import Caches
-from mlx_mtp.engine import MemoryBudget, Request, scheduler
+from mlx_mtp.engine import MemoryBudget, Request, prefill, scheduler
 from mlx_mtp.models import Target
 
 SYSTEM = text(0, 48)
@@ -31,9 +32,9 @@ def passes(monkeypatch):
     """The query lengths of each pass of the model."""
     seen, forward = [], Target.forward
 
-    def watched(target, segments, *more):
+    def watched(target, segments, *more, **options):
         seen.append([len(segment.tokens) for segment in segments])
-        return forward(target, segments, *more)
+        return forward(target, segments, *more, **options)
 
     monkeypatch.setattr(Target, "forward", watched)
     return seen
@@ -148,30 +149,54 @@ def test_one_requests_error_touches_no_other(loaded):
     assert good not in batch.errors and batch.tokens(good) == run(loaded, 12, prompt).tokens
 
 
-def test_a_long_prefill_is_chunked_by_time_and_a_short_request_passes_it(
-    llama, passes, monkeypatch
-):
-    """On a clock by which a token takes 10 ms."""
-    clock = SimpleNamespace(perf_counter=lambda: 0.01 * sum(map(sum, passes)))
-    monkeypatch.setattr(scheduler, "time", clock)
-    batch = Batch(llama, step_seconds=1.0)
-    stream, long = batch.add(text(1, 5), 100), batch.add(text(2, 900))
-    for _ in range(4):
+@pytest.fixture
+def slow_layers(monkeypatch):
+    """Each layer of a prefill takes as long as may pass between two steps."""
+    clock = SimpleNamespace(perf_counter=itertools.count(step=scheduler.PREFILL_SECONDS).__next__)
+    monkeypatch.setattr(prefill, "time", clock)
+
+
+def test_others_go_on_between_the_layers_of_a_long_chunk(qwen, passes, slow_layers):
+    batch = Batch(qwen, interactive=True)
+    stream = batch.add(text(1, 5), 100)
+    while not stream.generated:
         batch.step()
+    long, before = batch.add(text(2, 900)), stream.generated
+    for _ in range(3):
+        batch.step()
+    assert [512] in passes and long.position == 0 and stream.generated >= before + 3
     short = batch.add(text(3, 30), 2)
     while not short.finished:
         batch.step()
-    assert long.context.prefill_left and len(batch.responses[stream]) > 4
+    assert long.prefill_left
     batch.finish()
-    assert 80 < max(map(sum, passes)) <= 110
-    assert batch.tokens(long) == run(llama, 12, text(2, 900)).tokens
+    assert [128] in passes  # since its layers were slow
+    assert batch.tokens(long) == run(qwen, 12, text(2, 900)).tokens
 
 
-def test_a_stream_of_short_prompts_does_not_starve_a_long_one(llama, passes, monkeypatch):
-    clock = SimpleNamespace(perf_counter=lambda: 0.05 * sum(map(sum, passes)))
-    monkeypatch.setattr(scheduler, "time", clock)
-    batch = Batch(llama, step_seconds=1.0)
-    long = batch.add(text(0, 200), 1)
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_chunk_that_is_given_up_is_not_finished(qwen, qwen_folder, slow_layers, layers):
+    batch, caches, prompt = Batch(qwen), make_prompt_cache(qwen[0]), text(2, 400)
+    request = batch.add(prompt, prompt_cache=caches, prefill_step_size=100)
+    while request.position < 100:
+        batch.step()
+    for _ in range(2 + layers):
+        batch.step()
+    assert request.position == 100 < request.caches.length
+    request.close()
+    assert_cache_holds(caches, mlx_lm.load(str(qwen_folder))[0], prompt[:100])
+
+
+def test_a_lone_prompt_is_read_in_mlx_lms_chunks(llama, passes):
+    batch = Batch(llama, interactive=True)
+    batch.add(text(0, 1800), 1, prefill_step_size=1024)
+    batch.finish()
+    assert passes == [[512], [1024], [263], [1]]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(llama, slow_layers):
+    batch = Batch(llama, interactive=True)
+    long = batch.add(text(0, 300), 1)
     for seed in range(50):
         batch.add(text(seed, 70), 1)
         batch.step()
@@ -230,8 +255,8 @@ def test_requests_that_share_a_prefix_compute_it_once(loaded, passes, cache_byte
 def budget_for(loaded, tokens):
     """Room for the caches of requests of these lengths, and little more."""
     target = Target(loaded[0])
-    request = make_request(target, loaded[1], [1], {})
-    memory = MemoryBudget(target, [*request.drafters.values()], held_bytes(), 0)
+    request = make_request(target, loaded[1], [1, 1], {})
+    memory = MemoryBudget(target, request, held_bytes(), 0)
     memory.free = sum(memory.kv_bytes(count, request.options) for count in tokens)
     return memory
 
@@ -319,7 +344,7 @@ def test_a_long_list_of_prompts_is_checked_first_and_then_held_a_few_at_a_time(
 def test_ctrl_c_does_not_wait_for_a_batchs_prefill(llama, monkeypatch):
     went_on = []
     monkeypatch.setattr(
-        Caches, "evaluate", lambda *_, **__: went_on.append(signal.raise_signal(signal.SIGINT))
+        Caches, "reached", lambda *_, **__: went_on.append(signal.raise_signal(signal.SIGINT))
     )
     with pytest.raises(KeyboardInterrupt):
         mlx_mtp.batch_generate(*llama, [SYSTEM])

@@ -5,6 +5,7 @@ Where mlx-lm has no answer, as with our seeds, it is that of plain decoding alon
 
 import itertools
 import random
+import time
 from types import SimpleNamespace
 
 import families
@@ -16,9 +17,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from scripted import Run, assert_cache_holds, run, run_mlx_lm, text
 
 import mlx_mtp
-from mlx_mtp.engine import Request, speculator
+from mlx_mtp.engine import Request, scheduler
 
-SYSTEM, REQUESTS = text(0, 40), 15
+SYSTEM, REQUESTS = text(0, 40), 20
 SAMPLERS = [
     {},
     {},
@@ -51,9 +52,8 @@ def test_nothing_changes_the_text(name, request, tmp_path, monkeypatch):
     loaded, stock = with_every_drafter(name, draw, request, tmp_path / "block")
     drafters = ["auto", "mtp", "model", "ngram", *["block"] * bool(loaded[0].mtp.block)]
     # The controller's choices are then the same in every run.
-    monkeypatch.setattr(
-        speculator, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
-    )
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__, sleep=time.sleep)
+    monkeypatch.setattr(scheduler, "time", clock)
     # Memory that runs short at random, so that requests wait and are preempted anywhere.
     memory = SimpleNamespace(holds=lambda *_: draw.random() > 0.15, make_way=lambda _: None)
     batch = Batch(loaded, memory=memory)
@@ -76,6 +76,7 @@ def test_nothing_changes_the_text(name, request, tmp_path, monkeypatch):
         free = {
             "drafter": drafters[len(calls) % len(drafters)],
             "depth": draw.choice([2, 4, 4, "auto"]),
+            "tree": len(calls) % 2 or None,
         }
         count = draw.choice([1, 6, 12, 20])
         calls[batch.add(prompt, count, **fixed, **free, **cache)] = count, fixed, sampling, cache

@@ -116,7 +116,7 @@ def test_fused_layers_match_their_parts(dtype, bits, group):
         return kernels.decoder_layers(x, layers, caches, mask)
 
     def joined_counts():
-        return {shape[1] for _, shape, kinds in kernels.derived if len(kinds) > 1}
+        return {shape[1] for _, shape, kinds, _ in kernels.derived if len(kinds) > 1}
 
     # So many tokens run on the parts, as does the first call with each smaller count.
     caches, expected = [KVCache() for _ in layers], run(x, [KVCache() for _ in layers])

@@ -21,6 +21,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from scripted import run, run_mlx_lm, stream
 
 import mlx_mtp
+from mlx_mtp.kernels import Tree
 from mlx_mtp.models import Segment, Target
 from mlx_mtp.models import target as target_module
 
@@ -107,10 +108,13 @@ def through_the_engine(model):
     """Two passes. Where the caches roll back, the first has a wrong draft."""
     target = Target(model)
     caches, parts = target.fresh_caches(), []
-    for tokens in TOKENS[:2] if caches.obstacle else TOKENS[mx.array([0, 1, 0])], TOKENS[2:]:
-        caches.begin(len(tokens), provisional=len(tokens) > 2)
-        parts.append(target.forward([Segment(tokens, caches)])[0].logits[:2])
-        caches.commit(2)
+    for tokens in (
+        TOKENS[:2] if caches.without_rollback else TOKENS[mx.array([0, 1, 0])],
+        TOKENS[2:],
+    ):
+        tree = Tree.chain(3) if len(tokens) > 2 else None
+        parts.append(target.forward([Segment(tokens, caches, tree)])[0].logits[:2])
+        caches.keep(range(2))
     return mx.concatenate(parts)
 
 

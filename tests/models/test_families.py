@@ -108,7 +108,7 @@ def test_this_machines_kernels_pass_their_check(name, tmp_path, monkeypatch, cap
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_edge"])
 def test_a_draft_step_can_be_timed(name):
-    assert 0 < sum(measure_drafters(families.loaded(name)[0], rounds=2)["mtp"]) < np.inf
+    assert 0 < sum(measure_drafters(*families.loaded(name), rounds=2)["mtp"]) < np.inf
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

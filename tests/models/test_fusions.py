@@ -14,7 +14,7 @@ from emulator import metal_backend
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlx_mtp.kernels import Kernels
+from mlx_mtp.kernels import Kernels, Tree
 from mlx_mtp.kernels.backend import EXPERTS as GROUP
 from mlx_mtp.kernels.backend import FUSIONS
 from mlx_mtp.kernels.metal import MetalKernels
@@ -68,9 +68,9 @@ def logits_in_passes(model):
     target, parts = Target(model), []
     caches = target.fresh_caches()
     for tokens, accepted in (TOKENS[mx.array([0, 1, 7, 7])], 2), (TOKENS[2:3], 1), (TOKENS[3:], 5):
-        caches.begin(len(tokens), len(tokens) > accepted)
+        caches.begin(len(tokens), Tree.chain(len(tokens)) if len(tokens) > accepted else None)
         parts.append(target(tokens, caches)[0][:accepted])
-        caches.commit(accepted)
+        caches.keep(range(accepted))
     return mx.concatenate(parts)
 
 

@@ -3,17 +3,12 @@
 import json
 from unittest.mock import patch
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from mlx_lm.models.cache import make_prompt_cache
-from teacher import Teacher
+from teacher import draft_logits, target_logits
 
 import mlx_mtp
-from mlx_mtp.drafters import HeadDrafter
-from mlx_mtp.models import FINAL, Target
-from mlx_mtp.sampling import Token
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -24,20 +19,8 @@ TEXT, STEPS, LAST_POSITIONS, TOLERANCE = tiny.PROMPT, 3, (0, 1, 7, 30), 1e-3
 def our_logits(folder, kernels):
     """The model's logits for the text, and the draft steps' from each last token."""
     model, _ = mlx_mtp.load(folder, kernels=kernels)
-    target = Target(model)
-    logits, hidden = target(mx.array(TEXT), target.caches(make_prompt_cache(model)))
-    drafts = []
-    for last in LAST_POSITIONS:
-        teacher = Teacher(target, TEXT[last + 2 :])
-        drafter = HeadDrafter(target, teacher, target.caches(make_prompt_cache(model)), [])
-        split = max(0, last - 5)
-        if split:
-            drafter.prefill({FINAL: hidden[:, :split]}, TEXT[1 : split + 1])
-        sampled = [*map(Token.given, TEXT[split + 1 : last + 2])]
-        drafter.update({FINAL: hidden[:, split:]}, sampled)
-        drafter.propose([drafter], [STEPS])
-        drafts.append(teacher.logits)
-    return np.array(logits), np.array(drafts)
+    drafts = [draft_logits(model, TEXT, last) for last in LAST_POSITIONS]
+    return target_logits(model, TEXT), np.array(drafts)
 
 
 def chained_drafts(model, step):

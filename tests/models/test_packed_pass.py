@@ -19,16 +19,12 @@ def assert_packed_as_alone(model, stock):
     alone = [make_prompt_cache(stock) for _ in caches]
     for turn, lengths in enumerate([(30, 1, 5), (1, 22, 4), (3, 1, 1)]):
         parts = [mx.array(text(10 * turn + i, n), mx.uint32) for i, n in enumerate(lengths)]
-        for own, length in zip(caches, lengths, strict=True):
-            own.begin(length, provisional=False)
-        segments = [Segment(p, own, len(p) < 20) for p, own in zip(parts, caches, strict=True)]
+        segments = [Segment(p, own) for p, own in zip(parts, caches, strict=True)]
         with patch.object(target.kernels, "submit_every", return_value=turn):
             outputs = target.forward(segments)
         for segment, theirs, output in zip(segments, alone, outputs, strict=True):
-            segment.caches.commit(len(segment.tokens))
             expected = stock(segment.tokens[None], cache=theirs)[0]
-            if segment.needs_logits:
-                np.testing.assert_allclose(np.array(output.logits), np.array(expected), atol=1e-3)
+            np.testing.assert_allclose(np.array(output.logits), np.array(expected), atol=1e-3)
 
 
 def test_llama_and_qwen(loaded, stock):

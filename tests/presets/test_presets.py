@@ -73,7 +73,7 @@ def test_a_section_lies_on_top_of_the_shared_one(written):
         ("ctk = Q4_0\nctv = q8_0", {"kv_bits": 8, "quantized_kv_start": 0}),
         ("ctk = q8_0", {}),
         ("spec-type = none\nspec-draft-n-max = 3", {"depth": 0}),
-        ("spec-type = draft-mtp\nspec-draft-n-max = 16", {"drafter": "mtp", "depth": 15}),
+        ("spec-type = draft-mtp\nspec-draft-n-max = 64", {"drafter": "mtp", "depth": 31}),
         ("spec-default = 1", {"drafter": "ngram"}),
         ("spec-default = false", {}),
         ("mirostat = 0\ntypical = 1.0\nignore-eos = off\nsampler-seq = edskypmxt\nlora =", {}),

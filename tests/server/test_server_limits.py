@@ -139,10 +139,10 @@ def test_bodies_beyond_the_limits_are_refused(server):
     assert server.raw(codecs.BOM_UTF8 + json.dumps(HELLO).encode() + b"\r\n").status == 200
 
 
-@pytest.mark.parametrize(("size", "max_tokens"), [(40_000, 1), (10, 100_000)])
-def test_a_request_that_would_not_fit_in_memory_is_refused(server, size, max_tokens):
+def test_a_prompt_must_fit_in_memory_but_max_tokens_reserves_nothing(server):
     with pytest.raises(openai.BadRequestError, match="MB of memory"):
-        server.complete([1] * size, max_tokens=max_tokens)
+        server.complete([1] * 40_000, max_tokens=1)
+    assert server.complete([1] * 10, max_tokens=100_000, stop="!", logit_bias={33: 100}).choices
 
 
 def test_a_full_queue_refuses_at_once_and_a_place_that_is_left_is_free(server):

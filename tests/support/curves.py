@@ -1,16 +1,14 @@
-"""Runs the real depth controller on a simulated clock, over published Mac cost curves.
+"""Runs the real controller on a simulated clock, over published Macs' cost curves."""
 
-python scripts/simulate.py
-"""
-
-import itertools
 import random
+from contextlib import nullcontext
 from statistics import mean
+from types import SimpleNamespace
 
-from mlx_mtp.bench.forecast import CODE, PROSE, Curve
-from mlx_mtp.drafters import MtpDrafter
-from mlx_mtp.engine.controller import Candidates, Controller, History
-from mlx_mtp.engine.options import MAX_DEPTH
+from mlx_mtp import Drafter
+from mlx_mtp.bench.forecast import Curve
+from mlx_mtp.engine.controller import Controller, Outcome
+from mlx_mtp.estimates import MAX_DEPTH, DraftCost, History
 
 # Milliseconds of a whole pass, by tokens. Third-party measurements: docs/depth.md has the sources.
 CURVES = {
@@ -22,7 +20,6 @@ CURVES = {
     "M5 Max, 70B": Curve({1: 76.4, 3: 85.0, 5: 108.2, 8: 167.9, 12: 294.6}),
     "M5 Max, 70B, patched MLX": Curve({1: 75.9, 3: 84.8, 5: 112.7, 8: 170.8, 12: 241.5, 16: 296}),
 }
-ACCEPTANCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
 NOISE = 0.1
 
 # The M1 Ultra run that lost 30% at depth 2, with 2.18 tokens a cycle. Besides the verify pass, its
@@ -35,73 +32,81 @@ PUBLISHED_LOSS = (
     0.696,
 )
 
-Regime = tuple[Curve, float]  # and its acceptance
+WAIT = 0.1  # of a plain pass: what the host takes when the device has nothing queued
 
 
-def simulate(
-    regimes: list[Regime],
-    seed: int,
-    tokens: int = 500,
-    fixed: int | None = None,
-    history: History | None = None,
-) -> tuple[float, list[int]]:
-    """The speed against plain decoding and each cycle's depth. The regimes share the tokens evenly.
+class Guesser(Drafter):
+    """Right with the chance that its request's `rates` has for its name."""
 
-    The controller sees noisy times. The score counts the true ones, so that it is not noise itself.
+    def __init__(self, name="mtp", cost=(0, 0.06), can_score=True):
+        self.name, self.cost, self.can_score = name, DraftCost(*cost), can_score
+        self.layers = (self.FINAL,) * (name == "mtp")
+
+    def guesses(self, request, count):
+        request.scored += count
+        return [request.draw.random() >= request.rates[self.name] for _ in range(count)]
+
+
+class Request:
+    """What the controller sees of one. All its tokens are 0."""
+
+    ended = takes_trees = False
+    position, max_depth, prompt, scored = 0, MAX_DEPTH, (), 0
+
+    def __init__(self, *drafters, depth="auto", seed=0, **rates):
+        self.drafters = {drafter.name: drafter for drafter in drafters or [Guesser()]}
+        self.options = SimpleNamespace(depth=depth, tree=None)
+        self.rates, self.draw, self.acceptance, self.tokens = rates, random.Random(seed), {}, []
+
+    def isolated(self, after_its_tokens):
+        return nullcontext()
+
+    def verify(self, choice):
+        misses = (
+            n for n in range(choice.depth) if self.draw.random() >= self.rates[choice.drafter]
+        )
+        self.tokens += [0] * (1 + (accepted := next(misses, choice.depth)))
+        return Outcome(Chain(choice.depth), accepted)
+
+
+class Chain(int):
+    depth = property(int)
+
+    def __len__(self):
+        return int(self)
+
+
+def controller_with(history=None, profile=None):
+    kernels = SimpleNamespace(pass_seconds=profile or {}, max_decode_tokens=16)
+    attachment = SimpleNamespace(history=history or History())
+    return Controller(SimpleNamespace(attachment=attachment, kernels=kernels, warn_once=id))
+
+
+def simulate(regimes, seed, tokens=500, fixed="auto", history=None, drafter=None, profile=None):
+    """The speed against plain decoding and each cycle's depth.
+
+    The regimes, each a curve and an acceptance, share the tokens evenly. The controller sees noisy
+    times. The score counts the true ones, so that it is not noise itself.
     """
-    draw = random.Random(seed)
-    history = history or History()
-    controller, estimate = Controller(history), history.inherit_acceptance("mtp")
-    controller.add_drafter("mtp", MtpDrafter.cost)
-    made, spent, depths = 0, 0.0, []
-    while made < tokens:
-        curve, acceptance = regimes[made * len(regimes) // tokens]
-        most = min(MAX_DEPTH, tokens - made - 1)
-        batch = [Candidates({"mtp": estimate}, {"mtp": most}, fixed_depth=fixed)]
-        [choice] = controller.choose(batch)
-        accepted = 0
-        while accepted < choice.depth and draw.random() < acceptance:
-            accepted += 1
+    controller, request = (
+        controller_with(history, profile),
+        Request(drafter or Guesser(), depth=fixed, seed=seed),
+    )
+    [name], spent, depths = request.drafters, 0.0, []
+    while (made := len(request.tokens)) < tokens:
+        curve, request.rates[name] = regimes[made * len(regimes) // tokens]
+        request.max_depth, request.scored = min(MAX_DEPTH, tokens - made - 1), 0
+        [choice] = controller.choose([request])
         cost = curve.cost(choice.depth)
-        seconds = cost * curve.ms[1] / 1000 * draw.gauss(1, NOISE)
-        controller.observe(batch, [choice], [accepted], seconds)
-        made, spent = made + accepted + 1, spent + cost
+        if request.scored:
+            spent += WAIT + curve.draft_step * curve.cost(request.scored - 1) ** 0.5
+        seconds = cost * curve.ms[1] / 1000 * request.draw.gauss(1, NOISE)
+        controller.observe([choice], [request.verify(choice)], seconds, 0)
+        spent += cost
         depths.append(choice.depth)
-    return made / spent, depths
+    return len(request.tokens) / spent, depths
 
 
-def best_possible(regimes: list[Regime]) -> float:
+def best_possible(regimes):
     """With each regime's best depth known from its first token."""
     return 1 / mean(1 / curve.best(acceptance)[1] for curve, acceptance in regimes)
-
-
-def sweep(curve: Curve, seeds: range) -> list[tuple[float, float]]:
-    """For every switch of acceptance: the speed against plain, and against the best possible."""
-    results = []
-    for index, pair in enumerate(itertools.product(ACCEPTANCES, repeat=2)):
-        regimes = [(curve, acceptance) for acceptance in pair]
-        for seed in seeds:
-            speed, _ = simulate(regimes, 100 * seed + index)
-            results.append((speed, speed / best_possible(regimes)))
-    return results
-
-
-def main() -> None:
-    for depth in (2, None):
-        speed = mean(simulate([PUBLISHED_LOSS], seed, fixed=depth)[0] for seed in range(20))
-        print(f"The published M1 Ultra run at depth {depth or 'auto'}: {speed:.2f}x plain\n")
-    print("| curve | breaks even at | code | prose | auto's worst run | auto against the best |")
-    print("|---|---|---|---|---|---|")
-    everything = []
-    for name, curve in CURVES.items():
-        everything += (results := sweep(curve, range(5)))
-        gains = (f"{gain:.2f}x at depth {depth}" for depth, gain in map(curve.best, (CODE, PROSE)))
-        cells = [name, f"{curve.break_even():.0%}", *gains]
-        cells += f"{min(r[0] for r in results):.3f}x", f"{mean(r[1] for r in results):.1%}"
-        print(f"| {' | '.join(cells)} |")
-    worst, share = min(r[0] for r in everything), mean(r[1] for r in everything)
-    print(f"\n{len(everything)} runs: worst {worst:.3f}x plain; on average {share:.1%} of the best")
-
-
-if __name__ == "__main__":
-    main()

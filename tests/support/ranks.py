@@ -27,8 +27,7 @@ from scripted import forcing, run, scripted, stream
 from tiny import END, PROMPT
 
 import mlx_mtp
-from mlx_mtp.engine import Request, speculator
-from mlx_mtp.engine.controller import PLAIN, Choice, Controller
+from mlx_mtp.engine import PLAIN, Choice, Controller, Request, scheduler
 from mlx_mtp.kernels import Kernels, select_kernels
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading.memory import weight_bytes
@@ -132,7 +131,7 @@ def auto(loaded):
     """By rank 0's clock every cycle costs the same, so drafting pays. Rank 1's is noise."""
     ticks = itertools.count()
     clock = (lambda: next(ticks) + random.random()) if RANK else lambda: next(ticks)
-    with patch.object(speculator, "time", SimpleNamespace(perf_counter=clock)):
+    with patch.object(scheduler, "time", SimpleNamespace(perf_counter=clock)):
         return told(run(loaded, 60, depth="auto", drafter="auto"))
 
 
@@ -140,13 +139,14 @@ def overlap(loaded):
     """Rank 0 wants drafts for a while, between two runs of plain cycles."""
     begin_pass, waited = Request.begin_pass, []
 
-    def noting(self, drafts):
-        if self.decoding:
-            waited.append(self.last.known_id is not None)
-        return begin_pass(self, drafts)
+    def noting(self, *drafts):
+        if self.generated:
+            waited.append(not self.in_flight)
+        return begin_pass(self, *drafts)
 
     def choose(self, batch):
-        return [Choice("mtp", 2) if batch[0].acceptance and 10 <= len(waited) < 15 else PLAIN]
+        self._batch, own = batch, batch[0].drafters["mtp"].layers
+        return [Choice("mtp", 2) if own and 10 <= len(waited) < 15 else PLAIN]
 
     with patch.object(Request, "begin_pass", noting), patch.object(Controller, "choose", choose):
         return told(run(loaded, 36, depth="auto")) | {"waited": waited}

@@ -13,7 +13,8 @@ from mlx_lm.models.cache import ArraysCache, CacheList, RotatingKVCache, make_pr
 from tiny import PROMPT
 
 import mlx_mtp
-from mlx_mtp.drafters import HeadDrafter
+from mlx_mtp.drafters import Draft
+from mlx_mtp.drafters.mtp import HeadDrafter
 
 
 class Run:
@@ -61,18 +62,15 @@ def run_mlx_lm(loaded, count=40, prompt=PROMPT, **options):
 def scripted(tokens, right=None, wrong_by=1):
     """The head drafts `tokens`, the text to come, but errs after `right` drafts in each cycle."""
 
-    def update(self, hidden, sampled):
-        self.seen = getattr(self, "seen", 0) + len(sampled)
+    def propose(self, requests, depths):
+        return [*map(draft, requests, depths)]
 
-    def propose(drafters, depths):
-        return [*map(draft, drafters, depths)]
-
-    def draft(self, depth):
-        drafts = (tokens[self.seen :] + [0] * depth)[:depth]
+    def draft(request, depth):
+        drafts = (tokens[len(request.tokens) - len(request.prompt) :] + [0] * depth)[:depth]
         good = depth if right is None else right
-        return mx.array(drafts[:good] + [(t + wrong_by) % 256 for t in drafts[good:]], mx.uint32)
+        return Draft.of([drafts[:good] + [(t + wrong_by) % 256 for t in drafts[good:]]])
 
-    with patch.multiple(HeadDrafter, update=update, propose=staticmethod(propose)):
+    with patch.object(HeadDrafter, "propose", propose):
         yield
 
 

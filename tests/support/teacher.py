@@ -1,12 +1,14 @@
 """Reads a drafter's logits at chained steps, with a given text fed in place of its guesses."""
 
+from types import SimpleNamespace
+
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_mtp.drafters import mtp_drafter
-from mlx_mtp.models import FINAL, Target
-from mlx_mtp.sampling import Token
+from mlx_mtp.drafters import select_drafters
+from mlx_mtp.kernels import Tree
+from mlx_mtp.models import Segment, Target
 
 STEPS = 3
 
@@ -19,9 +21,6 @@ class Teacher:
 
     def __init__(self, target, following):
         self.target, self.following, self.logits = target, following, []
-
-    def draft_token(self, state, weight, ids, drafts):
-        return self.draft_token_from(self.target.kernels.matmul(state, weight), ids, drafts)
 
     def draft_token_from(self, logits, ids, drafts):
         row = np.full(self.target.vocab_size, np.nan, np.float32)
@@ -37,19 +36,22 @@ def target_logits(model, text):
 
 
 def draft_logits(model, text, last):
-    """As in the engine: a prompt, then a pass to `last` whose rejected drafts are still cached."""
-    target = Target(model)
-    caches = target.caches(make_prompt_cache(model))
-    teacher = Teacher(target, [*text[last + 2 :], 0])
-    split = max(0, last - 2)
-    drafter = mtp_drafter(target)(target, teacher, caches, text[: split + 1])
-    if split:
-        caches.begin(split, provisional=False)
-        drafter.prefill({FINAL: target(mx.array(text[:split]), caches)[1]}, text[1 : split + 1])
-        caches.commit(split)
-    tokens = [*text[split : last + 1], 7, 8]
-    caches.begin(len(tokens), provisional=True)
-    sampled = [*map(Token.given, text[split + 1 : last + 2])]
-    drafter.update({FINAL: target(mx.array(tokens), caches)[1]}, sampled)
-    drafter.propose([drafter], [STEPS])
+    """As in the engine: a prompt, then a pass to `last` with two rejected drafts."""
+    target, split = Target(model), max(0, last - 2)
+    teacher, caches = Teacher(target, [*text[last + 2 :], 0]), target.fresh_caches()
+    request = SimpleNamespace(target=target, sampler=teacher, caches=caches, state={}, offset=0)
+    [drafter], _ = select_drafters(request, "mtp", STEPS, None, [])
+    request.tokens = request.known_tokens = text[: split + 1]
+    drafter.start(request)
+    for start, end, wrong in [(0, split, [])] * bool(split) + [(split, last + 1, [7, 8])]:
+        tokens = mx.array([*text[start:end], *wrong])
+        tree = Tree.chain(len(tokens)) if wrong else None
+        [(_, hidden)] = target.forward([Segment(tokens, caches, tree)], drafter.layers)
+        caches.keep(range(end - start))
+        request.tokens = request.known_tokens = text[: end + 1]
+        request.position = end
+        drafter.update(request, {layer: x[:, : end - start] for layer, x in hidden.items()})
+        if not wrong:
+            drafter.catch_up(request)
+    drafter.propose([request], [STEPS])
     return np.array(teacher.logits)

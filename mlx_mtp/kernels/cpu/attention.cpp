@@ -1,4 +1,5 @@
 // Rope, the KV cache's append, and grouped-query attention, which may have a sliding window.
+// The last keys may be the rows of a tree, of which the new tokens are the last.
 // New tokens are (batch, tokens, heads * size). A cache buffer is (batch, heads, capacity, size), with
 // size a multiple of 32.
 //
@@ -15,13 +16,13 @@ constexpr int MAX_HEAD_SIZE = 512, TILE_QUERIES = TILE_TOKENS;
 class Rope {
  public:
   // Arguments: the first token's position, dims, base, scale. `periods` replaces the base.
-  Rope(const double* args, const Tensor& periods, int64_t tokens) : half_(args[1] / 2) {
+  Rope(const double* args, const Tensor& periods, int64_t tokens, Tree tree) : half_(args[1] / 2) {
     thread_local Scratch scratch;
     table_ = scratch.take(tokens * 2 * half_);
     for (int i = 0; i < half_; i++) {
       float rate = periods ? 1 / load<float>(periods.at(0, i)) : std::exp(-i * float(std::log(args[2]) / half_));
-      for (int64_t row = 0; row < tokens; row++) {
-        float angle = float(args[0] + row) * float(args[3]) * rate;
+      for (int64_t row = 0, cached = tree.rows() - tokens; row < tokens; row++) {
+        float angle = float(args[0] + (tree.rows() ? tree.depth(cached + row) - cached : row)) * float(args[3]) * rate;
         table_[2 * half_ * row + i] = std::cos(angle);
         table_[2 * half_ * row + half_ + i] = std::sin(angle);
       }
@@ -71,6 +72,7 @@ struct Attention {
   Rope rope;
   int batch, kv_heads;
   float scale;
+  Tree tree;
   bool causal = true;
   int64_t window = INT64_MAX;
   int size = segments[1].keys.cols;
@@ -81,11 +83,20 @@ struct Attention {
   int64_t row(int kv_head, int64_t query) const { return kv_head / kv_heads * new_tokens + query / group; }
   int64_t column(int kv_head, int64_t query) const { return (kv_head % kv_heads * group + query % group) * size; }
 
-  // A query sees the keys from `begin` up to `end`.
-  int64_t end(int64_t query) const {
-    return segments[0].length + segments[1].length - (causal ? new_tokens - 1 - query / group : 0);
-  }
+  int64_t top = segments[0].length + segments[1].length - tree.rows();  // the keys before any tree
+  int tree_row(int64_t query) const { return tree.rows() - new_tokens + query / group; }
+
+  // A query sees no key from `stored_end` on, and it sees the positions from `begin` up to `end`.
+  int64_t stored_end(int64_t query) const { return top + tree.rows() - (causal ? new_tokens - 1 - query / group : 0); }
+  int64_t end(int64_t query) const { return tree.rows() ? top + tree.depth(tree_row(query)) + 1 : stored_end(query); }
   int64_t begin(int64_t query) const { return std::max<int64_t>(0, end(query) - window); }
+
+  // The rows of the tree that a query sees, from the top down. Returns how many there are.
+  int ancestors(int64_t query, int* path) const {
+    const int count = tree.rows() ? tree.depth(tree_row(query)) + 1 : 0;
+    for (int at = count - 1, row = tree_row(query); at >= 0; row = tree.parent(row)) path[at--] = row;
+    return count;
+  }
 
   // Calls `run(segment, its first row to read, keys before that, keys to read)` on `count` keys
   // after the first `skipped`.
@@ -100,7 +111,8 @@ struct Attention {
 
   template <class Format> void run_tile(int kv_head, int64_t first) const {
     const int rows = std::min<int64_t>(TILE_QUERIES, new_tokens * group - first);
-    const int64_t skipped = begin(first), count = end(first + rows - 1) - skipped, stride = whole_vectors(count) + LANES;
+    const int64_t skipped = tree.rows() ? std::max<int64_t>(0, top + 1 - window) : begin(first);
+    const int64_t count = stored_end(first + rows - 1) - skipped, stride = whole_vectors(count) + LANES;
     thread_local Scratch scratch;
     float* heads = scratch.take(TILE_QUERIES * (size + stride));
     float* weights = heads + TILE_QUERIES * size;
@@ -117,12 +129,18 @@ struct Attention {
 
     float totals[TILE_QUERIES];
     for (int m = 0; m < rows; m++) {
-      // The sum starts at the query's own first key, so that its order is the same in any tile.
+      // The sum starts at the query's own first key, and a tree's scores close up for it, so that its
+      // order is the same in any tile and any tree.
+      int path[Tree::MAX_ROWS];
+      const int length = ancestors(first + m, path);
+      float* branches = weights + m * stride + top - skipped;
+      for (int at = 0; at < length; at++) branches[at] = branches[path[at]];
       float *all = weights + m * stride, *own = all + begin(first + m) - skipped;
       const int64_t seen = end(first + m) - begin(first + m), padded = whole_vectors(seen);
       std::fill(own + seen, own + padded, -INFINITY);
       totals[m] = exponentiate(own, padded).second;
       std::fill(all, own, 0), std::fill(own + padded, all + stride, 0);
+      for (int at = length - 1; at >= 0; at--) std::swap(branches[at], branches[path[at]]);
     }
 
     constexpr decltype(&mix<Format, 1>) by_count[] = {mix<Format, 1>, mix<Format, 2>, mix<Format, 3>, mix<Format, 4>};
@@ -149,12 +167,13 @@ struct Attention {
 
 }  // namespace
 
-// In: the buffer to update, new tokens, periods?. Arguments: the rope's four, the batch, the tokens cached.
+// In: the buffer to update, new tokens, periods?. Arguments: the rope's four, the batch, the tokens cached,
+// the tree.
 KERNEL append(const Call& call) {
   const Tensor &rows = call.in[1], &buffer = call.out[0];
   const int64_t size = buffer.cols, heads = rows.cols / size, batch = call.args[4], cached = call.args[5];
   const int64_t new_tokens = rows.rows / batch, capacity = buffer.rows / (batch * heads);
-  Rope rope(call.args, call.in[2], new_tokens);
+  Rope rope(call.args, call.in[2], new_tokens, {call.args + 6});
   for (int64_t h = 0; h < batch * heads; h++)
     for (int64_t row = 0; row < new_tokens; row++) {
       float head[MAX_HEAD_SIZE];
@@ -165,26 +184,26 @@ KERNEL append(const Call& call) {
 }
 
 // In: queries, periods?, a prefix's keys? and values?, the keys and values that end with the new tokens.
-// Arguments: the rope's four, the batch, the two lengths, KV heads, scale.
+// Arguments: the rope's four, the batch, the two lengths, KV heads, scale, the tree.
 KERNEL attention(const Call& call) {
   const Tensor* in = call.in;
   const double* args = call.args;
   const int batch = args[4];
   const Attention job = {in[0], call.out[0], {{in[2], in[3], int64_t(args[5])}, {in[4], in[5], int64_t(args[6])}},
-                         Rope(args, in[1], in[0].rows / batch), batch, int(args[7]), float(args[8])};
+                         Rope(args, in[1], in[0].rows / batch, {args + 9}), batch, int(args[7]), float(args[8]), {args + 9}};
   job.run(call.threads);
 }
 
 // `attention` for queries that have been rotated, as (batch, tokens, heads, size).
 // In: queries, a prefix's keys? and values?, keys, values.
-// Arguments: the batch, heads, the two lengths, KV heads, scale, whether causal, the window or 0.
+// Arguments: the batch, heads, the two lengths, KV heads, scale, whether causal, the window or 0, the tree.
 KERNEL attend(const Call& call) {
   const Tensor* in = call.in;
   const double *args = call.args, no_rope[] = {0, 0, 1, 1};
   const int batch = args[0], heads = args[1];
   auto by_token = [&](const Tensor& t) { return Tensor{t.data, t.rows / heads, t.cols * heads, t.type}; };
   const Tensor queries = by_token(in[0]), out = by_token(call.out[0]);
-  const Attention job = {queries, out, {{in[1], in[2], int64_t(args[2])}, {in[3], in[4], int64_t(args[3])}}, Rope(no_rope, {}, 0),
-                         batch, int(args[4]), float(args[5]), bool(args[6]), args[7] ? int64_t(args[7]) : INT64_MAX};
+  const Attention job = {queries, out, {{in[1], in[2], int64_t(args[2])}, {in[3], in[4], int64_t(args[3])}}, Rope(no_rope, {}, 0, {}),
+                         batch, int(args[4]), float(args[5]), {args + 8}, bool(args[6]), args[7] ? int64_t(args[7]) : INT64_MAX};
   job.run(call.threads);
 }

@@ -69,10 +69,10 @@ class Convolution {
   }
 
   const int taps, width;
+  float *factors, *recent;  // (taps, width)
 
  private:
   struct Span { int channel, at, count; bool saved_here; } spans[3];
-  float *factors, *recent;  // (taps, width)
 
   void push(const Tensor& from, int64_t row) {
     float* last = std::copy(recent + width, recent + taps * width, recent);
@@ -103,7 +103,7 @@ void step(float* state, const float* query, const float* key, float* value, int 
 }  // namespace
 
 // In: state, window, the new inputs, the past inputs?, the convolution's weights, A_log, dt_bias, gain.
-// Out: outputs, state, window. Arguments: accepted, commit, eps.
+// Out: outputs, state, window. Arguments: accepted, commit, eps, the tree.
 KERNEL gated_delta_layer(const Call& call) {
   auto* inputs = reinterpret_cast<const Inputs*>(call.in + 2);
   const Inputs &fresh = inputs[0], &past = inputs[1];
@@ -111,10 +111,20 @@ KERNEL gated_delta_layer(const Call& call) {
   const int heads = fresh.b.cols, key_size = call.in[0].cols, value_size = gain.cols, size = value_size * key_size;
   const int64_t accepted = call.args[0], total = accepted + fresh.b.rows, saved_at = call.args[1] ? total : accepted;
 
+  // A row that does not follow its parent goes back to a copy of the parent's state. `copies` has the
+  // place of each row's copy, after that of the state above the tree, or -1 where none is needed.
+  const Tree tree = {call.args + 3};
+  int copies[1 + Tree::MAX_ROWS], count = 0;
+  std::fill_n(copies, 1 + tree.rows(), -1);
+  for (int row = 0; row < tree.rows(); row++)
+    if (int& place = copies[1 + tree.parent(row)]; tree.parent(row) != row - 1 && place < 0) place = count++;
+
   pool().run(call.threads, heads, [&](int64_t head) {
     Convolution convolution(call.in[10], call.in[1], head, heads, key_size, value_size);
     const int padded = whole_vectors(value_size);
-    thread_local Scratch scratch;
+    thread_local Scratch scratch, copied;
+    const int recent = convolution.taps * convolution.width;
+    float* const kept = copied.take(count * (size + recent));
     float *state = scratch.take(size + convolution.width + 2 * padded), *query = state + size, *key = query + key_size;
     float *value = key + key_size, *gains = value + padded, *gate = gains + padded;
     std::fill_n(gains, 2 * padded, 0.0f);
@@ -127,6 +137,12 @@ KERNEL gated_delta_layer(const Call& call) {
       if (token == total) break;
       const Inputs& from = token < accepted ? past : fresh;
       const int64_t row = token < accepted ? token : token - accepted;
+      if (tree.rows() && token >= accepted) {
+        if (float* copy = kept + copies[row] * (size + recent); copies[row] >= 0)
+          std::copy_n(convolution.recent, recent, std::copy_n(state, size, copy));
+        if (float* copy = kept + copies[1 + tree.parent(row)] * (size + recent); tree.parent(row) != row - 1)
+          std::copy_n(copy, size, state), std::copy_n(copy + size, recent, convolution.recent);
+      }
       convolution.advance(from.qkv, row, query);
       // Keys get unit length. So do queries, which then take the scale of the read-out.
       normalise(query, key_size, key_size, 1e-6f * key_size);

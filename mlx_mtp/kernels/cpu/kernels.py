@@ -13,9 +13,10 @@ import mlx.core as mx
 from ...errors import MTPError
 from ..backend import Backend, Launch
 from ..operands import DecoderLayer, DecoderLayers, Norm, PackedCache, Rope, Weight
+from ..tree import Tree
 from .build import NATIVE, load_bridge, load_kernels
 from .ops import OPS, attention_case, is_causal, is_plain_cache, is_usual_rope, linear_case
-from .slots import BoundLayers, advance, outgrows, weight_slots
+from .slots import BoundLayers, advance, outgrows, tree_args, tree_of, weight_slots
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.
 MAX_JOINED_TOKENS = 32
@@ -78,8 +79,9 @@ class CpuKernels(Backend):
             lengths, masks, by_layer = tuple(caches[0].lengths), mask, [c.caches for c in caches]
         dtype, causal = x.dtype, all(map(is_causal, masks, lengths))
         taken = causal and all(is_plain_cache(c, dtype) for own in by_layer for c in own)
-        if launch := taken and self._joined_launch(x, layers, lengths[0]):
-            return self._run_joined(launch, x, layers.derived, by_layer, lengths)
+        trees = [*map(tree_of, masks)]
+        if launch := taken and self._joined_launch(x, layers, lengths[0], trees[0]):
+            return self._run_joined(launch, x, layers.derived, by_layer, lengths, trees)
         if len(layers) == 1:
             return super().decoder_layers(x, layers, caches, mask)
         for single, cache in zip(layers.singles, caches, strict=True):
@@ -87,7 +89,7 @@ class CpuKernels(Backend):
         return x
 
     def _joined_launch(
-        self, x: mx.array, layers: DecoderLayers, query_length: int
+        self, x: mx.array, layers: DecoderLayers, query_length: int, tree: Tree | None
     ) -> Launch | None:
         """None unless every layer's parts have kernels. With a launch, the layers are bound."""
         if layers.derived is None:
@@ -95,9 +97,9 @@ class CpuKernels(Backend):
                 return None
             layers.derived = BoundLayers(layers, self._bridge.bind)
         # Looking up five cases a layer would take longer than all the rest of a call.
-        key = x.dtype, x.shape, layers.derived.kinds
+        key = x.dtype, x.shape, layers.derived.kinds, tree is None
         if key not in self.derived:
-            launches = (self._layer_launch(x, layer, query_length) for layer in layers)
+            launches = (self._layer_launch(x, layer, query_length, tree) for layer in layers)
             if (first := next(launches)) and all(launches):
                 self.derived[key] = first
         return self.derived.get(key)
@@ -109,6 +111,7 @@ class CpuKernels(Backend):
         bound: BoundLayers,
         by_layer: Sequence[Sequence[Any]],
         lengths: Sequence[int],
+        trees: Sequence[Tree | None],
     ) -> mx.array:
         """`by_layer` has each request's cache for each layer, and `lengths` its new tokens."""
         shape, dtype = x.shape, x.dtype
@@ -119,6 +122,7 @@ class CpuKernels(Backend):
             run, updated = slice(first, first + step), list[Any]()
             buffers, prefixes = list[Any](), list[Any]()
             args: list[float] = [shape[0], len(lengths), *lengths]
+            args += chain.from_iterable(map(tree_args, trees))
             for (heads, size), own_args, own in zip(
                 bound.heads[run], bound.args[run], by_layer[run], strict=True
             ):
@@ -137,12 +141,14 @@ class CpuKernels(Backend):
                 cache.keys, cache.values = keys, values
         return x
 
-    def _layer_launch(self, x: mx.array, layer: DecoderLayer, query_length: int) -> Launch | None:
+    def _layer_launch(
+        self, x: mx.array, layer: DecoderLayer, query_length: int, tree: Tree | None
+    ) -> Launch | None:
         (batch, length, width), dtype, (norms, weights, head_size, _, _) = x.shape, x.dtype, layer
         *sizes, last = (len(weight.matrix) for weight in weights[:4])
         parts = (
             linear_case("linear", dtype, batch * length, width, norms[0], weights[:3]),
-            attention_case(dtype, query_length, head_size, *sizes),
+            attention_case(dtype, query_length, tree, head_size, *sizes),
             linear_case("linear", dtype, batch * length, sizes[0], None, weights[3:4]),
         )
         chosen = last == width and all(map(self.chosen.get, parts))

@@ -1,5 +1,8 @@
 // Decoder layers, and the second half of one alone, each as one operation made of the other kernels.
 // For a small model, MLX takes nearly as long to schedule an operation as a kernel takes to run.
+#include <algorithm>
+#include <vector>
+
 #include "simd.h"
 #include "tensor.h"
 
@@ -42,15 +45,18 @@ struct Cache {
 };
 
 // `qkv` and `out` hold one request's tokens, which `cache` counts already.
-void attend_alone(const Call& call, const Layer& layer, const Settings& s, double batch, const Tensor* qkv, Cache cache, const Tensor& out) {
+void attend_alone(const Call& call, const Layer& layer, const Settings& s, double batch, const Tensor* qkv, Cache cache, Tree tree,
+                  const Tensor& out) {
   const double before = cache.lengths[0], after = cache.lengths[1], cached = after - out.rows / batch;
   const double position = before + cached + s.shift;
-  const double rotated[] = {position, s.dims, s.base, s.rope_scale, batch, cached}, plain[] = {0, 0, 1, 1, batch, cached};
+  double rotated[7 + Tree::MAX_ROWS] = {position, s.dims, s.base, s.rope_scale, batch, cached}, plain[] = {0, 0, 1, 1, batch, cached, 0};
+  std::copy_n(tree.args, 1 + tree.rows(), rotated + 6);
   const Tensor keys[] = {{}, qkv[1], layer.periods}, values[] = {{}, qkv[2], {}};
   append({keys, cache.buffers, 1, rotated, 1});
   append({values, cache.buffers + 1, 1, plain, 1});
 
-  const double args[] = {position, s.dims, s.base, s.rope_scale, batch, before, after, s.kv_heads, s.scale};
+  double args[10 + Tree::MAX_ROWS] = {position, s.dims, s.base, s.rope_scale, batch, before, after, s.kv_heads, s.scale};
+  std::copy_n(tree.args, 1 + tree.rows(), args + 9);
   const Tensor in[] = {qkv[0], layer.periods, cache.prefix[0], cache.prefix[1], cache.buffers[0], cache.buffers[1]};
   attention({in, &out, 1, args, call.threads});
 }
@@ -61,14 +67,16 @@ void attend_alone(const Call& call, const Layer& layer, const Settings& s, doubl
 // request attends alone.
 // In: the key and value buffers to update, by layer and then by request; their prefixes' keys? and
 // values?; x; each `Layer`.
-// Arguments: the batch, the number of requests and each one's query length; then for each layer its
-// `Settings`, and each request's two cache lengths.
+// Arguments: the batch, the number of requests, each one's query length, and each one's tree; then for
+// each layer its `Settings`, and each request's two cache lengths.
 KERNEL decoder_layers(const Call& call) {
   thread_local Scratch scratch[5];
   const int buffers = call.outputs - 1, batch = call.args[0], requests = call.args[1];
   const double* query_lengths = call.args + 2;
   const Tensor *x = call.in + 2 * buffers, *y = call.out + buffers;
-  Cache cache = {call.out, call.in + buffers, query_lengths + requests};
+  std::vector<Tree> trees = {{query_lengths + requests}};
+  while (int(trees.size()) <= requests) trees.push_back({trees.back().args + 1 + trees.back().rows()});
+  Cache cache = {call.out, call.in + buffers, trees.back().args};
   for (auto* layer = reinterpret_cast<const Layer*>(x + 1); cache.buffers < y; layer++, x = y) {
     const Settings& settings = *reinterpret_cast<const Settings*>(cache.lengths);
     cache.lengths += sizeof settings / sizeof(double);
@@ -83,7 +91,7 @@ KERNEL decoder_layers(const Call& call) {
       const int64_t rows = batch * query_lengths[request];
       const auto own = [&](const Tensor& all) { return Tensor{all.at(first), rows, all.cols, all.type}; };
       const Tensor parts[] = {own(qkv[0]), own(qkv[1]), own(qkv[2])};
-      attend_alone(call, *layer, settings, batch, parts, cache, own(attended));
+      attend_alone(call, *layer, settings, batch, parts, cache, trees[request], own(attended));
       first += rows, cache = {cache.buffers + 2, cache.prefix + 2, cache.lengths + 2};
     }
 

@@ -26,11 +26,11 @@ from ..operands import (
     TailCache,
     Weight,
     WindowMask,
-    unshifted,
 )
 from ..reference import Kernels
 from ..sampling import split_key
-from .slots import advance, prefix_of, rope_operands, weight_slots
+from ..tree import Tree, TreeMask
+from .slots import advance, own_rope, prefix_of, rope_operands, tree_args, tree_of, weight_slots
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 BLOCK = 32  # what the widest vectors decode at a time
@@ -229,11 +229,13 @@ def is_plain_cache(cache: Any, dtype: mx.Dtype) -> bool:
 
 
 def is_causal(mask: Any, tokens: int) -> bool:
-    return isinstance(mask, str) or (mask is None and tokens == 1)
+    """Whether each token sees all that comes before it, in a chain or in a tree."""
+    whole_tree = type(mask) is TreeMask and not mask.window
+    return whole_tree or isinstance(mask, str) or (mask is None and tokens == 1)
 
 
 def is_usual_rope(rope: Any) -> bool:
-    rope, _ = unshifted(rope)
+    rope, _ = own_rope(rope)
     return type(rope) in (nn.RoPE, Llama3RoPE) and not rope.traditional
 
 
@@ -246,9 +248,16 @@ def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values
     return dtype in FLOATS and fits and keys == values and queries % keys == keys % size == 0
 
 
-def attention_case(dtype: mx.Dtype, tokens: int, head_size: int, *widths: int) -> Case:
+def _context(tree: Tree | None) -> str:
+    """Trees are cases of their own, so that each kernel is checked on one."""
+    return "tree" if tree else ""
+
+
+def attention_case(
+    dtype: mx.Dtype, tokens: int, tree: Tree | None, head_size: int, *widths: int
+) -> Case:
     """`widths` are those of the queries, the keys and the values."""
-    return Case("attention", (dtype, head_size, *widths), token_bucket(tokens))
+    return Case("attention", (dtype, head_size, *widths), token_bucket(tokens), _context(tree))
 
 
 def _attention_case(
@@ -266,7 +275,8 @@ def _attention_case(
     taken = not norms and dtype == keys.dtype == values.dtype and is_usual_rope(rope)
     if not (taken and is_plain_cache(cache, dtype) and is_causal(mask, tokens)):
         return None
-    return attention_case(dtype, tokens, size, *(x.shape[-1] for x in (queries, keys, values)))
+    widths = (x.shape[-1] for x in (queries, keys, values))
+    return attention_case(dtype, tokens, tree_of(mask), size, *widths)
 
 
 def _attention(
@@ -279,17 +289,21 @@ def _attention(
     size: int,
     rope: Rope,
     scale: float,
-    *unused: Any,
+    mask: Mask,
+    norms: None = None,
 ) -> mx.array:
+    tree = tree_args(tree_of(mask))
     (batch, tokens, _), heads, cached = queries.shape, keys.shape[-1] // size, cache.offset
     prefix = advance(cache, (batch, heads, tokens, size), queries.dtype)
     periods, shift, *turning = rope_operands(rope)
     place = prefix.offset + cached + shift, *turning, batch
-    [cache.keys] = cpu.call("append", 1, (cache.keys, keys, periods), (), (*place, cached), 1)
-    unturned = 0, 0, 1, 1, batch, cached
+    [cache.keys] = cpu.call(
+        "append", 1, (cache.keys, keys, periods), (), (*place, cached, *tree), 1
+    )
+    unturned = 0, 0, 1, 1, batch, cached, 0
     [cache.values] = cpu.call("append", 1, (cache.values, values, None), (), unturned, 1)
     inputs = queries, periods, prefix.keys, prefix.values, cache.keys, cache.values
-    args = *place, prefix.offset, cache.offset, heads, scale
+    args = *place, prefix.offset, cache.offset, heads, scale, *tree
     return cpu.call("attention", threads, inputs, ((queries.shape, queries.dtype),), args)[0]
 
 
@@ -308,7 +322,7 @@ def _attend_case(
         and length >= (1 if mask is None else tokens)
     )
     shape = dtype, size, heads * size, kv_heads * size, kv_heads * size
-    return Case("attend", shape, token_bucket(tokens)) if taken else None
+    return Case("attend", shape, token_bucket(tokens), _context(tree_of(mask))) if taken else None
 
 
 def _attend(
@@ -322,8 +336,9 @@ def _attend(
     mask: Mask,
 ) -> mx.array:
     (batch, heads, _, _), (_, kv_heads, length, _) = queries.shape, keys.shape
-    prefix, window = prefix_of(cache), mask.window if isinstance(mask, WindowMask) else 0
-    args = batch, heads, prefix.offset, length, kv_heads, scale, mask is not None, window
+    prefix, window = prefix_of(cache), isinstance(mask, WindowMask | TreeMask) and mask.window
+    seen = mask is not None, window or 0, *tree_args(tree_of(mask))
+    args = batch, heads, prefix.offset, length, kv_heads, scale, *seen
     queries = queries.swapaxes(1, 2)
     inputs = queries, prefix.keys, prefix.values, keys, values
     [out] = cpu.call("attend", threads, inputs, ((queries.shape, queries.dtype),), args)
@@ -340,9 +355,9 @@ ATTEND = _op(Kernels.attend, examples.attend, _attend_case, _takes_attention, _a
 
 
 def _delta_layer_case(state: mx.array, window: mx.array, *rest: Any) -> Case:
-    _, _, (qkv, *_), weights, _ = rest
+    _, _, (qkv, *_), weights, _, tree, *_ = *rest, None
     shape = qkv.dtype, state.dtype, qkv.shape[2], weights.conv.shape, window.shape, *state.shape
-    return Case("gated_delta_layer", shape, token_bucket(qkv.shape[1]))
+    return Case("gated_delta_layer", shape, token_bucket(qkv.shape[1]), _context(tree))
 
 
 def _takes_delta_layer(dtype: mx.Dtype, state: mx.Dtype, channels: int, *shapes: Any) -> bool:
@@ -363,6 +378,7 @@ def _delta_layer(
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
+    tree: Tree | None = None,
 ) -> list[mx.array]:
     dtype = inputs.qkv.dtype
     return cpu.call(
@@ -370,7 +386,7 @@ def _delta_layer(
         threads,
         (state, window, *inputs, *(past or (None,) * 4), *weights[:3], weights.norm.gain),
         ((inputs.z.shape, dtype), (state.shape, state.dtype), (window.shape, dtype)),
-        (accepted if past else 0, int(commit), weights.norm.eps),
+        (accepted if past else 0, int(commit), weights.norm.eps, *tree_args(tree)),
     )
 
 

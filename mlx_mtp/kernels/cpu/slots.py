@@ -8,8 +8,10 @@ from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ..operands import DecoderLayers, TailCache, Weight, unshifted
+from ..tree import Tree, TreeMask, TreeRope
 
 _NO_PREFIX = KVCache()
+MAX_TREE_ROWS = 128  # as in tensor.h
 
 
 def weight_slots(weights: Sequence[Weight]) -> list[Any]:
@@ -39,9 +41,23 @@ def advance(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
     return prefix_of(cache)
 
 
+def tree_of(mask: Any) -> Tree | None:
+    return mask.tree if type(mask) is TreeMask else None
+
+
+def tree_args(tree: Tree | None) -> tuple[int, ...]:
+    assert tree is None or len(tree) <= MAX_TREE_ROWS
+    return (len(tree), *tree.parents) if tree else (0,)
+
+
+def own_rope(rope: Any) -> tuple[Any, int]:
+    """The model's RoPE and its shift. The kernels take a tree's depths from its mask."""
+    return unshifted(rope.rope if type(rope) is TreeRope else rope)
+
+
 def rope_operands(rope: Any) -> tuple[Any, ...]:
     """Its periods if it has them, its shift, and the kernels' other three arguments."""
-    rope, shift = unshifted(rope)
+    rope, shift = own_rope(rope)
     if type(rope) is Llama3RoPE:
         return rope._freqs, shift, rope.dims, 1, 1
     return None, shift, rope.dims, rope.base, rope.scale

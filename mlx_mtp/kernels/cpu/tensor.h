@@ -18,6 +18,17 @@ struct Tensor {
   }
 };
 
+// The last arguments of a call whose tokens may branch: the tree's rows, then each one's parent.
+// A chain has 0 rows.
+struct Tree {
+  static constexpr int MAX_ROWS = 128;
+  const double* args;
+
+  int rows() const { return args ? args[0] : 0; }
+  int parent(int row) const { return args[1 + row]; }
+  int depth(int row) const { return parent(row) < 0 ? 0 : 1 + depth(parent(row)); }
+};
+
 struct Call {
   const Tensor *in, *out;
   int outputs;

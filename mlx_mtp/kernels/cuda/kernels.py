@@ -43,6 +43,6 @@ class CudaKernels(GpuKernels):
         _, _, tokens, size = queries.shape
         planned = size <= _LARGEST_CUDNN_HEAD and queries.dtype != mx.float32
         if planned and isinstance(keys, mx.array) and 1 < tokens <= min(16, keys.shape[2]):
-            parts = query_split.split(queries, keys, values, stock_mask(mask), 1)
+            parts = query_split.split(queries, keys, values, stock_mask(mask, keys), 1)
             return self.attend_in_parts(parts, cache, scale)
         return super().attend(queries, keys, values, cache, scale, mask)

@@ -13,6 +13,7 @@ from ..gpu import GpuKernels
 from ..gpu.linear import BITS, FLOATS, GROUP_SIZES
 from ..operands import Mask, TailCache, WindowMask
 from ..reference import Kernels
+from ..tree import TreeMask
 from .scalars import scalar
 
 HEAD_SIZES = (64, 128, 192, 256, 512)
@@ -39,7 +40,7 @@ def _case(queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, m
     _, kv_heads, tokens, width = keys.shape
     taken = (
         plain
-        and not isinstance(mask, mx.array)
+        and not isinstance(mask, mx.array | TreeMask)
         and batch == 1
         and heads % kv_heads == 0
         and keys.shape == values.shape

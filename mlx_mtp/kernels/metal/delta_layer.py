@@ -25,11 +25,13 @@ def _case(
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
+    tree: object = None,
 ) -> Case:
     dtype, (batch, tokens, channels), conv = inputs.qkv.dtype, inputs.qkv.shape, weights.conv
     taps = conv.shape[1]
     taken = (
-        dtype == window.dtype == conv.dtype
+        tree is None
+        and dtype == window.dtype == conv.dtype
         and state.dtype == mx.float32
         and window.shape == (batch, taps - 1, channels)
     )
@@ -63,6 +65,7 @@ def _run(
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
+    tree: object = None,
 ) -> list[mx.array]:
     if past is None:
         past, accepted = inputs, 0

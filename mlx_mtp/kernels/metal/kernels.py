@@ -40,5 +40,5 @@ class MetalKernels(GpuKernels):
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
     ) -> mx.array:
-        parts = stock_attention.parts(queries, keys, values, stock_mask(mask))
+        parts = stock_attention.parts(queries, keys, values, stock_mask(mask, keys))
         return self.attend_in_parts(parts, cache, scale)

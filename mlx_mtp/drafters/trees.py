@@ -1,0 +1,83 @@
+"""Grows a tree of drafts from a drafter's scores, and prunes it to what is worth verifying.
+
+A node's chance is the product of the chances along its path. The sum of the chances is the number
+of drafts that we expect to be accepted, so the best tree of any size is the likeliest nodes.
+"""
+
+from collections.abc import Callable, Sequence
+from heapq import nlargest
+from itertools import accumulate
+from operator import mul
+
+import mlx.core as mx
+import numpy as np
+
+from .base import Drafter, DraftRequest, TreeBudget
+from .draft import Branches, Draft, Path
+
+CANDIDATES, CHILDREN = 16, 5  # of a node: the tokens that are scored, and those that may join
+WIDTH, MAX_EXPANDED = 4, 64  # the nodes that get children in one step, and in all
+BEST_CHILD = 0.8  # its usual chance, by which a node is judged before its children are known
+
+# For each path, the tokens that may follow it and their scores, both as `[paths, candidates]`.
+Children = Callable[[list[Path]], tuple[Sequence[np.ndarray], Sequence[np.ndarray]]]
+
+
+def top_candidates(logits: mx.array, ids: mx.array | None, count: int) -> list[mx.array]:
+    """The best tokens of each row, in no order, and their logits."""
+    best = mx.argpartition(logits, -min(count, logits.shape[-1]))[:, -count:]
+    return [best if ids is None else ids[best], mx.take_along_axis(logits, best, axis=-1)]
+
+
+def grow(children: Children, budget: TreeBudget, max_depth: int | None = None) -> Branches:
+    """Give children to the likeliest nodes, for as long as those are likely to make the tree."""
+    size = len(budget.prices)
+    least_price = min(price / count for count, price in enumerate(budget.prices, 1))
+    chances: Branches = {(): 1.0}
+    leaves, chosen = set[Path](), list[Path]([()])
+    while len(chances) - len(leaves) <= MAX_EXPANDED:
+        for path, tokens, scores in zip(chosen, *children(chosen), strict=True):
+            shares = np.exp(budget.sharpness * (scores - scores.max()))
+            shares = np.nan_to_num(shares * chances[path] / shares.sum())
+            for index in np.argsort(-shares)[:CHILDREN]:
+                chances[child := (*path, int(tokens[index]))] = float(shares[index])
+                leaves |= {child} if len(child) < (max_depth or size) else set()
+        floor = max([least_price, *nlargest(1 + size, chances.values())[size:]])
+        gains = {path: gain for path in leaves if (gain := BEST_CHILD * chances[path] - floor) > 0}
+        chosen = nlargest(WIDTH, gains, key=lambda path: (gains[path], path))
+        if sum(map(gains.__getitem__, chosen)) <= budget.step_price:
+            break
+        leaves -= {*chosen}
+    del chances[()]
+    return chances
+
+
+def best_tree(drafter: Drafter, request: DraftRequest, budget: TreeBudget) -> Draft:
+    """Of the drafter's branches, with a copy or any other guess that costs nothing as one more."""
+    own, size = drafter.branches(request, budget), len(budget.prices)
+    chances = dict(own)
+    for other in request.drafters.values():
+        if each := [*(other.chances(request) or ())][:size]:
+            [guess] = other.propose([request], [len(each)])
+            assert isinstance(guess, Draft)
+            for end, chance in enumerate(accumulate(each[: len(guess)], mul), 1):
+                path = tuple(guess.ids[:end])
+                chances[path] = 1 - (1 - chance) * (1 - chances.get(path, 0))
+    likeliest = sorted(chances, key=lambda path: (-chances[path], len(path)))[:size]
+    profits = np.cumsum([chances[path] for path in likeliest]) - budget.prices[: len(likeliest)]
+    draft = Draft.of(likeliest[: 1 + int(profits.argmax())])
+    draft.branches = own
+    return draft
+
+
+def first_choices(branches: Branches, tokens: Sequence[int]) -> list[tuple[bool, float]]:
+    """For each token that came: whether it was the first choice, and that one's chance."""
+    best: dict[Path, Path] = {}
+    for path in sorted(branches, key=branches.__getitem__):
+        best[path[:-1]] = path
+    outcomes = []
+    for end, token in enumerate(tokens):
+        if first := best.get(before := tuple(tokens[:end])):
+            chance = branches[first] / (branches.get(before, 1.0) or 1.0)
+            outcomes.append((first[-1] == token, chance))
+    return outcomes
