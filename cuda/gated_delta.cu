@@ -5,8 +5,10 @@
 //   queries, keys   (1, tokens, key heads, KEY_SIZE)
 //   values, out     (1, tokens, heads, size), read by their strides
 //   decay, beta     (1, tokens, heads), likewise
+//   paths           with TREE, for each token a bit for each one on its path
 //
 // The state stays in registers for any number of tokens, so it is read once and written once.
+// Where a tree branches, it goes back to the state before the pass, and runs the ancestors again.
 #include "delta.cuh"
 
 const int tokens = values_shape[1], heads = values_shape[2], size = values_shape[3];
@@ -32,13 +34,21 @@ for (int token = 0; token < replayed; token++) {
 }
 if (stores && !commits) held.store(saved + state_at);
 
+const Part<float, KEY_SIZE, LANES> before = held;
+unsigned applied = 0;
 for (int token = 0; token < tokens; token++) {
   Part<T, KEY_SIZE, LANES> query;  // asked for first, to arrive with the key
   query.load(queries + token * key_pitch + key_at);
-  delta_step(
-      held, keys + token * key_pitch + key_at,
-      strided_at(values + column * values_strides[3], values_strides, token, head),
-      strided_at(decay, decay_strides, token, head), strided_at(beta, beta_strides, token, head));
+  const unsigned path = TREE ? paths[token] : 0;
+  if (applied & ~path) held = before, applied = 0;
+  for (int step = TREE ? 0 : token; step <= token; step++) {
+    if (TREE && !((path & ~applied) >> step & 1)) continue;
+    delta_step(
+        held, keys + step * key_pitch + key_at,
+        strided_at(values + column * values_strides[3], values_strides, step, head),
+        strided_at(decay, decay_strides, step, head), strided_at(beta, beta_strides, step, head));
+  }
+  applied = path;
   const float sum = dot(held, query);
   if (stores && threadIdx.x % LANES == 0) {
     out[(1ll * token * heads + head) * size + column] = T(sum);

@@ -3,7 +3,7 @@
 //   keys, values  (1, KV heads, tokens, D), plain or quantised. These three are read by their
 //                 strides, so a cache's slices need no copy, but their last axis must be dense
 //   tail_keys, tail_values  `tail_tokens` more tokens in other buffers, for a draft step
-//   window        if `causal`, a query sees its own token and those before it, so many in all
+//   rows, paths, window  the mask, as a Sight of spans.h takes it. Each token has a path
 //   partial       (heads, q_len, spans, D + 4): the unnormalised output, the top score and the sum
 //                 of exp(score - top), then padding that keeps the next entry aligned
 //
@@ -13,8 +13,9 @@
 //   scores   by token, so each key goes from device memory straight into one lane's registers;
 //   softmax  by tile, four lanes to a query, which keep its running top and sum;
 //   output   by column, so each value also goes to one lane, and the accumulators are divided.
-// Only scores pass through threadgroup memory. The spans of a tail follow those of the keys.
+// Only scores pass through threadgroup memory.
 #include "fragments.h"
+#include "spans.h"
 
 constexpr int BLOCK = 64;
 constexpr int PITCH = BLOCK + 4;  // spreads a tile's queries over the memory banks
@@ -31,21 +32,13 @@ const uint packed = uint(queries_shape[1] / keys_shape[1]) * q_len;
 const uint first = place.z * (8 * TILES);
 const uint live = min(packed - first, uint(8 * TILES));
 const uint first_query = place.y * packed + first;
-const uint own_spans = (uint(keys_shape[2]) + uint(span) - 1) / uint(span);
-const bool in_tail = place.x >= own_spans;
-const uint tokens = in_tail ? uint(tail_tokens) : uint(keys_shape[2]);
-const uint begin = (place.x - (in_tail ? own_spans : 0u)) * uint(span);
-const uint end = min(begin + uint(span), tokens);
-
-// Strides in the runs that are loaded: of 16 values for keys, and of 8 * OCTETS for values.
-constexpr int KEY_RUN = 16 * (BITS ? BITS : 32) / 32, VALUE_RUN = OCTETS * KEY_RUN / 2;
-const auto key_from = in_tail ? tail_keys : keys;
-const auto value_from = in_tail ? tail_values : values;
-const auto key_steps = in_tail ? tail_keys_strides : keys_strides;
-const auto value_steps = in_tail ? tail_values_strides : values_strides;
-const uint first_key = uint(place.y * key_steps[1] / KEY_RUN);
-const uint first_value = uint(place.y * value_steps[1] / VALUE_RUN);
-const uint key_pitch = uint(key_steps[2] / KEY_RUN), value_pitch = uint(value_steps[2] / VALUE_RUN);
+const Span own = span_at(place.x, uint(span), uint(keys_shape[2]), uint(tail_tokens));
+const uint end = own.end;
+const auto key_from = own.in_tail ? tail_keys : keys;
+const auto value_from = own.in_tail ? tail_values : values;
+const Rows key_rows = rows_of<BITS, 16>(own.in_tail ? tail_keys_strides : keys_strides, place.y);
+const Rows value_rows =
+    rows_of<BITS, 8 * OCTETS>(own.in_tail ? tail_values_strides : values_strides, place.y);
 
 // Where this lane's two queries of each tile start, in octets. Spare lanes repeat the last query.
 uint query_at[TILES][2];
@@ -57,18 +50,16 @@ UNROLL for (uint n = 0; n < 2 * TILES; n++) {
 
 // The top starts finite: a query may see nothing of a span, and -inf + inf is NaN.
 float top[OWNED], total[OWNED];
-uint hidden[OWNED], seen[OWNED];  // a query sees the tokens from `hidden` up to `seen`
+Sight sight[OWNED];
 UNROLL for (int i = 0; i < OWNED; i++) {
-  const uint later = q_len - 1 - (first + 8 * (simd + i * SIMDS) + lane / 4) % q_len;
-  const uint upto = tokens - (causal ? later : 0u);
-  hidden[i] = upto - min(upto, uint(window));
-  seen[i] = min(end, upto);
+  const uint token = (first + 8 * (simd + i * SIMDS) + lane / 4) % q_len;
+  sight[i] = sight_of(own, uint(rows), paths[token], uint(window));
   top[i] = Limits<float>::finite_min;
   total[i] = 0.0f;
 }
 float2 out[TILES][4 * OCTETS] = {};
 
-for (uint block = begin; block < end; block += BLOCK) {
+for (uint block = own.begin; block < end; block += BLOCK) {
   const uint filled = min(end - block, uint(BLOCK));
 
   // Tokens past the end repeat the last one: the buffer may hold anything there, even NaN.
@@ -77,7 +68,7 @@ for (uint block = begin; block < end; block += BLOCK) {
     float2 sum[TILES] = {};
     for (uint d = 0; d < D / 64; d++) {
       const Run<T, BITS, 16> key = load_run<T, BITS, GROUP, 16>(
-          key_from, key_scales, key_biases, first_key + token * key_pitch + 4 * d + pair);
+          key_from, key_scales, key_biases, key_rows.first + token * key_rows.pitch + 4 * d + pair);
       const Octet even = unpack_octet(key, 0), odd = unpack_octet(key, 1);
       UNROLL for (uint t = 0; t < TILES; t++) {
         if (8 * t < live) {
@@ -97,21 +88,19 @@ for (uint block = begin; block < end; block += BLOCK) {
   UNROLL for (int i = 0; i < OWNED; i++) {
     const uint tile = simd + i * SIMDS, query = 8 * tile + lane / 4;
     if (8 * tile < live) {
-      threadgroup float* own = scores + query * PITCH + lane % 4;
+      threadgroup float* mine = scores + query * PITCH + lane % 4;
       float score[BLOCK / 4];
       float highest = top[i];
       UNROLL for (int j = 0; j < BLOCK / 4; j++) {
         score[j] = -INFINITY;
-        const uint token = block + 4 * j + lane % 4;
-        if (token >= hidden[i] && token < seen[i]) score[j] = own[4 * j];
+        if (sees(sight[i], block + 4 * j + lane % 4)) score[j] = mine[4 * j];
         highest = max(highest, score[j]);
       }
-      highest = max(highest, simd_shuffle_xor(highest, ushort(1)));
-      highest = max(highest, simd_shuffle_xor(highest, ushort(2)));
+      highest = max_lanes<4>(highest);
       float added = 0.0f;
       UNROLL for (int j = 0; j < BLOCK / 4; j++) {
         const float weight = metal::fast::exp(score[j] - highest);
-        own[4 * j] = weight;
+        mine[4 * j] = weight;
         added += weight;
       }
       const float fade = metal::fast::exp(top[i] - highest);
@@ -132,13 +121,13 @@ for (uint block = begin; block < end; block += BLOCK) {
     const uint token = min(block + at + row, end - 1);
     const Run<T, BITS, 8 * OCTETS> value = load_run<T, BITS, GROUP, 8 * OCTETS>(
         value_from, value_scales, value_biases,
-        first_value + token * value_pitch + 4 * simd + pair);
+        value_rows.first + token * value_rows.pitch + 4 * simd + pair);
     Octet columns[OCTETS];
     UNROLL for (int i = 0; i < OCTETS; i++) columns[i] = unpack_octet(value, i);
     UNROLL for (uint t = 0; t < TILES; t++) {
       if (8 * t < live) {
-        const threadgroup float* own = scores + (8 * t + row) * PITCH + at + 2 * pair;
-        const float2 weights = float2(own[0], own[1]);
+        const threadgroup float* mine = scores + (8 * t + row) * PITCH + at + 2 * pair;
+        const float2 weights = float2(mine[0], mine[1]);
         UNROLL for (int j = 0; j < 8 * OCTETS; j += 2) {
           const float2 two = float2(columns[j / 8].at[j % 8], columns[j / 8].at[j % 8 + 1]);
           multiply_add<float>(out[t][j / 2], weights, two);

@@ -33,13 +33,14 @@ METAL_FUNC Channels<T> channels_at(Sequence<T> from, uint position) {
   return found;
 }
 
-// Every 32nd channel from `first`, over the TAPS inputs that start at `position`.
+// Every 32nd channel from `first`, over the inputs at TAPS positions.
 template <int TAPS, int SPAN, typename T>
 METAL_FUNC void convolve(
-    thread float* sums, Sequence<T> sequence, const device T* taps, uint position, uint first) {
+    thread float* sums, Sequence<T> sequence, const device T* taps, const thread uint* positions,
+    uint first) {
   UNROLL for (int j = 0; j < SPAN; j++) sums[j] = 0.0f;
   UNROLL for (int tap = 0; tap < TAPS; tap++) {
-    const Channels<T> from = channels_at(sequence, position + tap);
+    const Channels<T> from = channels_at(sequence, positions[tap]);
     UNROLL for (int j = 0; j < SPAN; j++) {
       const uint channel = first + 32 * j;
       const float input = float(from.values[channel * from.step]);

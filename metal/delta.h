@@ -17,6 +17,30 @@ METAL_FUNC void apply_token(
   }
 }
 
+// A token of a tree sees the state that its path would have made, though none is ever made. That
+// state is the first one, faded, plus each ancestor's change times its key. So its product with a
+// key or a query is that of the first state, plus each change times a `link`: the product with
+// that ancestor's key, faded since. The lane holds the changes of every LANES-th token.
+template <int LANES, int OCTETS, int TOKENS>
+METAL_FUNC float path_product(
+    const thread Octet* state, const thread Octet* operand, float fade, const thread float* changes,
+    const threadgroup float* links) {
+  float sum = 0.0f;
+  UNROLL for (int i = 0; i < OCTETS; i++) sum = add_products(sum, state[i], operand[i]);
+  sum *= fade;
+  UNROLL for (int i = 0; i < TOKENS / LANES; i++) sum = fma(changes[i], links[i * LANES], sum);
+  return sum_lanes<LANES>(sum);
+}
+
+// The product of the decays of the tokens that have a bit in `path`.
+METAL_FUNC float fade_along(const threadgroup float* decays, uint path) {
+  float fade = 1.0f;
+  for (uint token = 0; path >> token; token++) {
+    if ((path >> token) & 1) fade *= decays[token];
+  }
+  return fade;
+}
+
 // A lane's octets of a query or a key.
 template <int LANES, int OCTETS>
 METAL_FUNC void load_part(thread Octet* to, const threadgroup float* from, uint part) {

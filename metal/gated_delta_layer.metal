@@ -8,6 +8,8 @@
 //   z, out                  (1, tokens, heads * D)
 //   b, a                    (1, tokens, heads)
 //   conv                    (channels, TAPS)
+//   tree                    if TREE, for each token a bit for each one on its path, then where
+//                           its TAPS inputs lie, counted from the pass's first token
 // The inputs with a token axis are read by their strides: they are slices of one projection.
 //
 // A threadgroup takes a value head, since the gated norm needs all its outputs. The head's state
@@ -24,6 +26,10 @@ threadgroup float mixed[CHUNK * 3 * D];
 threadgroup float decays[CHUNK];
 threadgroup float betas[CHUNK];
 threadgroup float outputs[CHUNK * D];
+constexpr int NODES = 16;  // of a tree, at most
+threadgroup float tree_keys[TREE ? NODES * D : 1];
+threadgroup float tree_decays[NODES];
+threadgroup float links[TREE ? CHUNK * 2 * NODES : 1];
 
 const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
 const uint worker = simd * 32 + lane, head = threadgroup_position_in_grid.y;
@@ -38,6 +44,7 @@ const Sequence<T> sequence = {
 const uint part = worker % LANES, first_row = worker / LANES * ROWS;
 const uint state_at = (head * D + first_row) * (D / 8) + part;
 Octet held[ROWS * OCTETS];
+float changes[ROWS][NODES / LANES] = {};
 UNROLL for (int r = 0; r < ROWS; r++) {
   UNROLL for (int i = 0; i < OCTETS; i++) {
     held[r * OCTETS + i] = load_octet(state, state_at + r * (D / 8) + i * LANES);
@@ -58,10 +65,16 @@ for (uint first = 0; first < total; first += CHUNK) {
   const uint count = min(uint(CHUNK), total - first);
 
   for (uint item = simd; item < 3 * count; item += SIMDS) {
-    const uint kind = item % 3;
+    const uint kind = item % 3, token = first + item / 3, node = token - replayed;
+    const bool in_tree = TREE && token >= replayed;
+    uint positions[TAPS];
+    UNROLL for (int tap = 0; tap < TAPS; tap++) {
+      positions[tap] = token + tap;
+      if (in_tree) positions[tap] = sequence.fresh_start + tree[node * (1 + TAPS) + 1 + tap];
+    }
     const uint channel = (kind * key_heads + (kind == VALUE ? head : head / group)) * D + lane;
     float values[SPAN];
-    convolve<TAPS, SPAN>(values, sequence, conv, first + item / 3, channel);
+    convolve<TAPS, SPAN>(values, sequence, conv, positions, channel);
     float squares = 0.0f;
     UNROLL for (int j = 0; j < SPAN; j++) {
       values[j] = silu(values[j]);
@@ -71,7 +84,10 @@ for (uint first = 0; first < total; first += CHUNK) {
     const float length = sum_lanes<32>(squares) + 1e-6f;
     const float factor =
         kind == VALUE ? 1.0f : metal::precise::rsqrt(kind == QUERY ? length * D : length);
-    UNROLL for (int j = 0; j < SPAN; j++) mixed[item * D + 32 * j + lane] = values[j] * factor;
+    UNROLL for (int j = 0; j < SPAN; j++) {
+      mixed[item * D + 32 * j + lane] = values[j] * factor;
+      if (in_tree && kind == KEY) tree_keys[node * D + 32 * j + lane] = values[j] * factor;
+    }
   }
   if (worker < count) {
     const uint token = first + worker;
@@ -83,8 +99,26 @@ for (uint first = 0; first < total; first += CHUNK) {
     const float rate = metal::precise::exp(float(a_log[head]));
     decays[worker] = metal::precise::exp(-rate * softplus(step + float(dt_bias[head])));
     betas[worker] = sigmoid(write);
+    if (TREE && !is_past) tree_decays[token - replayed] = decays[worker];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // A thread links a token's query or key to one ancestor. A token's decay becomes its path's.
+  if constexpr (TREE) {
+    for (uint item = worker; item < count * 2 * NODES; item += THREADS) {
+      const uint slot = item / (2 * NODES), kind = item / NODES % 2, node = item % NODES;
+      if (first + slot < replayed) continue;
+      const uint path = uint(tree[(first + slot - replayed) * (1 + TAPS)]);
+      float link = 0.0f;
+      for (uint j = 0; j < D && ((path >> node) & 1); j++) {
+        const uint at = (j + lane) % D;  // each lane is in another memory bank
+        link = fma(mixed[(slot * 3 + kind) * D + at], tree_keys[node * D + at], link);
+      }
+      links[item] = link * fade_along(tree_decays, path & (~1u << node));
+      if (item % (2 * NODES) == 0) decays[slot] = fade_along(tree_decays, path);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
 
   for (uint slot = 0; slot < count; slot++) {
     const uint token = first + slot;
@@ -92,18 +126,24 @@ for (uint first = 0; first < total; first += CHUNK) {
     const threadgroup float* own = mixed + slot * (3 * D);
     Octet operand[OCTETS];
     load_part<LANES, OCTETS>(operand, own + KEY * D, part);
+    const threadgroup float* own_links = links + (TREE ? slot * 2 * NODES + part : 0u);
     UNROLL for (int r = 0; r < ROWS; r++) {
       const float value = own[VALUE * D + first_row + r];
-      apply_token<LANES, OCTETS>(held + r * OCTETS, operand, value, decays[slot], betas[slot]);
+      if (!TREE || token < replayed) {
+        apply_token<LANES, OCTETS>(held + r * OCTETS, operand, value, decays[slot], betas[slot]);
+        continue;
+      }
+      const float recalled = path_product<LANES, OCTETS, NODES>(
+          held + r * OCTETS, operand, decays[slot], changes[r], own_links + KEY * NODES);
+      UNROLL for (uint i = 0; i < NODES / LANES; i++) {
+        if (i * LANES + part == token - replayed) changes[r][i] = (value - recalled) * betas[slot];
+      }
     }
     if (token < replayed) continue;
     load_part<LANES, OCTETS>(operand, own + QUERY * D, part);
     UNROLL for (int r = 0; r < ROWS; r++) {
-      float sum = 0.0f;
-      UNROLL for (int i = 0; i < OCTETS; i++) {
-        sum = add_products(sum, held[r * OCTETS + i], operand[i]);
-      }
-      sum = sum_lanes<LANES>(sum);
+      const float sum = path_product<LANES, OCTETS, TREE ? NODES : 0>(
+          held + r * OCTETS, operand, TREE ? decays[slot] : 1.0f, changes[r], own_links);
       if (part == 0) outputs[slot * D + first_row + r] = sum;
     }
   }

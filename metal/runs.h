@@ -134,6 +134,14 @@ METAL_FUNC float sum_lanes(float value) {
   return value;
 }
 
+template <int LANES>
+METAL_FUNC float max_lanes(float value) {
+  UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+    value = max(value, simd_shuffle_xor(value, ushort(bit)));
+  }
+  return value;
+}
+
 // Element (0, row, column) of an array that need not be contiguous.
 template <typename P>
 METAL_FUNC float strided_at(P from, const constant int64_t* strides, uint row, uint column) {

@@ -70,10 +70,6 @@ class WindowCache:
         """Take back tokens of the last pass."""
         self.entries.trim(count)
 
-    def to_quantized(self, **packing: int) -> Any:
-        """Refused, as mlx-lm refuses it."""
-        return self._stock.to_quantized(**packing)
-
     def settle(self) -> RotatingKVCache:
         """The stock cache, brought up to the last token kept."""
         if self.offset:

@@ -23,8 +23,10 @@ from .operands import (
     TailCache,
     Weight,
     WindowMask,
+    packing_of,
 )
 from .reference import Kernels
+from .tree import TreeMask
 
 Arguments = tuple[Any, ...]
 Reference = Callable[..., Any]
@@ -101,7 +103,7 @@ def attend(queries: mx.array, keys: Any, _: Any, like: Any, scale: float, mask: 
     queries, plain, tail = _like(queries), isinstance(keys, mx.array), type(like) is TailCache
     (batch, _, count, size), (_, heads, held, _) = queries.shape, (keys if plain else keys[0]).shape
     held = min(max(like.prefix.offset if tail else held, POSITION), MOST_CONTEXT)
-    empty = KVCache() if plain else QuantizedKVCache(like.group_size, like.bits)
+    empty = KVCache() if plain else QuantizedKVCache(*packing_of(keys, size)[::-1])
     cache = _filled(empty, (batch, heads, held, size), queries.dtype)
     if tail:  # with large values, or two tokens among thousands would not show in the result
         shape, cache = (1, heads, 2, size), TailCache(cache)
@@ -109,6 +111,8 @@ def attend(queries: mx.array, keys: Any, _: Any, like: Any, scale: float, mask: 
     if isinstance(mask, WindowMask):  # a narrow one, so that a fault at its edge shows
         window = held // 2 + 1
         mask = WindowMask(create_causal_mask(count, held - count, window), window)
+    if isinstance(mask, TreeMask) and not tail:  # a short text, or a wrong row would not show
+        cache.trim(held - len(mask.tree) - 9)
     return queries, *cache.keys_and_values(), cache, scale, mask
 
 
@@ -118,7 +122,7 @@ def _filled(cache: Any, shape: tuple[int, ...], dtype: mx.Dtype) -> Any:
 
 
 def gated_delta(
-    state: mx.array, past: Any, accepted: int, queries: mx.array, like: DeltaWrites, commit: bool
+    state: mx.array, past: Any, accepted: int, queries: mx.array, like: DeltaWrites, *rest: Any
 ) -> Arguments:
     def writes(seed: int) -> DeltaWrites:
         keys, values, decay, beta = (_like(x, seed + i, 1) for i, x in enumerate(like))
@@ -126,7 +130,7 @@ def gated_delta(
 
     unit, state = queries.shape[-1] ** -0.5, noise(state.shape, state.dtype)
     queries = _like(queries, 1, 1) * unit
-    return state, writes(8), (queries.shape[1] + 1) // 2, queries, writes(4), commit
+    return state, writes(8), (queries.shape[1] + 1) // 2, queries, writes(4), *rest
 
 
 def gated_delta_layer(

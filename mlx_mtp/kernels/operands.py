@@ -168,6 +168,13 @@ def stock_mask(mask: Mask, keys: Any) -> mx.array | str | None:
     return mask.stock if isinstance(mask, WindowMask) else mask
 
 
+def packing_of(keys: Any, head_size: int) -> tuple[int, int]:
+    """The bits and the group size of keys that a quantised cache handed out. Else zeros."""
+    if isinstance(keys, mx.array):
+        return 0, 0
+    return keys[0].shape[-1] * 32 // head_size, head_size // keys[1].shape[-1]
+
+
 class TailCache(KVCache):
     """A few provisional tokens that follow those of `prefix`, which stays untouched.
 

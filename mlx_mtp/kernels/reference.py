@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import activations, deepseek_v3, gated_delta
-from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 from .moe import gated_experts, geglu
 from .operands import (
@@ -23,6 +23,7 @@ from .operands import (
     TailCache,
     Weight,
     next_position,
+    packing_of,
     stock_mask,
     unshifted,
 )
@@ -216,7 +217,14 @@ class Kernels:
         if type(cache) is TailCache:
             return _attend_with_prefix(queries, keys, values, cache.prefix, scale)
         mask = stock_mask(mask, keys)
-        return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
+        if isinstance(keys, mx.array):
+            return mx.fast.scaled_dot_product_attention(
+                queries, keys, values, scale=scale, mask=mask
+            )
+        bits, group_size = packing_of(keys, queries.shape[-1])
+        return quantized_scaled_dot_product_attention(
+            queries, keys, values, scale, mask, group_size, bits
+        )
 
     def decoder_layers(
         self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
@@ -252,24 +260,19 @@ class Kernels:
         then the state and the convolution's `window`: after them if `commit`, else before them.
         `inputs` may be the rows of a `tree`, which is never committed.
         """
-        if tree:  # each path from the top to a leaf runs as a chain
-            outputs, paths = [], [tree.paths[leaf] for leaf in tree.leaves]
-            for path in paths:
-                held = state, window, past, accepted
-                out, state, window = self.gated_delta_layer(
-                    *held, inputs.rows(path), weights, False
-                )
-                outputs.append(out)
-                past, accepted = None, 0
-            run = [row for path in paths for row in path]
-            order = mx.array([run.index(row) for row in range(len(tree))])
-            return [mx.concatenate(outputs, axis=1)[:, order], state, window]
         _, heads, value_size, key_size = state.shape
         replayed = [past.first(accepted)] if past is not None and accepted else []
         accepted = accepted if replayed else 0
         padded = mx.concatenate([window, *(part.qkv for part in (*replayed, inputs))], axis=1)
         channels = padded.shape[-1]
-        mixed = nn.silu(mx.conv1d(padded, weights.conv, groups=channels))
+        sequences, taps = padded, weights.conv.shape[1]
+        if tree:  # each token is convolved with its own path
+            rows = [[*range(start, start + taps)] for start in range(accepted)]
+            rows += [[taps - 1 + accepted + row for row in own] for own in tree.lookback(taps)]
+            sequences = padded[0, mx.array(rows)]
+        mixed = nn.silu(mx.conv1d(sequences, weights.conv, groups=channels)).reshape(
+            1, -1, channels
+        )
         key_width = (channels - heads * value_size) // 2
         queries, keys, values = mx.split(mixed, [key_width, 2 * key_width], axis=-1)
         queries, keys = (mx.unflatten(t, -1, (-1, key_size)) for t in (queries, keys))
@@ -283,7 +286,7 @@ class Kernels:
         earlier = written(replayed[0], slice(accepted)) if replayed else None
         writes = written(inputs, slice(accepted, None))
         out, state = self.gated_delta(
-            state, earlier, accepted, queries[:, accepted:], writes, commit
+            state, earlier, accepted, queries[:, accepted:], writes, commit, tree
         )
         normed = mx.fast.rms_norm(out, *weights.norm)
         out = activations.precise_swiglu(out, inputs.z.reshape(out.shape), normed)
@@ -299,6 +302,7 @@ class Kernels:
         queries: mx.array,
         writes: DeltaWrites,
         commit: bool,
+        tree: Tree | None = None,
     ) -> tuple[mx.array, mx.array]:
         """Apply the first `accepted` tokens of `past` to `state`, then run `writes` from there.
 
@@ -308,6 +312,13 @@ class Kernels:
         if past is not None and accepted:
             past = past.first(accepted)
             _, state = _delta_rule(past.keys, past, state)
+        if tree:  # each path from the top to a leaf runs as a chain
+            paths = [tree.paths[leaf] for leaf in tree.leaves]
+            chains = ([x[:, mx.array(path)] for x in (queries, *writes)] for path in paths)
+            outputs = [_delta_rule(own[0], DeltaWrites(*own[1:]), state)[0] for own in chains]
+            run = [row for path in paths for row in path]
+            order = mx.array([run.index(row) for row in range(len(tree))])
+            return mx.concatenate(outputs, axis=1)[:, order], state
         out, after = _delta_rule(queries, writes, state)
         return out, after if commit else state
 

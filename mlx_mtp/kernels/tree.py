@@ -42,6 +42,15 @@ class Tree:
     def depths(self) -> list[int]:
         return [len(path) - 1 for path in self.paths]
 
+    @cached_property
+    def path_bits(self) -> list[int]:
+        """`paths` for a kernel, with a bit for each row."""
+        return [sum(1 << row for row in path) for path in self.paths]
+
+    def lookback(self, count: int) -> list[list[int]]:
+        """The last `count` tokens of each row's path. The cached text's count back from -1."""
+        return [[*range(-count, 0), *path][-count:] for path in self.paths]
+
     @property
     def leaves(self) -> list[int]:
         return sorted({*range(len(self))} - {*self.parents})
@@ -58,10 +67,12 @@ class TreeRope:
     rope: Callable[..., mx.array]
     tree: Tree
 
-    def __call__(self, x: mx.array, offset: Any) -> mx.array:
-        tokens = x.shape[2]
+    def positions(self, tokens: int, offset: int) -> list[int]:
         top = offset + tokens - len(self.tree)
-        positions = mx.array([top + depth for depth in self.tree.depths[-tokens:]])
+        return [top + depth for depth in self.tree.depths[-tokens:]]
+
+    def __call__(self, x: mx.array, offset: Any) -> mx.array:
+        positions = mx.array(self.positions(x.shape[2], offset))
         # MLX takes one offset for each member of a batch, so the tokens go as a batch.
         return self.rope(x.swapaxes(0, 2), offset=positions).swapaxes(0, 2)
 

@@ -96,7 +96,7 @@ def _steps(target: Target, usage: Usage, thorough: bool) -> Iterator[None]:
         return
     assert isinstance(kernels, Backend)
     contexts: dict[str, KvFormat | None] = {"": None}
-    if kernels.group(ATTENTION) and not kernels.withheld:
+    if kernels.group(ATTENTION):
         contexts |= {"long": None} if usage.context > LONG_CONTEXT else {}
         contexts |= {"quantised": usage.kv} if usage.kv else {}
     most = token_bucket(min(usage.tokens, kernels.max_decode_tokens))

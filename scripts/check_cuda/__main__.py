@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None, model: Model = QWEN3_6_27B) -> 
     print(f"{torch.cuda.get_device_properties(0).name}, sources {card.SOURCES.version()}")
     survey = Survey(options.bits, timed=not options.check_only)
     costs = {layer: cost for layer in model.layers if (cost := survey.linear(layer))}
-    survey.gated_delta(model)
+    for tree in (False, True):
+        survey.gated_delta(model, tree)
     met = _report(costs, card.copy_bandwidth()) if costs else True
     print("", *(f"WRONG: {case}" for case in survey.wrong), sep="\n")
     print(f"{len(survey.wrong)} wrong results")

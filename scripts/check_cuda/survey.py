@@ -42,15 +42,16 @@ class Survey:
         one, four = (min(times[tokens, launch] for launch in launches) for tokens in (1, 4))
         return Cost(sum(matrix.size for matrix in sets[0]), one, four, times["cublas"])
 
-    def gated_delta(self, model: Model) -> None:
+    def gated_delta(self, model: Model, tree: bool) -> None:
         _, heads, size = model.delta_heads
-        print(f"\ngated_delta, {heads} heads of {size} x {size}")
+        name = "gated_delta" + " on a tree" * tree
+        print(f"\n{name}, {heads} heads of {size} x {size}")
         launches = grids.delta_launches(size)
 
         def trial(copy: int, tokens: int, launch: Launch) -> Trial:
-            return workloads.gated_delta(model.delta_heads, tokens, launch)
+            return workloads.gated_delta(model.delta_heads, tokens, launch, tree)
 
-        self._check("gated_delta", trial, CHECKED_TOKENS, launches)
+        self._check(name, trial, CHECKED_TOKENS, launches)
         if self.timed:
             self._time(trial, card.copies_beyond_cache(8 * heads * size**2), TIMED_TOKENS, launches)
 

@@ -81,8 +81,11 @@ def linear(matrices: list[Matrix], x: Tensor, launch: Launch) -> Trial:
     return Trial(run, [y], is_right)
 
 
-def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Trial:
-    """A pass after one that accepted half of its tokens. `heads` is key heads, heads and size."""
+def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch, tree: bool) -> Trial:
+    """A pass after one that accepted half of its tokens. `heads` is key heads, heads and size.
+
+    In a tree, every third token goes back to an earlier one.
+    """
     key_heads, value_heads, size = heads
     state = normal(1, value_heads, size, size, dtype=torch.float32)
     queries, keys, past_keys = normal(3, 1, tokens, key_heads, size, scale=size**-0.5)
@@ -91,9 +94,14 @@ def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Tri
     beta, past_beta = normal(2, 1, tokens, value_heads).sigmoid()
     now, past = (values, decay, beta), (past_values, past_decay, past_beta)
     accepted, commit = torch.tensor([tokens // 2, 0], dtype=torch.int32, device=card.DEVICE)
-    inputs = [state, queries, keys, past_keys, *now, *past, accepted, commit]
+    parents = [t // 3 - 1 if tree and t % 3 == 0 else t - 1 for t in range(tokens)]
+    bits = {-1: 0}
+    for token, parent in enumerate(parents):
+        bits[token] = bits[parent] | 1 << token
+    paths = torch.tensor([*bits.values()][1:], dtype=torch.uint32, device=card.DEVICE)
+    inputs = [state, queries, keys, past_keys, *now, *past, paths, accepted, commit]
     out, saved = _empty(*values.shape), torch.empty_like(state)
-    settings = grids.delta(torch.bfloat16, tuple(state.shape), launch)
+    settings = grids.delta(torch.bfloat16, tuple(state.shape), launch, tree)
 
     def per_head(x: Tensor, token: int) -> Tensor:
         return x[0, token].float().repeat_interleave(value_heads // key_heads, 0)[..., None]
@@ -107,10 +115,10 @@ def gated_delta(heads: tuple[int, int, int], tokens: int, launch: Launch) -> Tri
         held, expected = state[0], []
         for token in range(tokens // 2):
             held = step(held, token, past_keys, *past)
-        before = held
-        for token in range(tokens):
-            held = step(held, token, keys, *now)
-            expected.append((held @ per_head(queries, token))[..., 0])
-        return _close(saved[0], before) and _close(out[0], torch.stack(expected))
+        states = {-1: held}
+        for token, parent in enumerate(parents):
+            states[token] = step(states[parent], token, keys, *now)
+            expected.append((states[token] @ per_head(queries, token))[..., 0])
+        return _close(saved[0], held) and _close(out[0], torch.stack(expected))
 
     return Trial(card.bind("gated_delta", inputs, [out, saved], settings), [out, saved], is_right)

@@ -117,6 +117,9 @@ TIMINGS = [
     *_curve("M3 Max", _0_32, "5120 x 13824, {} rows", lambda n: matmul(n, 5120, 13824, 64, 1),
             "ml-explore/mlx#3553",
             (1, 0.294, _FIT), (2, 0.329, _TEST), (3, 0.354, _TEST), (6, 0.454, _FIT)),
+    *_curve("M3 Max", _0_32, "5120 x 17408, {} rows", lambda n: matmul(n, 5120, 17408, 64, 30),
+            "ml-explore/mlx#3863", (1, 0.129, _FIT), (4, 0.165, _TEST), (6, 0.263, _TEST),
+            (8, 0.323, _FIT), (32, 0.513, _FIT)),
     *_curve("M4 Pro", _0_32, "5120 x 17408, {} rows", lambda n: matmul(n, 5120, 17408, 128, 20),
             "ml-explore/mlx#3852",
             (1, 0.198, _FIT), (4, 0.198 * 1.43, _FIT), (8, 0.198 * 2.84, _FIT),
@@ -142,7 +145,7 @@ TIMINGS = [
     Timing("M5 Max", _OLD, "35B-A3B, prefill of 1479", prefill("35B-A3B", 1479), 536.5, _TEST,
            "magicnight/Mac-MLX#24"),
     *_curve("M5 Max", _0_32, "attention at 32k, {} rows", lambda n: attention(n, 32, 8, 128, 32768),
-            "ml-explore/mlx#3826", (8, 1.319, _TEST), (16, 3.646, _TEST)),
+            "ml-explore/mlx#3826", (8, 1.319, _TEST), (16, 3.646, _FIT)),
 ]
 # fmt: on
 

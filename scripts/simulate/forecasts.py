@@ -30,7 +30,11 @@ from .mac import BUILD_27B, Mac
 from .models import our_model, stock_model
 from .stand_ins import Process, launches_of
 
-CONTEXTS = {"short": 500, "32k": 32000}  # tokens of prompt
+CONTEXTS: dict[str, tuple[int, dict[str, int]]] = {  # the prompt's tokens, and both sides' options
+    "short": (500, {}),
+    "32k": (32000, {}),
+    "32k-8bit": (32000, {"kv_bits": 8, "quantized_kv_start": 5000}),
+}
 REPLY, BASELINE_REPLY = 160, 8  # mlx-lm's tokens all take the same time
 TOKENIZER, SCRIPT = texts.tokenizer(), texts.Script()
 
@@ -52,8 +56,10 @@ def forecast(
 ) -> Iterator[dict[str, Any]]:
     """A row for each drafter, context and text. Ratios are of our speed to mlx-lm's."""
     mac, stock = process.use(Mac(chip)), stock_model(name)
-    _mlx_lm(mac, stock, _prompt(16))  # which compiles its own kernels
-    baselines = {context: _mlx_lm(mac, stock, _prompt(CONTEXTS[context])) for context in contexts}
+    _mlx_lm(mac, stock, 16, {})  # which compiles its own kernels
+    if name.startswith("Gemma"):  # whose cache mlx-lm cannot quantise
+        contexts = [context for context in contexts if not CONTEXTS[context][1]]
+    baselines = {context: _mlx_lm(mac, stock, *CONTEXTS[context]) for context in contexts}
     compiled = set(mac.compiled)
     for drafter in drafters:
         mac = process.use(Mac(chip))
@@ -66,7 +72,7 @@ def forecast(
             facts = {"chip": chip.name, "model": name, "drafter": drafter, "check_seconds": checks}
             for context in contexts:
                 reading, token, launches = baselines[context]
-                for text, row in _ours(mac, model, drafter, _prompt(CONTEXTS[context])).items():
+                for text, row in _ours(mac, model, drafter, *CONTEXTS[context]).items():
                     prefills = [reading / row.pop(key) for key in ("generate", "serve")]
                     yield facts | {
                         "context": context,
@@ -122,10 +128,11 @@ def _timed(responses: Iterator[Any]) -> tuple[float, float, Any]:
     return times[0] - began, (times[-1] - times[0]) / max(1, len(times) - 1), last
 
 
-def _mlx_lm(mac: Mac, model: nn.Module, prompt: list[int]) -> tuple[float, float, int]:
+def _mlx_lm(mac: Mac, model: nn.Module, length: int, options: Any) -> tuple[float, float, int]:
     """Its time to the first token, a token's in mid-reply, and a pass's launches."""
     began, times, cache = time.perf_counter(), [], make_prompt_cache(model)
-    for _ in mlx_lm.stream_generate(model, TOKENIZER, prompt, BASELINE_REPLY, prompt_cache=cache):
+    call = model, TOKENIZER, _prompt(length), BASELINE_REPLY
+    for _ in mlx_lm.stream_generate(*call, prompt_cache=cache, **options):
         times.append(time.perf_counter())
     before = mac.launches.total()
     mx.eval(model(mx.array([[0]]), cache))
@@ -155,16 +162,19 @@ def _check_seconds(mac: Mac, model: nn.Module, drafter: str) -> float:
     return spent[0]
 
 
-def _ours(mac: Mac, model: nn.Module, drafter: str, prompt: list[int]) -> dict[str, Any]:
-    engine = Engine(model, TOKENIZER, cache_bytes=8 << 30)
+def _ours(mac: Mac, model: nn.Module, drafter: str, length: int, options: Any) -> dict[str, Any]:
+    engine, prompt = Engine(model, TOKENIZER, cache_bytes=8 << 30), _prompt(length)
 
     def served(tokens: int) -> Iterator[Any]:
-        keywords = engine.admit(Prompt(prompt), Preset(), {"max_tokens": tokens, "temp": 0})
+        keywords = engine.admit(
+            Prompt(prompt), Preset(), {"max_tokens": tokens, "temp": 0} | options
+        )
         return engine.generate(Prompt(prompt), keywords)
 
-    mlx_mtp.generate(model, TOKENIZER, _prompt(40), max_tokens=1)
+    # The first use of a kind of cache has its own check, and its own compilations.
+    mlx_mtp.generate(model, TOKENIZER, _prompt(min(length, 9000)), max_tokens=64, **options)
     row = {
-        "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2))[0],
+        "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2, **options))[0],
         "serve": _timed(served(2))[0],
     }
     verify = _verifier(model)

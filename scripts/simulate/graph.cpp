@@ -108,7 +108,9 @@ void evaluate(mx::array& node) {
     memcpy(out.data<char>(), inputs.back().data<char>(), out.nbytes());
   } else if (!opaque && are_ids(inputs) && are_ids(outputs)) {
     launches.push_back(name + "||");
+    const mx::Stream stream = op.stream();
     mx::eval(node);
+    mx::synchronize(stream);  // or its thread might free one of our buffers at any time
     const mx::array real(out.shape(), out.dtype(), nullptr, {});
     const_cast<mx::array&>(real).copy_shared_buffer(out);
     const size_t bytes = out.data_size() * out.itemsize();

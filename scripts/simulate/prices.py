@@ -1,8 +1,8 @@
 """The work of one launch: its bytes and its cycles, in the kernel that MLX 0.32.5 picks for it.
 
-A cycle is one instruction of one lane. The counts below are read off timings of single kernels on
-an M4 Pro, which `calibration.py` lists. Our own kernels have not been timed, so each gets the count
-of the published kernel that has its design.
+A cycle is one instruction of one lane. The counts below are read off published timings of single
+kernels, most of which `calibration.py` lists. Our own kernels have not been timed. Each gets the
+cycles of the published kernel that has its design, or else those that the emulator counts.
 """
 
 import functools
@@ -24,7 +24,11 @@ EMULATED_BFLOAT = 1.34  # the factor on that before M3 (raullenchai/Rapid-MLX#31
 TENSOR_FEW_ROWS = 1.17, 1.27
 # Cycles for each query, key and element of a head
 VECTOR_ATTENTION, PACKED_ATTENTION = 11.0, 3.7
-DELTA_RULE = 12.0  # cycles for each token and element of the state; assumed
+OUR_VECTOR_ATTENTION = 8.0, 10.0  # plain and quantised: the emulator's counts, plus a seventh
+# For each token and element of the state (raullenchai/Rapid-MLX#2144, with ml-explore/mlx-lm#1559).
+# MLX's chunked kernel is assumed to need as many, but on an M5's matrix units.
+DELTA_RULE = 17.0
+BUSY_CORE = 2.8  # the threadgroups of a tiled kernel that a core needs to hide their latency
 ELEMENTWISE = 4.0
 
 _HEAD_SIZES = (64, 72, 80, 96, 128, 192, 256)  # of MLX's fused attention
@@ -101,6 +105,12 @@ def _tiled(chip: Chip, rows: float, tile: int = 32) -> float:
     return _padded(rows, tile) * TILED * (EMULATED_BFLOAT if chip.generation < 15 else 1)
 
 
+def _idle(chip: Chip, count: int, rows: int, columns: int = 64) -> float:
+    """What a stack of tiled products loses by having too few tiles. MLX splits a lone one."""
+    tiles = count * math.ceil(rows / 64) * math.ceil(columns / 64)
+    return max(1, BUSY_CORE * chip.cores / tiles) if count > 1 else 1
+
+
 def _sizes(launch: Launch) -> tuple[int, int, int]:
     """A product's count of matrices, the rows that meet each, and the weights in each."""
     (x, matrix, *_), [y] = launch.inputs, launch.outputs
@@ -110,7 +120,8 @@ def _sizes(launch: Launch) -> tuple[int, int, int]:
 
 def _matmul(chip: Chip, launch: Launch) -> Work:
     count, rows, weights = _sizes(launch)
-    return Work(1, launch.nbytes, count * weights * (1 if rows == 1 else _tiled(chip, rows, 64)))
+    tiled = _tiled(chip, rows, 64) * _idle(chip, count, rows, launch.outputs[0].shape[-1])
+    return Work(1, launch.nbytes, count * weights * (1 if rows == 1 else tiled))
 
 
 def _quantized_matmul(chip: Chip, launch: Launch) -> Work:
@@ -132,7 +143,7 @@ def _quantized_matmul(chip: Chip, launch: Launch) -> Work:
             return Work(1, moved * TENSOR_FEW_ROWS[rows > 8], 0)
         return Work(1, moved, weights * (UNPACK + MATRIX * math.ceil(rows / 8)))
     if rows >= (13 if not old else 12 if ultra else 6):
-        return Work(1, moved, weights * _tiled(chip, rows))
+        return Work(1, moved, weights * _tiled(chip, rows) * _idle(chip, count, rows, outputs))
     rereads = old or chip.mlx < (0, 32)
     return Work(1, moved * rows**rereads, weights * rows * VECTOR)
 
@@ -163,7 +174,8 @@ def _attention(chip: Chip, launch: Launch) -> Work:
             return Work(passes, launch.nbytes, products * tokens * VECTOR_ATTENTION)
     cycles = 2 * products * (_tiled(chip, tokens, 64) if tokens > 1 else 1)
     if tokens > 8 and (size <= 128 or (size == 256 and chip.has_tensor_units and tokens >= 1024)):
-        return Work(1, launch.nbytes, cycles * (1 - tokens / length / 2 * (not masked)))
+        seen = 1 - tokens / length / 2 * (not masked)
+        return Work(1, launch.nbytes, cycles * seen * _idle(chip, heads, tokens))
     # Unfused: each head reads the cache, and the scores are written, masked, normalised and read.
     cache, scores = 2 * products * launch.inputs[1].itemsize, 2 * heads * tokens * length
     return Work(5 + 3 * (tokens > 1), cache + 6 * scores, cycles)
@@ -172,6 +184,11 @@ def _attention(chip: Chip, launch: Launch) -> Work:
 def _mlx_lm_delta_rule(chip: Chip, launch: Launch) -> Work:
     out, state = launch.outputs
     return Work(1, launch.nbytes, out.shape[1] * state.size * DELTA_RULE)
+
+
+def _chunked_delta_rule(chip: Chip, launch: Launch) -> Work:
+    launches, moved, cycles = _mlx_lm_delta_rule(chip, launch)
+    return Work(launches, moved, cycles / chip.fitted.tensor)
 
 
 # Our kernels
@@ -204,6 +221,13 @@ def _our_attention(chip: Chip, launch: Launch) -> Work:
     return Work(1, launch.nbytes * reads, kv_heads * length * size * each)
 
 
+def _our_vector_attention(chip: Chip, launch: Launch) -> Work:
+    (_, heads, tokens, size), (_, kv_heads, length, _) = (a.shape for a in launch.inputs[:2])
+    queries = _padded(heads // kv_heads * tokens, int(launch.details["QUERIES"]))
+    each = OUR_VECTOR_ATTENTION[launch.details["BITS"] != "0"]
+    return Work(1, launch.nbytes, kv_heads * length * size * queries * each)
+
+
 def _our_delta_rule(chip: Chip, launch: Launch) -> Work:
     """Half of the last pass is applied first. A head runs on one core."""
     out, state = launch.outputs[:2]
@@ -217,10 +241,12 @@ _PRICES: dict[str, Callable[[Chip, Launch], Work]] = {
     "GatherQMM": _gather_qmm,
     "Attention": _attention,
     "gated_delta_step_packed_btree": _mlx_lm_delta_rule,
+    "GatedDeltaUpdate": _chunked_delta_rule,
     **dict.fromkeys(("Gather", "GatherAxis"), _gather),
     **dict.fromkeys(("Sort", "ArgSort", "Partition", "ArgPartition"), _sort),
     "matmul": _our_product,
     **dict.fromkeys(("experts_swiglu", "experts_down"), _our_experts),
     "gated_delta_layer": _our_delta_rule,
     "attend": _our_attention,
+    "attend_vectors": _our_vector_attention,
 }

@@ -111,6 +111,12 @@ def _attention(q: mx.array, k: mx.array, v: mx.array, mask: Any = None, **_: Any
     return out.swapaxes(1, 2)
 
 
+def _delta_rule(*inputs: mx.array) -> list[mx.array]:
+    outputs = inputs[2], inputs[5]  # like the values, and like the state
+    shapes, types = [y.shape for y in outputs], [y.dtype for y in outputs]
+    return graph.operation("GatedDeltaUpdate", inputs, shapes, types, True)
+
+
 def _dequantize(w: Any, scales: Any, biases: Any, group_size: int, *_: Any, **__: Any) -> mx.array:
     shape = *scales.shape[:-1], scales.shape[-1] * group_size
     return _one("Dequantize", shape, scales.dtype, w, scales, biases)
@@ -137,7 +143,7 @@ def install(mac: Mac) -> Process:
     mx.reset_peak_memory = graph.reset_peak_memory
     mx.gpu, mx.metal.is_available, mx.device_info = mx.cpu, lambda: True, process.device_info
     mx.fast.rms_norm, mx.fast.rope, mx.dequantize = _rms_norm, _rope, _dequantize
-    mx.fast.scaled_dot_product_attention = _attention
+    mx.fast.scaled_dot_product_attention, mx.fast.gated_delta_update = _attention, _delta_rule
     # Or a model would take these for its user's patches, and leave its fused layers unused.
     changes._is_from_library = changes._is_in_place = lambda *_: True
     mx.fast.metal_kernel = process.metal_kernel

@@ -10,7 +10,6 @@ from teacher import draft_logits
 from tiny import PROMPT
 from tiny_families import WINDOW
 
-from mlx_mtp import MTPError
 from mlx_mtp.cache import WindowCache
 from mlx_mtp.engine import PLAIN, Controller
 from mlx_mtp.sampling import Sampler
@@ -105,6 +104,11 @@ def test_the_assistant_reads_a_callers_quantised_cache():
     assert ours.mixed and ours.tokens == run_mlx_lm(loaded, 12, prompt_cache=caches()).tokens
 
 
-def test_kv_bits_are_refused_before_any_output():
-    with pytest.raises(MTPError, match="leave out kv_bits"):
-        run(families.loaded("gemma4"), kv_bits=8)
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_edge"])
+def test_kv_bits_quantise_the_full_layers(name):
+    loaded, options = families.loaded(name), {"kv_bits": 8, "quantized_kv_start": 0}
+    caches = make_prompt_cache(loaded[0])
+    ours = run(loaded, 12, prompt_cache=caches, **options)
+    assert ours.mixed and ours.tokens == run(loaded, 12, depth=0, **options).tokens
+    assert ours.tokens[:4] == run_mlx_lm(loaded, 4).tokens
+    assert {type(cache) for cache in caches} == {QuantizedKVCache, RotatingKVCache}

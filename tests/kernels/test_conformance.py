@@ -4,7 +4,6 @@ import itertools
 import platform
 import sys
 from contextlib import nullcontext
-from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -186,14 +185,6 @@ def test_attend(backend, dtype):
         calls.with_tail(dtype, heads, 50, 2),
     ):
         conform(backend, call.op, *call.args)
-
-
-@only("cuda")
-def test_attention_one_token_at_a_time(backend):
-    call = calls.attend(mx.bfloat16, 0, 0, 3, (6, 2, 64), 40)
-    with patch.object(backend, "attend_in_parts", wraps=backend.attend_in_parts) as in_parts:
-        assert_close(call.on(backend), *call)
-    assert len(in_parts.call_args.args[0]) == 3
 
 
 @only("cpu")

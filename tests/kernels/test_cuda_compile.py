@@ -35,7 +35,7 @@ class Written(CudaKernels):
 
         return kernel
 
-    def program(self, flat=True):
+    def text(self, flat=True):
         preamble = signature.FLAT_PREAMBLE if flat else signature.PREAMBLE
         texts = (signature.flat(one) if flat else one.text for one in self.functions.values())
         return preamble + "".join([*self.headers, "\n", *texts])
@@ -52,6 +52,7 @@ def written():
         calls.linear("matmul", F16, 0, 0, 4, 32, 128),
         calls.gated_delta(F32, 2, (1, 1, 256, 8), 1, False),
         calls.gated_delta(BF16, 2, (1, 1, 128, 8), 1, False),
+        calls.in_tree(calls.gated_delta(BF16, 5, (1, 1, 128, 8), 1, False), 5),
     ):
         call.on(kernels)
     return kernels
@@ -80,7 +81,7 @@ def local_bytes(report):
     ("architecture", "flat"), [("sm_80", True), ("sm_90", False), ("sm_120", True)]
 )
 def test_every_kernel_compiles_into_registers(written, architecture, flat):
-    report = report_of(written.program(flat), architecture)
+    report = report_of(written.text(flat), architecture)
     used = local_bytes(report)
     for body in (name.removesuffix(".cu") for name in CUDA.texts if name.endswith(".cu")):
         assert any(f"custom_kernel_{body}_" in name for name in used), body
@@ -91,7 +92,7 @@ def test_every_kernel_compiles_into_registers(written, architecture, flat):
 def test_a_spill_would_be_seen():
     kernels = Written()
     calls.gated_delta(F32, 2, (1, 1, 128, 8), 1, False).on(kernels)
-    (spilt,) = local_bytes(report_of(kernels.program(), "sm_90", "-maxrregcount=24")).values()
+    (spilt,) = local_bytes(report_of(kernels.text(), "sm_90", "-maxrregcount=24")).values()
     assert spilt > 0
 
 

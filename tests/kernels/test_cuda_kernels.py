@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 from emulator import KernelFault, calls, gpu_backend, require_emulator
 
-from mlx_mtp.kernels import Kernels, reference
+from mlx_mtp.kernels import Kernels
 from mlx_mtp.kernels.gpu.sources import CUDA
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
@@ -14,6 +14,7 @@ CALLS = {
     "swiglu": lambda: calls.linear("swiglu", BF16, 8, 32, 11, 21, 608),
     "plain": lambda: calls.linear("swiglu", F16, 0, 0, 8, 21, 272),
     "delta": lambda: calls.gated_delta(BF16, 3, (2, 6, 24, 37), 2, False),
+    "tree": lambda: calls.in_tree(calls.gated_delta(BF16, 13, (1, 2, 24, 5), 2, False), 13),
 }
 # name: (call, file, old text, new text, the message of the check that catches it)
 BUGS = {
@@ -72,13 +73,13 @@ def test_a_row_has_the_same_bits_at_any_row_count_and_weights_are_read_once():
 @pytest.mark.parametrize(("size", "lengths"), [(128, [1] * 4), (256, [4])])
 def test_attention_is_split_only_for_cudnn(mask, size, lengths, monkeypatch):
     call, seen = calls.attend(F16, 0, 0, 4, (4, 2, size), 30, mask), []
-    expected, attention = call.on(Kernels()), reference.scaled_dot_product_attention
+    expected, attention = call.on(Kernels()), mx.fast.scaled_dot_product_attention
 
-    def counted(queries, *rest):
+    def counted(queries, *rest, **options):
         seen.append(queries.shape[2])
-        return attention(queries, *rest)
+        return attention(queries, *rest, **options)
 
-    monkeypatch.setattr(reference, "scaled_dot_product_attention", counted)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", counted)
     with gpu_backend("cuda") as kernels:
         assert mx.allclose(call.on(kernels)[0], expected[0], atol=1e-2)
     assert seen == lengths

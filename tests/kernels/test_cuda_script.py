@@ -38,7 +38,7 @@ def test_it_checks_times_and_judges_without_mlx(card, capsys):
     status = main([], SMALL)
     said = capsys.readouterr().out
     passed = re.findall(r"(\d+) of \1 checks pass", said)
-    assert len(passed) == 3 and "0 wrong results" in said
+    assert len(passed) == 4 and "0 wrong results" in said
     judged = re.findall(r"^  (met|MISSED) +4 tokens", said, re.M)
     assert len(judged) == 3 and status == (3 if "MISSED" in judged else 0)
 
@@ -46,7 +46,7 @@ def test_it_checks_times_and_judges_without_mlx(card, capsys):
 def test_a_kernel_that_writes_nothing_is_reported(card, capsys, monkeypatch):
     monkeypatch.setattr(card, "bind", lambda *_: lambda: None)
     assert main(["--check-only"], SMALL) == 1
-    assert len(re.findall(r"^  0 of \d+ checks", capsys.readouterr().out, re.M)) == 3
+    assert len(re.findall(r"^  0 of \d+ checks", capsys.readouterr().out, re.M)) == 4
 
 
 def test_it_launches_what_the_backend_does(card, monkeypatch):
@@ -70,7 +70,8 @@ def test_it_launches_what_the_backend_does(card, monkeypatch):
     main(["--check-only"], SMALL)
     for call in (
         *(calls.linear(one.op, bf16, 4, 64, 3, one.outputs, one.inputs) for one in SMALL.layers),
-        calls.gated_delta(bf16, 3, (1, 2, 64, 64), 1, False),
+        delta := calls.gated_delta(bf16, 3, (1, 2, 64, 64), 1, False),
+        calls.in_tree(delta, 3),
     ):
         kernels.forget_choices()
         call.on(kernels)

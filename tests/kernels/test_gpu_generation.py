@@ -96,6 +96,22 @@ def test_the_tokens_and_the_drafts_are_the_references(folder, on_gpu, name, opti
     assert not kernels.log.large_copies
 
 
+@pytest.mark.parametrize("name", QWEN)
+def test_trees_run_on_the_kernels(folder, on_gpu, name):
+    expected, _ = tokens_of(mlx_mtp.load(folder, kernels="stock"), tiny.PROMPT, max_tokens=16)
+
+    def drafter(tokens, depth):
+        """The right path is the last, so its rows have to move."""
+        coming = expected[len(tokens) - len(tiny.PROMPT) :][:3]
+        return [[1, 2], [*coming[:1], 3], coming]
+
+    with on_gpu(name, folder) as (loaded, kernels):
+        ours, stats = tokens_of(loaded, tiny.PROMPT, max_tokens=16, depth=7, drafter=drafter)
+    assert ours == expected and stats.accepted >= 9
+    on_trees = {c.op for c, on in kernels.chosen.items() if on and c.shape[-2:] == (True, True)}
+    assert any(op.startswith("gated_delta") for op in on_trees)
+
+
 def test_a_growing_context_compiles_nothing_new(folder, on_gpu):
     with on_gpu("metal", folder) as (loaded, kernels):
         for depth in (1, 2, 3):

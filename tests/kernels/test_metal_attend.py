@@ -1,12 +1,14 @@
 """Packed-row attention against the reference, and the stock calls that stand in for it."""
 
+from unittest.mock import patch
+
 import mlx.core as mx
 import pytest
 from emulator import metal_backend
-from emulator.calls import Call, assert_close, attend, check, normal, windowed, with_tail
+from emulator.calls import Call, assert_close, attend, check, in_tree, normal, windowed, with_tail
 from mlx_lm.models.cache import KVCache
 
-from mlx_mtp.kernels.metal import stock_attention
+from mlx_mtp.kernels import Kernels
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
@@ -42,6 +44,27 @@ def test_a_draft_step_reads_its_tail_and_the_cache_before_it(tokens, drafts):
     check(with_tail(F32, (4, 2, 64), tokens, drafts))
 
 
+@pytest.mark.parametrize(
+    ("bits", "length", "rows", "tokens", "window"),
+    [(0, 16, 16, 70, None), (8, 4, 32, 140, None), (0, 7, 7, 70, 12)],
+)
+def test_a_tree(bits, length, rows, tokens, window):
+    check(in_tree(attend(F32, bits, 64, length, (4, 2, 64), tokens), rows, window))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: attend(BF16, 8, 64, 4, (6, 1, 256), 70),
+        lambda: attend(F16, 4, 32, 3, (8, 1, 512), 35),
+        lambda: with_tail(F32, (6, 2, 128), 70, 3),
+        lambda: in_tree(attend(F32, 0, 0, 7, (4, 2, 64), 70), 9, 12),
+    ],
+)
+def test_the_form_without_matrices(call):
+    check(call(), m5=True)
+
+
 def test_slices_and_transposed_arrays_are_read_in_place():
     """As Gemma's layers without a cache get them."""
     queries = normal(0, (1, 4, 5, 64), F32)[:, :, 1:].swapaxes(1, 2)
@@ -72,8 +95,8 @@ def test_a_row_has_the_same_bits_whatever_follows_it():
         four = kernels.attend(queries, *cache.keys_and_values(), cache, scale, mask)
         cache.trim(3)
         one = kernels.attend(queries[:, :, :1], *cache.keys_and_values(), cache, scale, None)
-        assert len(kernels.log) == 4
         assert mx.array_equal(four[:, :, :1], one)
+        assert len(kernels.log) == 4
 
 
 @pytest.mark.parametrize("kind", ["array mask", "head size", "prefill"])
@@ -90,19 +113,25 @@ def test_other_calls_go_to_stock(kind):
 
 
 @pytest.mark.parametrize(
-    ("heads", "length", "expected"),
+    ("heads", "length", "kind", "expected"),
     [
-        (QWEN, 5, [5]),
-        (QWEN, 6, [6]),
-        ((32, 4, 128), 6, [3, 3]),
-        (QWEN, 16, [4, 4, 4, 4]),
-        (QWEN, 17, [17]),
-        (GEMMA_SLIDING, 9, [4, 5]),
-        (GEMMA_FULL, 8, [8]),  # never fused, so splitting gains nothing
-        ((64, 1, 64), 2, [2]),
+        (QWEN, 8, "chain", [8]),
+        (QWEN, 16, "chain", [8, 8]),
+        (QWEN, 17, "chain", [17]),
+        ((32, 4, 128), 6, "chain", [6]),
+        ((12, 1, 64), 4, "chain", [2, 2]),  # MLX packs nothing for one KV head
+        (QWEN, 6, "tree", [3, 3]),
+        ((12, 2, 64), 6, "long tree", []),  # these go as products
+        (GEMMA_FULL, 8, "chain", []),
+        (QWEN, 4, "quantised", []),
     ],
 )
-def test_stock_calls_stay_under_the_fused_kernels_limits(heads, length, expected):
-    queries, keys, values, *_ = attend(F16, 0, 0, length, heads, 20).args
-    parts = stock_attention.parts(queries, keys, values, "causal")
-    assert [(q.shape[2], mask) for q, _, _, mask in parts] == [(n, "causal") for n in expected]
+def test_stock_calls_are_those_that_mlx_runs_best(heads, length, kind, expected):
+    call = attend(F32, 8 * (kind == "quantised"), 64, length, heads, 1030 if "long" in kind else 20)
+    call = in_tree(call, length) if "tree" in kind else call
+    with metal_backend() as kernels:
+        kernels.default_plan = {}
+        with patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock:
+            found = call.on(kernels)
+    assert [each.args[1].shape[2] for each in stock.call_args_list] == expected
+    assert_close(found, call.expected(), stock=True)

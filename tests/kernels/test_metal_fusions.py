@@ -1,12 +1,15 @@
 """The fused Metal kernels against the reference."""
 
+from unittest.mock import patch
+
 import mlx.core as mx
 import pytest
 from emulator import calls, metal_backend
 from emulator.calls import Call, assert_close, check
 from mlx_lm.models.rope_utils import ProportionalRoPE
 
-from mlx_mtp.kernels import Kernels, SigmoidRouter, examples
+from mlx_mtp.kernels import Kernels, ShiftedRope, SigmoidRouter, examples
+from mlx_mtp.kernels.tree import TreeRope
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 
@@ -25,6 +28,24 @@ def test_gated_delta_layer(dtype, tokens, heads, accepted, commit):
     check(calls.gated_delta_layer(dtype, tokens, heads, accepted, commit))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows", "heads", "accepted"),
+    [(BF16, 16, (1, 2, 128, 128), 3), (F32, 11, (2, 4, 32, 32), None)],
+    ids=str,
+)
+def test_a_gated_delta_layer_on_a_tree(dtype, rows, heads, accepted):
+    check(calls.in_tree(calls.gated_delta_layer(dtype, rows, heads, accepted, False), rows))
+
+
+def test_the_reference_gives_each_row_of_a_tree_what_its_path_alone_would():
+    call = calls.gated_delta_layer(F32, 9, (1, 2, 32, 32), 2, False)
+    *start, inputs, weights, _ = call.args
+    out, *held = calls.in_tree(call, 9).expected()
+    for row, path in enumerate(calls.tree(9).paths):
+        own, *alone = Call(call.op, (*start, inputs.rows(path), weights, False)).expected()
+        assert_close([out[:, row], *held], [own[:, -1], *alone])
+
+
 def test_a_gated_delta_layer_has_the_same_bits_however_its_tokens_are_committed():
     call = calls.gated_delta_layer(F32, 15, (1, 2, 32, 32), None, True)
     state, window, _, _, inputs, weights, _ = call.args
@@ -36,6 +57,18 @@ def test_a_gated_delta_layer_has_the_same_bits_however_its_tokens_are_committed(
         assert kernels.log.kernels == [call.op] * 2
         assert kernels.log.compilations == 1
     assert all(map(mx.array_equal, [out, *deferred], [whole[:, 5:], *after]))
+
+
+@pytest.mark.parametrize(
+    ("m5", "tokens", "chunked"), [(True, 64, True), (True, 20, False), (False, 64, False)]
+)
+def test_an_m5_reads_a_prompt_with_mlxs_chunked_delta_rule(m5, tokens, chunked):
+    call = calls.gated_delta(BF16, tokens, (16, 16, 128, 128), None, True)
+    with metal_backend(m5=m5) as kernels, patch.object(Kernels, "gated_delta") as sequential:
+        result = kernels.gated_delta(*call.args)
+    assert sequential.called != chunked
+    if chunked:
+        assert [y.shape for y in result] == [call.args[4].values.shape, call.args[0].shape]
 
 
 @pytest.mark.parametrize(("tokens", "sizes"), [(17, (32, 32)), (3, (32, 16))])
@@ -64,6 +97,12 @@ def test_rope_with_its_own_periods_with_values_and_without_norms():
     rope = ProportionalRoPE(80, 20)
     check(Call("norm_rope", (queries, keys, norms, rope, position, queries[:, :, 1:2])))
     check(Call("norm_rope", (queries, keys, None, rope, position)))
+    check(
+        Call(
+            "norm_rope",
+            (queries, keys, None, TreeRope(ShiftedRope(rope, -7), calls.tree(5)), position),
+        )
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ CALLS = {
     "window": lambda: calls.windowed(F32, 2, (2, 1, 64), 40, 9),
     "tail": lambda: calls.with_tail(F32, (2, 2, 64), 40, 3),
     "layer": lambda: calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False),
+    "tree": lambda: calls.in_tree(calls.gated_delta_layer(F32, 7, (1, 2, 32, 32), 3, False), 7),
     "sample": lambda: calls.sample(F32, 16, 600, SamplingParams(9.0, top_k=3), False),
     "add": lambda: calls.add_norm(F32, 1, 40),
     "rope": lambda: calls.norm_rope(F32, 3, 80, 80),
@@ -37,7 +38,7 @@ BUGS = {
     "device assumed": ("few scales", "runs.h", "S scales", "const device T* scales", "no matching"),
     "scores overwritten early": ("attend", "attend.metal", f"{BARRIER}\n}}", "}", "data race"),
     "rejected tokens read": ("attend", "attend.metal", ", end - 1)", ", end)", "bounds read"),
-    "future tokens seen": ("attend", "attend.metal", "? later", "? 0u", "wrong result"),
+    "future tokens seen": ("attend", "spans.h", "|| on_path", "|| true", "wrong result"),
     "window too wide": ("window", "attend.metal", "uint(window))", "uint(window) + 1)", "wrong"),
     "wrong strides": ("tail", "attend.metal", "? tail_keys_strides", "? keys_strides", "bounds"),
     "misaligned store": ("attend", "attend.metal", "pitch + D)", "pitch + D - 1)", "misaligned"),
@@ -51,6 +52,7 @@ BUGS = {
     "window saved by every head": (
         "layer", "gated_delta_layer.metal", "head % group == 0", "true", "data race"
     ),
+    "own decay in a link": ("tree", "gated_delta_layer.metal", "~1u <<", "~0u <<", "wrong"),
     "one too many": ("sample", "sample.metal", "< float(top_k", "<= float(top_k", "wrong"),
     "sums overwritten early": (
         "sample", "sampling.h", f"{BARRIER}\nreturn total", "return total", "race"

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..gpu import GpuKernels, query_split
+from ..gpu import GpuKernels
 from ..gpu.linear import Program
 from ..gpu.sources import CUDA
 from ..operands import Mask, stock_mask
@@ -43,6 +43,5 @@ class CudaKernels(GpuKernels):
         _, _, tokens, size = queries.shape
         planned = size <= _LARGEST_CUDNN_HEAD and queries.dtype != mx.float32
         if planned and isinstance(keys, mx.array) and 1 < tokens <= min(16, keys.shape[2]):
-            parts = query_split.split(queries, keys, values, stock_mask(mask, keys), 1)
-            return self.attend_in_parts(parts, cache, scale)
+            return self.attend_in_parts(queries, keys, values, scale, stock_mask(mask, keys), 1)
         return super().attend(queries, keys, values, cache, scale, mask)

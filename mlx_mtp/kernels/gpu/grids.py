@@ -50,7 +50,7 @@ def delta_launches(key_size: int) -> tuple[Launch, ...]:
     return tuple((lanes, warps) for lanes in fitting[:2] for warps in (4, 2))
 
 
-def delta(dtype: Any, state_shape: tuple[int, ...], launch: Launch) -> Settings:
+def delta(dtype: Any, state_shape: tuple[int, ...], launch: Launch, tree: bool = False) -> Settings:
     (_, heads, size, key_size), (lanes, warps) = state_shape, launch
-    template = {"T": dtype, "KEY_SIZE": key_size, "LANES": lanes}
+    template = {"T": dtype, "KEY_SIZE": key_size, "LANES": lanes, "TREE": int(tree)}
     return settings(template, warps, (-(-size * lanes // 32) * 32, heads))

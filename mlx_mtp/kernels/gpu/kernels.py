@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,6 @@ from ..cases import token_bucket, tokens_of
 from ..operands import Norm, Weight, merged_start
 from ..reference import Kernels, T
 from .linear import Program
-from .query_split import Part
 from .sources import Sources
 from .tracing import traced
 
@@ -73,7 +73,20 @@ class GpuKernels(Backend):
     ) -> mx.array:
         return self.compiled(Kernels.add_feed_forward, x, norm, gate, up, down)
 
-    def attend_in_parts(self, parts: list[Part], cache: Any, scale: float) -> mx.array:
-        """Stock attention, in a call for each part of the queries."""
-        outputs = [Kernels.attend(self, q, k, v, cache, scale, mask) for q, k, v, mask in parts]
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
+    def attend_in_parts(
+        self, queries: mx.array, keys: Any, values: Any, scale: float, mask: Any, most: int
+    ) -> mx.array:
+        """Stock attention, in equal calls of at `most` so many tokens."""
+        length = queries.shape[2]
+        if length <= most:
+            return Kernels.attend(self, queries, keys, values, None, scale, mask)
+        count, outputs = -(-length // most), []
+        for start, stop in pairwise(length * index // count for index in range(count + 1)):
+            end, own = keys.shape[2], mask
+            if isinstance(mask, str):  # which lines the last query up with the last key
+                end, own = end - length + stop, mask if stop - start > 1 else None
+            elif mask is not None and mask.ndim > 1 and mask.shape[-2] > 1:
+                own = mask[..., start:stop, :]
+            part = queries[:, :, start:stop], keys[:, :, :end], values[:, :, :end]
+            outputs.append(Kernels.attend(self, *part, None, scale, own))
+        return mx.concatenate(outputs, axis=2)

@@ -13,18 +13,20 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 
 _PAIR = "gate_matrix gate_scales gate_biases up_matrix up_scales up_biases"
 _CACHE = "keys key_scales key_biases values value_scales value_biases"
-_TAIL = "tail_keys tail_values tail_tokens"
+_ATTENTION = f"queries {_CACHE} tail_keys tail_values paths tail_tokens span scale rows window"
 _WRITTEN = "keys past_keys values decay beta past_values past_decay past_beta"
+_PROJECTED = "qkv z b a past_qkv past_b past_a"
 _SAMPLING = "logits ids keys temp trimmed"
 _FILTERS = "filters top_k top_p log_min_p min_tokens"
 _ARGUMENTS = {  # each kernel's inputs and outputs
     "matmul": ("x matrix scales biases", "y"),
     "swiglu": (f"x {_PAIR}", "y"),
-    "attend": (f"queries {_CACHE} {_TAIL} span scale causal window", "partial"),
+    "attend": (_ATTENTION, "partial"),
+    "attend_vectors": (_ATTENTION, "partial"),
     "attend_merge": ("partial", "out"),
-    "gated_delta": (f"state queries {_WRITTEN} accepted commit", "out saved"),
+    "gated_delta": (f"state queries {_WRITTEN} paths accepted commit", "out saved"),
     "gated_delta_layer": (
-        "state window qkv z b a past_qkv past_b past_a conv a_log dt_bias gain eps accepted commit",
+        f"state window {_PROJECTED} conv a_log dt_bias gain tree eps accepted commit",
         "out saved saved_window",
     ),
     "add_norm": ("x y gain y_gain scale eps", "total normed"),
@@ -39,7 +41,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "sample": (f"{_SAMPLING} tops masses winners {_FILTERS}", "tokens"),
 }
 # These read slices in place, by their strides.
-_STRIDED = {"attend", "gated_delta", "gated_delta_layer", "norm_rope", "route"}
+_STRIDED = {"attend", "attend_vectors", "gated_delta", "gated_delta_layer", "norm_rope", "route"}
 
 
 class Sources:

@@ -9,9 +9,10 @@ from ..backend import Launch, Op
 from ..cases import Case, token_bucket
 from ..gpu import GpuKernels, grids
 from ..gpu.linear import FLOATS
+from ..gpu.scalars import scalar, table
 from ..operands import DeltaInputs, DeltaWeights
 from ..reference import Kernels
-from .scalars import scalar
+from ..tree import Tree
 
 # By head size. The state of a larger head does not fit in a threadgroup's registers.
 _LANES = {32: (4,), 64: (8,), 128: (8, 16)}
@@ -25,33 +26,38 @@ def _case(
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
-    tree: object = None,
+    tree: Tree | None = None,
 ) -> Case:
     dtype, (batch, tokens, channels), conv = inputs.qkv.dtype, inputs.qkv.shape, weights.conv
     taps = conv.shape[1]
     taken = (
-        tree is None
-        and dtype == window.dtype == conv.dtype
+        dtype == window.dtype == conv.dtype
         and state.dtype == mx.float32
         and window.shape == (batch, taps - 1, channels)
     )
-    shape = dtype, *state.shape, channels, taps, taken
+    shape = dtype, *state.shape, channels, taps, bool(tree), taken
     return Case("gated_delta_layer", shape, token_bucket(tokens))
 
 
 def _launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
-    dtype, batch, _, size, key_size, _, taps, taken = case.shape
+    dtype, batch, _, size, key_size, _, taps, _, taken = case.shape
     fits = taken and dtype in FLOATS and batch == 1 and size == key_size and taps > 1
     return tuple((lanes,) for lanes in _LANES.get(size, ())) if fits else ()
 
 
 @functools.cache
 def _settings(case: Case, launch: Launch) -> grids.Settings:
-    (dtype, _, heads, size, _, _, taps, _), (lanes,) = case.shape, launch
+    (dtype, _, heads, size, _, _, taps, tree, _), (lanes,) = case.shape, launch
     simds = min(8, size * lanes // 32)
-    template = {"T": dtype, "D": size, "TAPS": taps, "LANES": lanes, "SIMDS": simds}
+    template = {"T": dtype, "D": size, "TAPS": taps, "LANES": lanes, "SIMDS": simds, "TREE": tree}
     types = {"output_dtypes": [dtype, mx.float32, dtype]}
     return grids.settings(template, simds, (32 * simds, heads)) | types
+
+
+@functools.lru_cache(maxsize=16)
+def _described(tree: Tree | None, taps: int) -> mx.array:
+    rows = zip(tree.path_bits, tree.lookback(taps), strict=True) if tree else ()
+    return table(*(n for path, inputs in rows for n in (path, *inputs)), dtype=mx.int32)
 
 
 def _run(
@@ -65,7 +71,7 @@ def _run(
     inputs: DeltaInputs,
     weights: DeltaWeights,
     commit: bool,
-    tree: object = None,
+    tree: Tree | None = None,
 ) -> list[mx.array]:
     if past is None:
         past, accepted = inputs, 0
@@ -73,7 +79,8 @@ def _run(
     return backend.program("gated_delta_layer")(
         inputs=[
             *(mx.contiguous(state), window, *inputs, past.qkv, past.b, past.a),
-            *(conv, a_log, dt_bias, gain, scalar(eps), scalar(accepted), scalar(int(commit))),
+            *(conv, a_log, dt_bias, gain, _described(tree, conv.shape[1])),
+            *map(scalar, (eps, accepted, int(commit))),
         ],
         output_shapes=[inputs.z.shape, state.shape, window.shape],
         **_settings(case, launch),

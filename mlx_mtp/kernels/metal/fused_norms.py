@@ -13,9 +13,10 @@ from ..backend import Launch, Op
 from ..cases import Case, token_bucket, tokens_of
 from ..gpu import GpuKernels, grids
 from ..gpu.linear import FLOATS
-from ..operands import Norm
+from ..gpu.scalars import scalar, table
+from ..operands import Norm, unshifted
 from ..reference import Kernels
-from .scalars import scalar, table
+from ..tree import TreeRope
 
 
 def _add_case(
@@ -69,6 +70,7 @@ def _rope_case(
     values: mx.array | None = None,
 ) -> Case:
     (batch, tokens, heads, size), dtype = queries.shape, queries.dtype
+    rope, _ = unshifted(rope.rope if type(rope) is TreeRope else rope)
     taken = (
         type(rope) in (nn.RoPE, Llama3RoPE, ProportionalRoPE)
         and not rope.traditional
@@ -109,11 +111,15 @@ def _rope(
     """The keys stand in for what the call lacks, and are then not read."""
     (first, second, third), tokens = case.shape[1], queries.shape[1]
     (query_gain, eps), (key_gain, _) = norms or [(keys, 0.0)] * 2
+    positions: Any = range(position, position + tokens)
+    if type(rope) is TreeRope:
+        positions, rope = rope.positions(tokens, position), rope.rope
+    rope, shift = unshifted(rope)
     if type(rope) is nn.RoPE:
         periods, numbers = keys, (eps, math.log2(rope.base), float(rope.scale))
     else:
         periods, numbers = rope._freqs, (eps, 0.0, 1.0)
-    positions = table(*range(position, position + tokens))
+    positions = table(*(own + shift for own in positions))
     arrays = queries, keys, values if third else keys, query_gain, key_gain, periods, positions
     [out] = backend.program("norm_rope")(
         inputs=[*arrays, *map(scalar, numbers)], **_rope_settings(case, tokens)

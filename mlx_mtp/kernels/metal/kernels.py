@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..gpu import GpuKernels
 from ..gpu.linear import Program
 from ..gpu.sources import METAL
-from ..operands import Mask, stock_mask
+from ..operands import DeltaWrites, Mask, TailCache, stock_mask
 from . import stock_attention
 from .attention import ATTEND
 from .delta_layer import GATED_DELTA_LAYER
@@ -16,6 +16,10 @@ from .fused_norms import ADD_NORM, NORM_ROPE
 from .linear import MATMUL
 from .moe import MOE
 from .sample import SAMPLE
+
+# The key heads, value heads and sizes that MLX has that kernel for. Others would take a slow loop.
+_CHUNKED = {(16, heads, 128, 128) for heads in (16, 32, 48, 64)}
+_CHUNKED_FROM = 64  # tokens
 
 
 class MetalKernels(GpuKernels):
@@ -30,7 +34,7 @@ class MetalKernels(GpuKernels):
         if self.generation >= 17:
             # Another project saw stalls of minutes from such kernels, which no short check shows.
             self.withheld = (
-                "attention and products of over 4 tokens use SIMD-group matrices, "
+                "the matrix forms of attention and of products use SIMD-group matrices, "
                 "which may stall a GPU from M5 on"
             )
 
@@ -40,5 +44,20 @@ class MetalKernels(GpuKernels):
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
     ) -> mx.array:
-        parts = stock_attention.parts(queries, keys, values, stock_mask(mask, keys))
-        return self.attend_in_parts(parts, cache, scale)
+        if type(cache) is TailCache:
+            return super().attend(queries, keys, values, cache, scale, mask)
+        mask = stock_mask(mask, keys)
+        if most := stock_attention.most_tokens(queries, keys, values, mask):
+            return self.attend_in_parts(queries, keys, values, scale, mask, most)
+        return stock_attention.by_products(queries, keys, values, scale, mask)
+
+    def gated_delta(self, state: mx.array, *call: Any) -> tuple[mx.array, mx.array]:
+        """On an M5, MLX's own kernel reads a prompt in chunks, on the matrix units."""
+        writes: DeltaWrites
+        past, _, queries, writes, commit, *_ = call
+        layout = queries.shape[2], *state.shape[1:]
+        is_prompt = commit and not past and queries.shape[1] >= _CHUNKED_FROM
+        if is_prompt and self.generation >= 17 and layout in _CHUNKED and queries.itemsize == 2:
+            out, state = mx.fast.gated_delta_update(queries, *writes, state)
+            return out, state
+        return super().gated_delta(state, *call)

@@ -14,10 +14,10 @@ from ..backend import EXPERTS, Launch, Op
 from ..cases import Case, token_bucket
 from ..gpu import GpuKernels, grids, linear
 from ..gpu.linear import FLOATS
+from ..gpu.scalars import scalar
 from ..moe import experts_case
 from ..operands import SigmoidRouter, Weight
 from ..reference import Kernels
-from .scalars import scalar
 
 _BITS = 3, 4, 5, 6, 8
 _MOST_EXPERTS = 1024  # a lane holds a 32nd of the logits in registers

@@ -1,26 +1,53 @@
-"""Keeps stock attention on MLX's fused kernel for few tokens, by splitting calls by token."""
+"""Calls MLX's attention for a few tokens so that it reads the cache as few times as it can."""
 
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.base import create_causal_mask
 
-from ..gpu.query_split import Part, split
+from ..cases import LONG_CONTEXT
+from ..operands import packing_of
 
-# MLX's fused kernel for few tokens takes these head sizes, at most 8 tokens, and at most 32 queries
-# per KV head. Other calls are unfused, or do not divide the context among threadgroups.
+# MLX has two fused kernels for up to 8 tokens. One takes up to 32 queries for each KV head, with
+# any mask. The other packs up to 128, but takes no mask array, and needs two KV heads.
 _FUSED_HEAD_SIZES = (64, 96, 128, 256)
-_MOST_TOKENS, _MOST_QUERIES = 8, 32
+_MOST_TOKENS, _MOST_QUERIES, _MOST_PACKED = 8, 32, 128
 
 
-def parts(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> list[Part]:
-    """The queries, keys, values and mask of each call to make."""
-    _, heads, length, size = queries.shape
-    whole = [(queries, keys, values, mask)]
-    if not isinstance(keys, mx.array) or size not in _FUSED_HEAD_SIZES or length > 16:
-        return whole
-    if size == 256 and 6 <= length <= 8 and not isinstance(mask, mx.array):
-        return whole  # MLX packs these queries itself, which beats a read of the cache for each
-    most = min(_MOST_TOKENS, _MOST_QUERIES * keys.shape[1] // heads)
-    if not 0 < most < length <= keys.shape[2] or values.shape[-1] != size:
-        return whole
-    return split(queries, keys, values, mask, most)
+def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> int:
+    """In each of the calls that are to be made. 0 if `by_products` is better."""
+    (_, heads, length, size), plain = queries.shape, isinstance(keys, mx.array)
+    _, kv_heads, held, _ = (keys if plain else keys[0]).shape
+    masked, group = isinstance(mask, mx.array), heads // kv_heads
+    if length > min(16, held) or (masked and mask.dtype != mx.bool_):  # type: ignore[union-attr]
+        return length
+    if plain and size in _FUSED_HEAD_SIZES and values.shape[-1] == size:
+        most = _MOST_QUERIES if masked or kv_heads == 1 else _MOST_PACKED
+        most = min(_MOST_TOKENS, most // group)
+        # Products round the scores to 16 bits, so they are kept for where they gain much.
+        if most >= length or (most and not (masked and held > LONG_CONTEXT)):
+            return most
+    return length if plain and 1 in (length, group) else 0
+
+
+def by_products(
+    queries: mx.array, keys: Any, values: Any, scale: float, mask: mx.array | str | None
+) -> mx.array:
+    """As MLX's own unfused attention, but a KV head's queries go as the rows of one product."""
+    batch, heads, length, size = queries.shape
+    bits, group_size = packing_of(keys, size)
+
+    def product(x: mx.array, stored: Any, transpose: bool) -> mx.array:
+        x = x.reshape(batch, (stored[0] if bits else stored).shape[1], -1, x.shape[-1])
+        if bits:
+            y = mx.quantized_matmul(x, stored[0], stored[1], stored[2], transpose, group_size, bits)
+        else:
+            y = x @ (stored.swapaxes(2, 3) if transpose else stored)
+        return y.reshape(batch, heads, length, -1)
+
+    scores = product(queries * scale, keys, True)
+    if isinstance(mask, str):
+        mask = create_causal_mask(length, scores.shape[-1] - length)
+    if isinstance(mask, mx.array):
+        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
+    return product(mx.softmax(scores, axis=-1, precise=True), values, False)

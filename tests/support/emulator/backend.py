@@ -56,13 +56,13 @@ class LoggedKernels(GpuKernels):
 
 
 class LoggedMetal(LoggedKernels, MetalKernels):
-    """On any GPU it offers every kernel, as on an M1."""
+    """On any GPU it offers the kernels of an M1, or with `m5` those of an M5."""
 
     emulator = EmulatedKernel
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, m5: bool = False, **options: Any) -> None:
         super().__init__(**options)
-        self.generation, self.withheld = 13, ""
+        self.generation, self.withheld = (17, "matrices") if m5 else (13, "")
 
 
 class LoggedCuda(LoggedKernels, CudaKernels):

@@ -17,10 +17,12 @@ from mlx_mtp.kernels import (
     Norm,
     SamplingParams,
     TailCache,
+    Tree,
     Weight,
     WindowMask,
 )
 from mlx_mtp.kernels.backend import Launch
+from mlx_mtp.kernels.tree import TreeMask
 
 from .backend import LoggedKernels, gpu_backend, on_metal
 
@@ -99,6 +101,18 @@ def windowed(
 ) -> Call:
     mask = WindowMask(create_causal_mask(length, tokens - length, window), window)
     return attend(dtype, 0, 0, length, heads, tokens, mask)
+
+
+def tree(rows: int) -> Tree:
+    """Its parents come first, and in no other order."""
+    return Tree((-1, *(max(0, row - 1 - row * 5 % 4) for row in range(1, rows))))
+
+
+def in_tree(call: Call, rows: int, window: int | None = None) -> Call:
+    """The same call, with its tokens as the last ones of a tree of so many rows."""
+    if call.op != "attend":
+        return Call(call.op, (*call.args, tree(rows)))
+    return Call(call.op, (*call.args[:-1], TreeMask(tree(rows), call.args[0].shape[2], window)))
 
 
 def with_tail(dtype: mx.Dtype, heads: tuple[int, int, int], tokens: int, drafts: int) -> Call:
