@@ -36,7 +36,7 @@ from .errors import MTPError, first_line
 from .files import atomic_folder
 from .kernels import select_kernels
 from .loading.load import give_head
-from .loading.target import load_target, load_tokenizer, model_folder
+from .loading.target import load_target, load_tokenizer, model_folder, require_mlx_lm
 from .models import attach
 
 log = logging.getLogger("mlx_mtp")
@@ -86,6 +86,7 @@ def convert(
         raise MTPError(f"{destination} already exists; delete it, or give --mlx-path a new name")
 
     folder = model_folder(str(hf_path), revision, trust_remote_code)
+    require_mlx_lm(folder, "convert it with mlx_vlm.convert")
     if not (is_gguf := folder.is_file()):
         locate(hf_path, ["config.json", CARD, *_LICENCES], revision)  # loading does not fetch these
     card, stored = _inherited_card(folder), _fitting_head(folder, head, trust_remote_code)

@@ -34,6 +34,7 @@ from .loading.target import check_gguf, model_class, weightless_model
 from .models import FAMILIES, Target, attach
 from .models.plain import PLAIN
 from .models.target import fitted_head
+from .models.vlm import VlmModel
 
 Report = dict[str, Any]
 
@@ -63,7 +64,7 @@ def inspect(name: str, head: str | None = None, context: int | None = None) -> R
     config = source.json("config.json")
     kind = model_class(name, config)
     context = context or min(CONTEXT, context_size(config) or CONTEXT)
-    if kind is None:  # a repo's own code is never run
+    if kind in (None, VlmModel):  # a repo's own code is never run, and mlx-vlm's may compute
         found = None if head is None else Found("named", named_head(head))
         kv_cache, why_none = None, None if found else why_no_own_head(config)
         if found:

@@ -5,6 +5,7 @@ from .delta import DeltaCache
 from .entry import MIN_HIT, Prefix, shared_length
 from .prefix import PrefixCache, PrefixTracker
 from .rollback import Caches
+from .vlm import VlmCache
 from .weights import Weights, digest_of
 from .window import WindowCache
 
@@ -17,6 +18,7 @@ __all__ = [
     "Prefix",
     "PrefixCache",
     "PrefixTracker",
+    "VlmCache",
     "Weights",
     "WindowCache",
     "arrays_in",

@@ -172,7 +172,8 @@ class DiskCache:
         caches = {}
         for name, series in entry.series.items():
             end = min(length, series["end"])
-            if (series["states"] and end < series["end"]) or end < series["first"]:
+            too_early = series["spans"] and end < series["first"]  # a model may have only states
+            if too_early or (series["states"] and end < series["end"]):
                 continue
             parts = [
                 [array[..., : min(stop, end) - start, :] for array in self._open(file)[1]]

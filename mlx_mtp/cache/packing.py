@@ -6,6 +6,10 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import cache as stock
 
+from .vlm import RollbackVlmCache, VlmCache
+
+_KINDS = vars(stock) | {kind.__name__: kind for kind in (VlmCache, RollbackVlmCache)}
+
 
 def pack(tree: Any) -> tuple[Any, list[np.ndarray]]:
     """The layout of a tree of caches and arrays, and its arrays' bytes, which are not copied."""
@@ -19,7 +23,7 @@ def pack(tree: Any) -> tuple[Any, list[np.ndarray]]:
             return {type(node).__name__: [*map(layout, node)]}
         if node is None or isinstance(node, int | float | str):
             return node
-        if getattr(stock, type(node).__name__, None) is not type(node):
+        if _KINDS.get(type(node).__name__) is not type(node):
             raise TypeError(f"{type(node).__name__} is not one of mlx-lm's caches")
         return {"cache": type(node).__name__, "state": layout(node.state)}
 
@@ -31,11 +35,11 @@ def pack(tree: Any) -> tuple[Any, list[np.ndarray]]:
 def unpack(layout: Any, arrays: list[np.ndarray]) -> Any:
     match layout:
         case {"array": index, "dtype": name}:
-            return mx.array(arrays[index]).view(getattr(mx, name))
+            return mx.array(arrays[index]).view(getattr(mx, "bool_" if name == "bool" else name))
         case {"list": items}:
             return [unpack(item, arrays) for item in items]
         case {"tuple": items}:
             return tuple(unpack(item, arrays) for item in items)
         case {"cache": name, "state": state}:
-            return getattr(stock, name).from_state(unpack(state, arrays))
+            return _KINDS[name].from_state(unpack(state, arrays))
     return layout

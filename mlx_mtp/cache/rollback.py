@@ -19,6 +19,7 @@ from ..kernels import TailCache, Tree
 from .copies import arrays_in, arrays_of, detached, is_trimmable
 from .delta import DeltaCache
 from .replay import Replay
+from .vlm import RollbackVlmCache
 from .window import WindowCache
 
 _STAND_INS = DeltaCache, WindowCache
@@ -120,7 +121,7 @@ def _refilled(cache: Any, kv: Iterator[Any], states: Iterator[Any]) -> Any:
 
 
 def _rollback(cache: Any, replays: bool = False) -> _Rollback:
-    if isinstance(cache, DeltaCache):
+    if isinstance(cache, DeltaCache | RollbackVlmCache):
         return cache
     if replays and type(cache) is ArraysCache:
         return Replay(cache)

@@ -15,6 +15,7 @@ from .hub import downloaded, locate, model_files
 from .layouts import Layout, Source
 from .listing import list_models
 from .names import local_path, repo_of
+from .ngram_table import ngram_table
 from .opening import (
     model_bytes,
     model_fingerprint,

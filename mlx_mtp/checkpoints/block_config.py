@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import MTPError, first_line
-from .config import Config, section
+from .config import Config, is_head_only, section
 
 MAX_BLOCK, MAX_LAYERS = 256, 64
 
@@ -77,7 +77,7 @@ def is_block_drafter(config: Config) -> bool:
     """Whether it is a drafter that reads a target's layers, of a known variant or not."""
     marks = ("dflash_config", "speculators_model_type", "target_layer_ids")
     named = any(word in _architecture(config) for word in ("DFlash", "DSpark", "Eagle"))
-    return named or any(key in config for key in marks)
+    return not is_head_only(config) and (named or any(key in config for key in marks))
 
 
 def read_block_config(config: Config, source: str) -> BlockConfig:

@@ -22,7 +22,8 @@ def is_assistant(config: Config) -> bool:
 
 def is_head_only(config: Config) -> bool:
     """A Gemma assistant, or a drafter as mlx-vlm writes one."""
-    return is_assistant(config) or str(config.get("model_type")).endswith("_mtp")
+    kind = str(config.get("model_type"))
+    return is_assistant(config) or kind.endswith("_mtp") or kind == "deepseek_v4_dspark"
 
 
 def takes_assistant(config: Config) -> bool:

@@ -18,7 +18,7 @@ class Facts:
     """What a head's tensors do not tell."""
 
     shifted: bool | None = None  # whether the norms hold whole gains; None if the files do not tell
-    config: Config | None = None  # a Gemma assistant's own
+    config: Config | None = None  # a Gemma assistant's own, or that of DeepSeek-V4's DSpark
     made_for: dict[str, int] = field(default_factory=dict)  # the sizes of its model
 
     def as_metadata(self, source: str, commit: str | None = None) -> dict[str, str]:

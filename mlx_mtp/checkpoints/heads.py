@@ -20,7 +20,7 @@ from .header import Entry
 from .layouts import Layout
 
 # As `mx.load` reads them. It gives the FP8 types as bytes.
-_DTYPES = {
+DTYPES = {
     "BF16": mx.bfloat16,
     "F16": mx.float16,
     "F32": mx.float32,
@@ -37,7 +37,7 @@ class StoredHead:
     tensors: dict[str, mx.array]  # named as stored, less the prefix that marks them as the head's
     draft_vocab: mx.array | None
     shifted: bool | None  # whether the norms hold whole gains; None if the files do not tell
-    config: Config | None = None  # a Gemma assistant's own
+    config: Config | None = None  # a Gemma assistant's own, or that of DeepSeek-V4's DSpark
     # For messages: what it is, and the flag that names another.
     kind: ClassVar[str] = "MTP head"
     flag: ClassVar[str] = "--head"
@@ -98,7 +98,7 @@ def _local(layout: Layout) -> Layout:
 
 
 def _blank(name: str, entry: Entry) -> mx.array:
-    dtype = _DTYPES.get(entry.dtype, mx.uint8)
+    dtype = DTYPES.get(entry.dtype, mx.uint8)
     if name.endswith("token_ordering"):  # whose values are checked too
         return mx.arange(math.prod(entry.shape), dtype=dtype)
     return mx.zeros(entry.shape, dtype)

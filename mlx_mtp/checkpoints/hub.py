@@ -16,6 +16,7 @@ from .downloads import download_file
 from .folder import Folder, check_weights
 from .mtplx import PAIR, bundled_part, model_in
 from .names import SIDE_FILES, is_shard, local_path
+from .ngram_table import ngram_table_bytes
 from .repo import Repo, explained
 
 log = logging.getLogger("mlx_mtp")
@@ -123,7 +124,8 @@ def _download(repo: Repo, patterns: Sequence[str], vet: Vet | None) -> Path:
         ):
             if vet and file != config_file and config_file in paths:
                 config = Folder(Path(str(paths[config_file])).parent).json("config.json")
-                vet(config, sum(map(model.size, model.shards())))
+                size = sum(map(model.size, model.shards()))
+                vet(config, max(0, size - ngram_table_bytes(model)))
                 vet = None
             paths[file] = download_file(repo, file)
     return Path(str(paths[files[0]])).parents[files[0].count("/")] / model.prefix

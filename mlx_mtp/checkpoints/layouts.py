@@ -134,8 +134,12 @@ def _in_files(
     if facts is None:
         check_contract(config, checkpoint.json("mtplx_runtime.json"), str(checkpoint))
         embedded = section(text_config(config), "mtp_assistant_config") or None
-        assistant = config if is_assistant(config) else embedded
-        facts = Facts(_shifted(config, entries, indexed), assistant, target_sizes(config))
+        has_config = is_assistant(config) or "dspark_target_layer_ids" in text_config(config)
+        facts = Facts(
+            _shifted(config, entries, indexed),
+            config if has_config else embedded,
+            target_sizes(config),
+        )
     return Layout(checkpoint, source, headers, names, facts)
 
 

@@ -113,7 +113,10 @@ def _unsplit(name: str) -> str | None:
 
 def _next_token_layers(names: Collection[str], config: Config) -> dict[str, str | None]:
     """GLM and DeepSeek number theirs on from the model's layers. Only the first is used."""
-    pattern, text = re.compile(r"model\.layers\.(\d{1,6})\.(.+)"), text_config(config)
+    pattern = re.compile(
+        r"(?:language_)?model\.(?:language_model\.|model\.)?layers\.(\d{1,6})\.(.+)"
+    )
+    text = text_config(config)
     layers = {name: (int(m[1]), m[2]) for name in names if (m := pattern.fullmatch(name))}
     first = min((n for n, rest in layers.values() if rest == "eh_proj.weight"), default=None)
     if text.get("num_nextn_predict_layers") and not is_head_only(config):

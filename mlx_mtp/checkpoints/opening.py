@@ -17,6 +17,7 @@ from .hub import downloaded
 from .layouts import Layout, Source, first_in, in_file
 from .mtplx import model_in
 from .names import expanded, is_repo_name, is_shard, local_path, side_files
+from .ngram_table import ngram_table_bytes
 from .repo import Repo
 from .search import on_this_machine
 
@@ -61,7 +62,7 @@ def weight_bytes(source: Source) -> int:
     if isinstance(source, GgufModel):
         return source.loaded_bytes()
     sizes = list(map(source.size, weight_files(source)))
-    return sum(sizes) * all(sizes)
+    return sum(sizes) - ngram_table_bytes(source) if all(sizes) else 0
 
 
 def model_bytes(path: Path) -> int:

@@ -75,7 +75,7 @@ class HeadDrafter(Drafter):
         for step in range(max(depths)):
             active = [index for index, depth in enumerate(depths) if step < depth]
             states = _run_head(target, self._head, [inputs[index] for index in active])
-            joined = _logits(target, mx.concatenate(states, axis=1)[0], output)
+            joined = _logits(target, self._head.mixed(mx.concatenate(states, axis=1))[0], output)
             rows = mx.split(joined, len(active)) if len(active) > 1 else [joined]
             for index, state, logits in zip(active, states, rows, strict=True):
                 ids = output.ids if output else None
@@ -93,7 +93,7 @@ class HeadDrafter(Drafter):
         if (states := self._read(request, leave=1)) is None:
             return mx.array([])
         output = _output(target, [own])
-        logits = _logits(target, states[0], output)
+        logits = _logits(target, self._head.mixed(states)[0], output)
         return request.sampler.guesses(logits, output.ids if output else None, -len(logits))
 
     def catch_up(self, request: DraftRequest) -> list[Any]:

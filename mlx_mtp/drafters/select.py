@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import MTPError
-from ..models import Head, Target
+from ..models import Assistant, Target
 from .assistant import AssistantDrafter
 from .base import Drafter, DraftRequest
 from .block import BlockDrafter
@@ -68,7 +68,7 @@ def _networks(target: Target, draft_model: Any, draft_caches: list[Any]) -> Iter
     if (block := attachment.block) and max(block.config.taps) < len(target.model.layers):
         yield BlockDrafter(block)
     if (head := attachment.head) is not None:
-        yield HeadDrafter(head) if isinstance(head, Head) else AssistantDrafter(head)
+        yield AssistantDrafter(head) if isinstance(head, Assistant) else HeadDrafter(head)
 
 
 _MISSING = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..cache import DrafterCache, PrefixCache, arrays_of
+from ..cache import DrafterCache, PrefixCache, VlmCache, arrays_of
 from ..errors import MTPError
 from ..files import readable_size
 from ..models import Hidden, Segment, Target, resident_bytes
@@ -53,11 +53,12 @@ class MemoryBudget:
         self._other += max(by_layer, default=0)
         # A pass holds a recurrent state as it was, and as it will be.
         states = [*caches.states(), *(cache for own in snapshots for cache in own.states)]
-        self._states = 2 * sum(map(_state_bytes, states))
+        self._states = 2 * sum(_state_bytes(c) for c in states if not isinstance(c, VlmCache))
+        self._growing = [cache for cache in caches.layers if isinstance(cache, VlmCache)]
         args = getattr(getattr(target.model, "language_model", target.model), "args", None)
         # MLX's attention does not always avoid holding a chunk's scores, masked and normalised.
         heads = getattr(args, "num_attention_heads", 32)
-        self._score = 3 * logits.itemsize * heads * bool(by_layer)
+        self._score = 3 * logits.itemsize * heads * bool(by_layer or self._growing)
         # Latent attention expands each key and value, which costs about what 128 more queries do.
         self._expansion = 128 * hasattr(args, "kv_lora_rank")
         width = getattr(args, "hidden_size", 4096)
@@ -70,7 +71,8 @@ class MemoryBudget:
         if options.kv_bits and tokens > options.quantized_kv_start:
             plain = options.quantized_kv_start
             packed = tokens * (options.kv_bits / self._bits + 2 / options.kv_group_size)
-        return int((plain + packed) * self._token) + tokens * self._other + self._states
+        states = self._states + 2 * sum(cache.bytes_at(tokens) for cache in self._growing)
+        return int((plain + packed) * self._token) + tokens * self._other + states
 
     def activation_bytes(self, prompt: int, left: int, options: Options) -> int:
         """Of a chunk of the prompt while it runs, when so many tokens are `left` to read."""

@@ -34,6 +34,7 @@ from .origin import record_origin
 from .passes import CHECK_TEXT
 from .target import load_target, load_tokenizer, model_folder, require_splittable
 from .tuning import checker_of
+from .vlm import check_passes
 
 _DIFFERENT_MODELS = "the ranks found different models under one name; give each the same files"
 
@@ -117,8 +118,9 @@ def load(
         evaluate_gradually(model)
         if found and not ranks:  # a pass needs every rank, and only the first has a head
             settle_head(model, tokenizer, config, found)
+    check_passes(model, name, model.mtp.check_tokens)
     if not (model_config or ranks):
-        drafts = draft_model or ("auto" if model.mtp.block and head is None else None)
+        drafts = draft_model or ("auto" if published and model.mtp.block and head is None else None)
         keywords = {"head": head, "draft_model": drafts, "adapter_path": adapter_path}
         record_origin(model, folder, **keywords, trust_remote_code=trust_remote_code)
     return (model, tokenizer, config) if return_config else (model, tokenizer)

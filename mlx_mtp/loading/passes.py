@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from ..cache import Caches
+from ..cache import Caches, VlmCache
 from ..kernels import Tree
 from ..kernels.cases import TOKEN_BUCKETS
 from ..models import Segment, Target
@@ -36,7 +36,8 @@ class Passes:
         self._text = mx.array([*islice(cycle(ids), 4 * PROMPT)], mx.uint32) % target.vocab_size
         self._run(self._caches, self._text[:PROMPT], drafts=False)
         mx.eval(self._caches.state)
-        if (repeats := context // PROMPT) > 1:  # reading a long text would take a minute
+        # Reading a long text would take a minute. mlx-vlm's indexers cannot be stretched so.
+        if (repeats := context // PROMPT) > 1 and not isinstance(self._caches.layers[-1], VlmCache):
             kv_caches = [_repeated(cache, repeats) for cache in self._caches.kv()]
             self._caches.restore(kv_caches, self._caches.states(), repeats * PROMPT)
         if kv:

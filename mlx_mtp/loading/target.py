@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import transformers
-from mlx_lm import __version__, utils
+from mlx_lm import utils
 
 from ..checkpoints import (
     Folder,
@@ -36,7 +36,8 @@ from ..models.config import Config, TextConfig, classes_of, overridden
 from ..models.fitting import Tensors
 from ..models.layouts import stack_experts
 from ..models.positions import set_positions
-from . import gguf
+from ..models.vlm import VlmModel
+from . import gguf, vlm
 
 _TRUST = "pass --trust-remote-code"
 _TIED = "tie_word_embeddings"
@@ -44,7 +45,7 @@ _AGAIN = "download or convert the model again"
 
 
 def model_class(name: str | Path, config: Config) -> type | None:
-    """mlx-lm's class for `config`, or None if the repo brings its own code."""
+    """mlx-lm's class for `config`, or our adapter for mlx-vlm's. None if it brings its own code."""
     if is_block_drafter(config):
         raise MTPError(
             f"{name} is a drafter, not a model; give it as --draft-model beside its model"
@@ -58,10 +59,7 @@ def model_class(name: str | Path, config: Config) -> type | None:
     try:
         kind = classes_of(config)[0]
     except (ValueError, TypeError, AttributeError):
-        raise MTPError(
-            f"{name} is of the family {config['model_type']!r}, which mlx-lm {__version__} does "
-            "not know; name a model that it supports"
-        ) from None
+        return vlm.vlm_class(name, config)
     with _explained(f"{name}"):
         TextConfig(config).for_mlx_lm()
     return kind
@@ -111,6 +109,12 @@ def check_gguf(model: GgufModel) -> None:
         require_finished(model.file)
 
 
+def require_mlx_lm(name: str | Path, cure: str) -> None:
+    """For what only mlx-lm's own models can do. `name` is a model on this machine."""
+    if _adapter(name, open_model(Path(name)).json("config.json")):
+        raise MTPError(f"{name} is of a family that mlx-lm lacks; {cure}")
+
+
 def require_splittable(name: str | Path, kind: type, config: Config) -> None:
     if not hasattr(kind, "shard"):
         raise MTPError(
@@ -128,9 +132,14 @@ def load_target(
 ) -> tuple[nn.Module, Config]:
     """The model and its config. The weights are lazy, but a GGUF's are read unless `blank`."""
     if adapter_path is not None:
+        require_mlx_lm(folder, "merge its adapters in with mlx-vlm")
         require_adapters(adapter_path)
     source = open_model(folder)
     source.json("generation_config.json")  # mlx-lm skips a damaged one and its end tokens
+    if kind := _adapter(folder, stored := source.json("config.json")):
+        with _explained(f"{folder}", library="mlx-vlm"):
+            model = vlm.load_model(kind, folder, overridden(stored, model_config or {}))
+        return model, overridden(utils.load_config(folder), model_config or {})
     with _explained(f"{folder}", _foreign_quantisation(source)):
         if isinstance(source, GgufModel):
             model, config = gguf.load_model(source, model_config or {}, blank)
@@ -142,12 +151,20 @@ def load_target(
     return model, config
 
 
+def _adapter(name: str | Path, config: Config) -> type[VlmModel] | None:
+    kind = model_class(name, config)
+    return kind if kind and issubclass(kind, VlmModel) else None
+
+
 def weightless_model(config: Config) -> nn.Module:
     """The model's modules, to learn shapes from. Its parameters are lazy, and never evaluated."""
-    kind, arguments = classes_of(config)
-    text = TextConfig(config)
-    with _explained("this model's config.json"):
-        model = kind(arguments.from_dict(text.for_mlx_lm()))
+    text, adapter = TextConfig(config), _adapter("this model", config)
+    with _explained("this model's config.json", library="mlx-vlm" if adapter else "mlx-lm"):
+        if adapter:
+            model = vlm.weightless_model(adapter, config)
+        else:
+            kind, arguments = classes_of(config)
+            model = kind(arguments.from_dict(text.for_mlx_lm()))
     stated = (own.get(key) for own in (text.stored, config) for key in ("dtype", "torch_dtype"))
     model.set_dtype(mx.float32 if next(filter(None, stated), None) == "float32" else mx.bfloat16)
     return model.eval()
@@ -179,7 +196,7 @@ def load_tokenizer(
             # mlx-lm infers the style of tool calls only from a template that stands alone.
             tokenizer = load(extra | {"chat_template": named["tool_use"]})
             tokenizer.chat_template = {"default": named["tool_use"]} | named
-    return tokenizer
+    return vlm.with_vlm_chat(tokenizer, config) if _adapter(folder, config) else tokenizer
 
 
 def _as_published(folder: Folder) -> Config:
@@ -257,7 +274,7 @@ def _fitted(model: nn.Module, tensors: Tensors, tied: bool | None) -> Tensors:
 
 
 @contextmanager
-def _explained(what: str, method: str | None = None) -> Iterator[None]:
+def _explained(what: str, method: str | None = None, library: str = "mlx-lm") -> Iterator[None]:
     try:
         yield
     except MTPError:
@@ -280,8 +297,8 @@ def _explained(what: str, method: str | None = None) -> Iterator[None]:
             message = f"{what} does not match its config ({first_line(error)}); {_AGAIN}"
         else:
             message = (
-                f"mlx-lm cannot load {what} ({first_line(error)}); "
-                "check that the files are whole, and of a model that mlx-lm supports"
+                f"{library} cannot load {what} ({first_line(error)}); "
+                f"check that the files are whole, and of a model that {library} supports"
             )
         raise MTPError(message) from error
 

@@ -193,13 +193,13 @@ class _Selector(nn.Module):
         return (self.predecessor_codebook(previous) * successors).astype(mx.float32).sum(-1)
 
 
-class _Markov(nn.Module):
+class Markov(nn.Module):
     """DSpark's term for every token, given the token before it."""
 
-    def __init__(self, config: BlockConfig) -> None:
+    def __init__(self, vocab_size: int, rank: int, output_size: int) -> None:
         super().__init__()
-        self.markov_w1 = nn.Embedding(config.vocab_size, config.markov_rank)
-        self.markov_w2 = nn.Linear(config.markov_rank, config.output_size, bias=False)
+        self.markov_w1 = nn.Embedding(vocab_size, rank)
+        self.markov_w2 = nn.Linear(rank, output_size, bias=False)
 
     def __call__(self, previous: mx.array) -> mx.array:
         return self.markov_w2(self.markov_w1(previous))
@@ -232,7 +232,7 @@ class BlockModel(nn.Module):
         if config.selector_rank:
             self.candidate_selector = _Selector(config)
         if config.markov_rank:
-            self.markov_head = _Markov(config)
+            self.markov_head = Markov(config.vocab_size, config.markov_rank, config.output_size)
 
     @property
     def dtype(self) -> mx.Dtype:

@@ -165,6 +165,8 @@ def _home(function: Any) -> str:
         return function.__globals__.get("__name__", "")
     if isinstance(function, type):
         return function.__module__
+    if _package(type(function).__module__) == "mlx_vlm":  # which has objects that it calls
+        return "mlx_vlm"
     return "mlx.core" if isinstance(function, _NATIVE) else ""
 
 
@@ -182,6 +184,7 @@ def _is_in_place(function: Any, owner: Any, name: str) -> bool:
     if not isfunction(function) or "<" in function.__qualname__:  # these have no name
         return True
     if isinstance(owner, ModuleType):
-        return function.__name__ == name
+        # mlx-vlm imports its functions under other names, and no fuser takes their place.
+        return function.__name__ == name or _package(owner.__name__) == "mlx_vlm"
     homes = [(base.__module__, f"{base.__qualname__}.{name}") for base in owner.__mro__]
     return (function.__module__, function.__qualname__) in homes

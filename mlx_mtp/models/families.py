@@ -1,4 +1,4 @@
-"""The models that can draft with MTP, by mlx-lm's class for them."""
+"""The models that can draft with MTP, by their class."""
 
 from mlx_lm.models import (
     deepseek_v3,
@@ -24,6 +24,7 @@ from .llama import LLAMA
 from .nemotron_h import NEMOTRON_H
 from .qwen3_5 import QWEN3_5
 from .qwen3_next import QWEN3_NEXT
+from .vlm import STREAM_MODELS
 
 FAMILIES: dict[type, Family] = {
     llama.Model: LLAMA,
@@ -38,4 +39,8 @@ FAMILIES: dict[type, Family] = {
     deepseek_v3.Model: DEEPSEEK_V3,
     gemma4.Model: GEMMA4,
     gemma4_text.Model: GEMMA4,
+    **{
+        kind: Family(lambda model: model, None, {}, kind.new_head)
+        for kind in STREAM_MODELS.values()
+    },
 }

@@ -16,6 +16,8 @@ class Family:
     head_layer: Callable[..., nn.Module] | None
     # What runs its modules on the kernels. A fused decoder layer takes a `PackedCache`.
     fusers: Fusers
+    # Builds a head of the family's own kind, from that module, the `StoredHead` and the dtype.
+    own_head: Callable[..., nn.Module] | None = None
     # Whether the fused layers keep their recurrent state in a `DeltaCache`.
     gated_delta: bool = False
     # Whether the sliding layers can run on a `WindowCache`.

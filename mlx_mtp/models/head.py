@@ -43,6 +43,10 @@ class Head(nn.Module):
         """Give it `copy_rows`, which score the tokens that the drafter offers from the text."""
         self.setdefault(COPY_ROWS, mx.zeros((1 + len(COPY_LENGTHS), len(self.norm.weight))))
 
+    def mixed(self, states: mx.array) -> mx.array:
+        """The input of the output matrix. Only a head with several streams has more to do."""
+        return states
+
     def __call__(
         self, embeddings: mx.array, states: mx.array, cache: Any = None, mask: Any = "causal"
     ) -> mx.array:

@@ -30,12 +30,13 @@ class _StandIn:
 
 def tapped(decoder: nn.Module, layers: Collection[int], listener: Listener) -> nn.Module:
     """A copy of `decoder` that tells `listener` what leaves these layers, and perhaps others."""
+    shown = getattr(decoder, "tapped_state", lambda states: states)
 
     def call(index: int, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         if index == 0:
-            listener(EMBEDDING, x)
+            listener(EMBEDDING, shown(x))
         out = decoder.layers[index](x, *args, **kwargs)
-        listener(index, out[0] if isinstance(out, tuple) else out)
+        listener(index, shown(out[0] if isinstance(out, tuple) else out))
         return out
 
     view = unfused(decoder)

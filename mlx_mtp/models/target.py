@@ -35,6 +35,7 @@ from .output import DraftOutput, trimmed_output
 from .plain import PLAIN, is_plain, with_head_layer
 from .positions import DYNAMIC_ROPES
 from .taps import FINAL, output_stage, tapped
+from .vlm import DSpark
 
 log = logging.getLogger("mlx_mtp")
 
@@ -111,6 +112,8 @@ def fitted_head(model: nn.Module, stored: StoredHead) -> tuple[Head | Assistant,
     """The head with its tensors still lazy, and the family whose layers it has."""
     family, dtype = model.mtp.family, Target(model).dtype
     text = family.text_model(model)
+    if family.own_head:
+        return family.own_head(text, stored, dtype).eval(), family
     if family.head_layer is None and "fc.weight" not in stored.tensors:
         return build_assistant(text, stored, dtype), family
     family = with_head_layer(family)
@@ -135,7 +138,11 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
     for parameter in dict(tree_flatten(head.parameters())).values():
         mx.eval(parameter)
     mx.eval(head.state, output)
-    model.mtp.head, model.mtp.draft_output = head, output
+    if isinstance(head, DSpark):
+        model.mtp.block = model.mtp.block or head
+        model.mtp.why_no_head = "the checkpoint has a block drafter in its place"
+    else:
+        model.mtp.head, model.mtp.draft_output = head, output
 
 
 class _View:
@@ -300,7 +307,7 @@ class Target:
     @property
     def dtype(self) -> mx.Dtype:
         decoder = self._view.text.model
-        arrays = dict(tree_flatten([decoder.norm])) or dict(tree_flatten(decoder))
+        arrays = dict(tree_flatten([decoder.get("norm", {})])) or dict(tree_flatten(decoder))
         return next(a.dtype for a in arrays.values() if mx.issubdtype(a.dtype, mx.floating))
 
     @property

@@ -23,7 +23,7 @@ from ..checkpoints import (
 from ..errors import MTPError, require_number
 from ..files import fingerprint, weights_fingerprint
 from ..loading.load import load, why_unsupported
-from ..loading.target import model_folder
+from ..loading.target import model_folder, require_mlx_lm
 from ..machine import chip
 from ..models import Target, attach_head, can_take_head
 from . import prompts
@@ -77,6 +77,7 @@ def train(
         if earlier and not progress.prompts:
             progress.prompts = earlier[-1]["prompts"]
         folder = model_folder(recipe.model, None, trust_remote_code)
+        require_mlx_lm(folder, "generate with its own head, or without one")
         model, tokenizer, config = load(
             folder,
             adapter_path=recipe.adapter_path,

@@ -49,7 +49,7 @@ def _new_tower(target: Target) -> Tower:
             "this model has no vision tower that can be used; leave out the images, or name a "
             "safetensors checkpoint of Qwen3.5, Qwen3.6 or Gemma 4 that has kept its tower"
         )
-    _install_for_script()
+    install_for_script()
     require_extra("vision", "mlx_vlm", "PIL")
     config = Folder(folder).json("config.json")
     module, name = TOWERS[config["model_type"]]
@@ -65,7 +65,7 @@ def _new_tower(target: Target) -> Tower:
         ) from None
 
 
-def _install_for_script() -> None:
+def install_for_script() -> None:
     """scripts/run owns its environment, but cannot know whether a server will be sent an image."""
     if (checkout := os.environ.get("MLX_MTP_CHECKOUT")) and find_spec("mlx_vlm") is None:
         log.warning("Installing mlx-mtp[vision] into %s (once)...", sys.prefix)

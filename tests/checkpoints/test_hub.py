@@ -85,7 +85,7 @@ def test_a_full_disk_and_then_room(hub, monkeypatch):
 @pytest.mark.parametrize(
     "config, cause, cure",
     [
-        ({"model_type": "novel"}, "'novel'", "name a model that it supports"),
+        ({"model_type": "novel"}, "'novel'", "name a model that either supports"),
         ({"model_file": "own.py"}, "its own code", "--trust-remote-code"),
     ],
 )

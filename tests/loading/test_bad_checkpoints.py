@@ -48,8 +48,8 @@ def test_a_cut_gguf(llama_folder, tmp_path):
 @pytest.mark.parametrize(
     "family, cause, cure",
     [
-        ("novel", "'novel'", "name a model that it supports"),
-        (["a list"], "does not know", "name a model that it supports"),
+        ("novel", "'novel'", "name a model that either supports"),
+        (["a list"], "does not know", "name a model that either supports"),
         ("qwen3_5_mtp", "a head, not a model", "--head"),
     ],
 )
