@@ -17,7 +17,6 @@ from .engine.options import effective_keywords
 from .errors import MTPError
 from .loading.tuning import Usage, check_kernels
 from .models import Target
-from .sampling import Settings, make_settings
 from .sharding import group_of, in_lockstep
 from .tokenizing import encode_raw
 from .vision import PromptImages, place_images
@@ -136,16 +135,13 @@ def _check_kernels(target: Target, request: Request) -> None:
 
 def _read_call(
     target: Target, tokenizer: TokenizerWrapper, prompt: Prompt, keywords: dict[str, Any]
-) -> tuple[list[int], Options, Settings]:
+) -> tuple[list[int], Options]:
     target.refresh()
     keywords = effective_keywords(target, keywords)
     if keywords.pop("input_embeddings", None) is not None:
         raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")
-    depth = keywords.pop("num_draft_tokens", None)
-    if depth is not None and keywords.setdefault("depth", depth) != depth:
-        raise MTPError("depth and num_draft_tokens name the same thing; pass only one of them")
     images = keywords.pop("images", None)
-    options, sampling = Options.split(keywords)
+    options = Options.of(keywords)
     ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
     if images is not None and not (isinstance(images, list | tuple) and not images):
         breakpoints = options.prefix_marks
@@ -154,7 +150,7 @@ def _read_call(
             breakpoints = [*map(images.moved, breakpoints)]
         options = replace(options, images=images, prefix_marks=breakpoints)
         images.load()
-    return ids, options, make_settings(target.vocab_size, **sampling)
+    return ids, options
 
 
 def _prompt_ids(

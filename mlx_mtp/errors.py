@@ -1,9 +1,11 @@
 """The error that bad input raises, and helpers that word it."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class MTPError(ValueError):
@@ -20,17 +22,48 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".: ") if lines else type(error).__name__
 
 
+class Kind(NamedTuple):
+    """The values that something may have."""
+
+    wanted: str  # their description, which follows "use"
+    accepts: Callable[[Any], Any] = lambda value: True
+    from_text: Callable[[str], Any] = str
+
+    def check(self, name: str, value: Any) -> Any:
+        if not self.accepts(value):
+            raise MTPError(f"{name} is {value!r:.60}; use {self.wanted}")
+        return value
+
+    def parsed(self, value: Any) -> Any:
+        """Text that spells no value stays as it is, for `check` to refuse."""
+        with suppress(ValueError, KeyError, AttributeError, RecursionError):
+            return self.from_text(value) if isinstance(value, str) else value
+        return value
+
+    def read(self, name: str, value: Any, means: Callable[[Any], Any] | None = None) -> Any:
+        """A value or its text, checked. `means` first translates a number."""
+        value = self.parsed(value)
+        if means and number().accepts(value) and (value := means(value)) is None:
+            return None
+        return self.check(name, value)
+
+
+def number(low: float = -math.inf, high: float = math.inf, whole: bool = False) -> Kind:
+    """The finite numbers from `low` to `high`."""
+
+    def accepts(value: Any) -> bool:
+        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+        return is_number and low <= value <= high and abs(value) != math.inf
+
+    limits = f" from {low} to {high}" if high < math.inf else f" of {low} or more"
+    wanted = f"a {'whole ' * whole}number{limits if low > -math.inf else ''}"
+    return Kind(wanted, accepts, int if whole else float)
+
+
 def require_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, whole: bool = False
 ) -> None:
-    """Refuse anything but a finite number from `low` to `high`."""
-    kind: type = Integral if whole else Real
-    number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
-    if low <= number <= high and abs(number) != math.inf:
-        return
-    limits = f" from {low} to {high}" if high < math.inf else f" of {low} or more"
-    wanted = f"a {'whole ' * whole}number{limits if low > -math.inf else ''}"
-    raise MTPError(f"{name} is {value!r}; use {wanted}")
+    number(low, high, whole).check(name, value)
 
 
 def require_utf8(prompt: str) -> str:

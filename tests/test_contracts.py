@@ -117,11 +117,14 @@ def test_every_argument_of_mlx_lms_factories_is_read_back():
     sampling |= {"xtc_probability": 0.3, "xtc_threshold": 0.2, "xtc_special_tokens": [1]}
     assert sampling.keys() == inspect.signature(sample_utils.make_sampler).parameters.keys()
     sampler = sample_utils.make_sampler(**sampling)
-    settings = make_settings(100, sampler, seed=1)
-    assert settings == make_settings(100, seed=1, **sampling) and not settings.stateful
+    settings = make_settings(Options(sampler=sampler, seed=1), 100)
+    assert settings == make_settings(Options(seed=1, **sampling), 100) and not settings.stateful
     penalties = {f"{kind}_penalty": 1.1 for kind in ("repetition", "presence", "frequency")}
     processors = sample_utils.make_logits_processors({1: 1.0}, **penalties)
-    assert len(processors) == 4 and not make_settings(100, None, processors).stateful
+    assert (
+        len(processors) == 4
+        and not make_settings(Options(logits_processors=processors), 100).stateful
+    )
 
 
 def test_we_take_mlx_lms_keywords_with_its_defaults():

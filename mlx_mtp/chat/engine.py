@@ -69,8 +69,8 @@ class Engine:
         if keywords.get("xtc_probability"):
             keywords["xtc_special_tokens"] = spared_by_xtc(self.tokenizer)
         own = {"prefix_cache": self.cache, "images": prompt.images}
-        options, sampling = Options.split(own | keywords)
-        make_settings(self.vocab_size, **sampling)
+        options = Options.of(own | keywords)
+        make_settings(options, self.vocab_size)
         size, length = self.context_size(preset), len(prompt.ids)
         if not length:
             raise MTPError("the prompt is empty; give it at least one token")
@@ -80,7 +80,7 @@ class Engine:
         if not 0 < options.max_tokens < (size or ENDLESS) - length:
             options.max_tokens = (size or ENDLESS) - length
         self.memory.fit(length, options)
-        return sampling | vars(options) | {"prefix_marks": prompt.breakpoints}
+        return vars(options) | {"prefix_marks": prompt.breakpoints}
 
     def scheduler(self, parallel: int) -> Scheduler:
         return Scheduler(self._target, parallel, interactive=True, memory=self.memory)

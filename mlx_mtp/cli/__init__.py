@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -10,6 +11,7 @@ from typing import NoReturn
 import click
 
 from ..errors import MTPError, first_line
+from ..options import OPTIONS
 from .bench import bench
 from .chat import chat
 from .compare import compare
@@ -20,7 +22,6 @@ from .inspect import inspect
 from .launch import first_rank_prints, require_distributed
 from .report import report
 from .serve import serve
-from .spelling import with_flags
 from .train import train
 from .tune import tune
 from .verify import verify
@@ -103,7 +104,12 @@ class _Formatter(logging.Formatter):
 
 
 def _spelled(message: str) -> str:
-    return with_flags(message, cli.commands.get("".join(sys.argv[1:2])))
+    """The library's messages name Python's keywords, where a command's user typed flags."""
+    command = cli.commands.get("".join(sys.argv[1:2]), cli)
+    flags = {param.name: param.opts[0] for param in command.params if param.name in OPTIONS}
+    # A name without an underscore is an ordinary word too, unless it is given a value.
+    keyword = r"(?<!\S)\w+_\w+(?=[ ,;]|$)|^\w+(?= is )|(?<=use )depth(?= \d)"
+    return re.sub(keyword, lambda found: flags.get(found[0], found[0]), message)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import MTPError, require_mlx
+from ..presets import choose_preset
 from .llama_flags import LlamaCommand
 from .session import Session, session_options
 
@@ -41,7 +42,6 @@ def chat(
     require_mlx()
     from ..chat import Chat
     from ..machine import wired
-    from ..presets import choose_preset
 
     session = Session(flags)
     chosen = session.with_flags(choose_preset(models_preset, preset, llama_flags))

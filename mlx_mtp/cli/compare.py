@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ..options import COMPARED
 from . import options
 from .sweeping import as_typed, given, output_options, require_complete, show, sweep_options
 
@@ -14,8 +15,7 @@ from .sweeping import as_typed, given, output_options, require_complete, show, s
 @sweep_options
 @click.option("--prompt", "-p", multiple=True, help="A prompt of your own. May be repeated.")
 @options.preset_options
-@options.drafter_option
-@options.sampling_options
+@options.generation_flags(*COMPARED)
 @click.option("--against-greedy", is_flag=True, help="Pair each sampled run with a greedy one.")
 @click.option("--thorough", is_flag=True, help="Time every setting in full, with restarts.")
 @output_options("mlx_mtp-compare")
@@ -27,8 +27,6 @@ def compare(prompt: tuple[str, ...], plot: Path | None, **flags: Any) -> None:
     from ..bench import compare
 
     flags = given(flags)
-    if not options.was_typed("drafter"):
-        del flags["drafter"]  # or it would beat the preset's
     if prompt:
         own = {f"{at}. {shorten(text, 40)}": text for at, text in enumerate(prompt, 1)}
         flags["prompts"] = [*flags.get("prompts", "").replace(",", " ").split(), own]

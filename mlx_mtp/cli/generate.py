@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ..errors import require_mlx
+from ..options import OPTIONS
 from . import options
 from .launch import for_this_rank
 from .llama_flags import LlamaCommand
@@ -32,24 +33,10 @@ class _Command(LlamaCommand):
     "--ignore-chat-template", is_flag=True, help="A raw prompt; it may spell special tokens."
 )
 @options.default_template_option
-@click.option(
-    "--chat-template-config", type=options.json_object, metavar="JSON", help="Template arguments."
-)
-@click.option(
-    "--max-tokens",
-    "-m",
-    type=options.token_limit,
-    metavar="N",
-    default=100,
-    show_default=True,
-    help="-1 for no limit.",
-)
-@click.option("--stop", multiple=True, help="End before this text. May be repeated.")
+@options.template_arguments()
 @click.option("--extra-eos-token", multiple=True, help="Further tokens that end the text.")
-@options.depth_option
-@options.engine_options
-@options.sampling_options
-@options.cache_options
+@options.generation_flags(*OPTIONS, max_tokens=100)
+@options.kernels_option
 @click.option("--prompt-cache-file", metavar="FILE", help="A file from mlx_lm.cache_prompt.")
 @click.option("--quantize-activations", "-qa", is_flag=True, help="As in mlx-lm.")
 @click.option("--verbose", type=bool, default=True, help="False prints only the text.")

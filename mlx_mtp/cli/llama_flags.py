@@ -4,11 +4,12 @@ import os
 import re
 from collections import deque
 from difflib import get_close_matches
-from typing import Any
 
 import click
 
-from ..errors import require_mlx
+from ..options import OPTIONS
+from ..presets import is_known_flag
+from ..presets.keys import OPTION_KEYS
 
 # `-c300`, `-phello` and `-ep` are click's short options with what follows them.
 _FLAG = re.compile(r"--[a-zA-Z][\w.-]*|-(?!p|ep)[a-zA-Z][a-zA-Z-]*")
@@ -18,13 +19,20 @@ _OTHER_NAMES |= dict.fromkeys(("-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-dr
 # Values that only llama.cpp takes, for flags that we have too. They are read as a preset's are.
 _THEIR_VALUES = {
     "--seed": r"-1",
-    "--top-k": r"-\d+",
-    "--spec-draft-n-max": r"1[6-9]|[2-9]\d|\d{3,}",
-    "--xtc-threshold": r"1(\.0*)?|0?\.([6-9]|50*[1-9])\d*",
     "--parallel": r"-1",
-    "--logit-bias": r"\d+[+-].*",
     "--device": r"(?!(auto|metal|cuda|cpu)$)(none|[a-z]+\d+(,[a-z]+\d+)*|blas)",
 }
+
+
+def _is_theirs(flag: str, value: str) -> bool:
+    option = OPTIONS.get(OPTION_KEYS.get(flag.removeprefix("--"), ""))
+    if (
+        option
+        and flag in option.llama.split()
+        and not option.kind.accepts(option.kind.parsed(value))
+    ):
+        return True
+    return bool(re.fullmatch(_THEIR_VALUES.get(flag, "(?!)"), value, re.IGNORECASE))
 
 
 class LlamaCommand(click.Command):
@@ -33,8 +41,8 @@ class LlamaCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """click would read `-ctk` as `-c tk`, and cannot know whether such a flag takes a value."""
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        is_switch = {flag: option.is_flag for option in options for flag in option.opts}
-        ours, theirs, last, waiting = list[str](), list[tuple[str, str]](), list[str](), deque(args)
+        is_switch = {flag: o.is_flag for o in options for flag in o.opts + o.secondary_opts}
+        ours, theirs, waiting = list[str](), list[tuple[str, str]](), deque(args)
         while waiting:
             flag, equals, value = (word := waiting.popleft()).partition("=")
             flag = _OTHER_NAMES.get(flag, flag)
@@ -43,27 +51,20 @@ class LlamaCommand(click.Command):
                 continue
             if waiting and not equals and (flag in is_switch or not re.match(r"-\D", waiting[0])):
                 value, equals = waiting.popleft(), "="
-            is_theirs = re.fullmatch(_THEIR_VALUES.get(flag, "(?!)"), value, re.IGNORECASE)
-            if flag == "--xtc-threshold" and is_theirs:
-                last += ["--xtc-probability", "0"]  # two tokens cannot both be above a half
-            elif flag == "--offline":
+            if flag == "-m" and not re.fullmatch(r"[+-]?\d*", value):  # llama.cpp's model
+                if self.name != "serve":
+                    cure = "name a model with --model"
+                    ctx.fail(f"-m is the most tokens to write, not {value!r}: {cure}")
+                flag = "--model"
+            if flag == "--offline":
                 os.environ["HF_HUB_OFFLINE"] = "1"
             elif flag == "--hf-token":
                 os.environ["HF_TOKEN"] = value
-            elif flag in is_switch and not is_theirs:
+            elif flag in is_switch and not _is_theirs(flag, value):
                 ours += [flag, value] if equals else [flag]
-            else:
+            elif is_known_flag(flag):
                 theirs.append((flag, value if equals else "on"))
+            else:
+                raise click.NoSuchOption(flag, None, get_close_matches(flag, is_switch), ctx)
         ctx.params["llama_flags"] = theirs
-        return super().parse_args(ctx, ours + last)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        """The presets' keys import MLX, which has to wait until `--device` has been read."""
-        for flag, _ in ctx.params["llama_flags"]:
-            require_mlx()
-            from ..presets import is_known_flag
-
-            if not is_known_flag(flag):
-                alike = get_close_matches(flag, [own for p in self.params for own in p.opts])
-                raise click.NoSuchOption(flag, possibilities=alike, ctx=ctx)
-        return super().invoke(ctx)
+        return super().parse_args(ctx, ours)

@@ -48,7 +48,7 @@ def load_model(
 
 
 def _may_use_block(options: dict[str, Any]) -> bool:
-    return options["depth"] != 0 and options["drafter"] in ("auto", "block")
+    return options.get("depth") != 0 and options.get("drafter") in (None, "auto", "block")
 
 
 def _named_by(preset: Preset, trust_remote_code: bool) -> str:

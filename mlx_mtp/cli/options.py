@@ -1,6 +1,5 @@
-"""Options and value types that several commands share."""
+"""Flags that several commands share."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ import click
 from click.core import ParameterSource
 
 from ..defaults import DEFAULT_MODEL
-from ..errors import require_mlx
+from ..errors import Kind, MTPError, require_mlx
+from ..options import OBJECT, OPTIONS, SWITCH
 
 Decorator = Callable[[Any], Any]
 
@@ -23,38 +23,36 @@ def together(*options: Decorator) -> Decorator:
     return apply
 
 
-def depth(text: str) -> int | str:
-    if text.lower() == "auto":
-        return "auto"
-    if not text.isdecimal():
-        raise ValueError(f"{text!r} is not a depth: use auto, or 0 or more drafts")
-    return int(text)
+def _flag(kind: Kind, *names: str, **settings: Any) -> Decorator:
+    def read(context: click.Context, option: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value in (None, ()) else kind.read(names[0], value)
+        except MTPError as error:
+            raise click.UsageError(str(error), context) from None
+
+    return click.option(*names, callback=read, **settings)
 
 
-def token_limit(text: str | int) -> int:
-    """In llama.cpp, -m names the model."""
-    try:
-        return int(text)
-    except ValueError:
-        cure = "name a model with --model"
-        raise ValueError(f"-m is the most tokens to write, not {text!r}: {cure}") from None
+def generation_flags(*names: str, **defaults: Any) -> Decorator:
+    """The flags for these options. One that is not typed is None, or has the given default."""
+
+    def flag(name: str) -> Decorator:
+        option, own = OPTIONS[name], name.replace("_", "-")
+        usual = defaults.get(name, option.unset or option.default)
+        text = option.help if usual is None else f"{option.help} [default: {usual}]"
+        flags = option.spellings(flags=True)
+        shown: Any = {"help": text, "show_default": False, "default": defaults.get(name)}
+        if option.kind is SWITCH:
+            return click.option(f"--{own}/--no-{own}", *flags, name, **shown)
+        shown |= {"type": click.UNPROCESSED, "metavar": "VALUE", "multiple": name == "stop"}
+        return _flag(option.kind, f"--{own}", *flags, name, **shown)
+
+    return together(*map(flag, names))
 
 
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise ValueError('it must be a JSON object, such as {"key": 1}')
-    return value
-
-
-def logit_bias(text: str) -> dict[int, Any]:
-    biases = json_object(text)
-    if not all(token.isdecimal() for token in biases):
-        raise ValueError('each key must be a token id, as in {"42": -5}')
-    return {int(token): bias for token, bias in biases.items()}
+def template_arguments(*others: str) -> Decorator:
+    names = "--chat-template-config", *others, "chat_template_config"
+    return _flag(OBJECT, *names, metavar="JSON", help="Template arguments.")
 
 
 def was_typed(name: str) -> bool:
@@ -161,80 +159,9 @@ preset_options = together(
     click.option("--preset", metavar="NAME", help="The section to use. Flags override it."),
 )
 
-depth_option = click.option(
-    "--depth",
-    "--num-draft-tokens",
-    "--spec-draft-n-max",
-    "depth",
-    type=depth,
+kernels_option = click.option(
+    "--kernels",
+    type=click.Choice(["auto", "stock"], case_sensitive=False),
     default="auto",
-    show_default=True,
-    metavar="auto|N",
-    help="Drafts per cycle; 0 is plain decoding.",
-)
-
-drafter_option = click.option(
-    "--drafter",
-    type=click.Choice(["auto", "mtp", "block", "model", "ngram"], case_sensitive=False),
-    default="auto",
-    help="The head, a block drafter, a draft model, earlier text, or the fastest of them.",
-)
-
-engine_options = together(
-    drafter_option,
-    click.option(
-        "--kernels",
-        type=click.Choice(["auto", "stock"], case_sensitive=False),
-        default="auto",
-        help="'stock' uses none of mlx_mtp's kernels.",
-    ),
-)
-
-sampling_options = together(
-    click.option(
-        "--temp", type=float, help="0 is greedy. [default: 0; serve and chat take the checkpoint's]"
-    ),
-    click.option(
-        "--top-p", type=float, help="Keep the likeliest tokens up to this sum. [default: 1]"
-    ),
-    click.option("--top-k", type=int, help="Keep this many of the likeliest. [default: all]"),
-    click.option(
-        "--min-p", type=float, help="Drop those under this share of the best. [default: 0]"
-    ),
-    click.option(
-        "--min-tokens-to-keep", type=int, help="Tokens that --min-p cannot drop. [default: 1]"
-    ),
-    click.option(
-        "--xtc-probability", type=float, help="Chance of excluding the top choices. [default: 0]"
-    ),
-    click.option(
-        "--xtc-threshold", type=float, help="Probability that makes a top choice. [default: 0.1]"
-    ),
-    click.option(
-        "--seed", type=int, help="One seed gives one text, at any depth. [default: random]"
-    ),
-    click.option("--logit-bias", type=logit_bias, metavar="JSON", help='Such as {"42": -5}.'),
-    *(
-        option
-        for kind in ("repetition", "presence", "frequency")
-        for option in (
-            click.option(f"--{kind}-penalty", type=float, help="As in mlx-lm. [default: none]"),
-            click.option(
-                f"--{kind}-context-size",
-                type=int,
-                help="The last tokens it counts. [default: 20"
-                + ("]" if kind == "repetition" else "; in serve and chat, the whole reply]"),
-            ),
-        )
-    ),
-)
-
-cache_options = together(
-    click.option("--prefill-step-size", type=int, help="Prompt tokens per pass. [default: 2048]"),
-    click.option(
-        "--max-kv-size", type=int, help="Keep only so many tokens in the KV cache. [default: all]"
-    ),
-    click.option("--kv-bits", type=int, help="Quantise the KV cache to this many bits."),
-    click.option("--kv-group-size", type=int, help="Its group size. [default: 64]"),
-    click.option("--quantized-kv-start", type=int, help="Tokens before it starts. [default: 5000]"),
+    help="'stock' uses none of mlx_mtp's kernels.",
 )

@@ -14,7 +14,7 @@ from mlx_lm.models.cache import load_prompt_cache
 
 from ..api import stream_generate
 from ..checkpoints import repo_of
-from ..engine import Options, Response
+from ..engine import Response
 from ..errors import MTPError, first_line, require_utf8
 from ..models import Target
 from ..presets import choose_preset
@@ -34,8 +34,7 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     preset = choose_preset(*map(flags.pop, ("models_preset", "preset", "llama_flags")))
     flags = over_preset(flags, preset.options)
     text = _prompt_text(flags.pop("prompt"), flags.pop("escape"))
-    Options(flags["max_tokens"], flags["depth"], stop=flags["stop"])  # refuse before a long load
-    if flags["images"] and find_spec("PIL"):  # likewise; without it, the extra is asked for below
+    if flags["images"] and find_spec("PIL"):  # refuse a bad one before a long load
         flags["images"] = read_images(flags["images"])
     tokenizer_config = dict[str, Any]()
     if file := flags.pop("prompt_cache_file"):

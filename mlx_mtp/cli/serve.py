@@ -4,13 +4,13 @@ import logging
 import os
 import re
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..errors import MTPError, require_extra, require_mlx
+from ..presets import choose_preset, preset_of_flags, read_presets
 from .llama_flags import LlamaCommand
 from .options import DEFAULT_MODEL, default_template_option, was_typed, without_effect
 from .session import Session, session_options
@@ -37,17 +37,7 @@ def _mebibytes(text: str) -> int:
     return int(float(size[1]) * {None: 1, "M": 1e6, "G": 1e9}[size[2]]) >> 20
 
 
-class _Command(LlamaCommand):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`-m` is llama.cpp's model, unless it is mlx-lm's number of tokens."""
-        words = [
-            "--model" if word == "-m" and not re.fullmatch(r"-?\d*", value) else word
-            for word, value in zip_longest(args, args[1:], fillvalue="")
-        ]
-        return super().parse_args(ctx, words)
-
-
-@click.command(cls=_Command)
+@click.command(cls=LlamaCommand)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 picks one."
@@ -156,7 +146,6 @@ def serve(
     from .. import server
     from ..checkpoints import list_models
     from ..machine import wired
-    from ..presets import choose_preset, preset_of_flags, read_presets
     from .sources import model_sources
 
     if preset is not None and models_dir:

@@ -7,40 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..options import OPTIONS
+from ..presets import Preset
+from ..presets.templates import read_template
 from . import options
 
 if TYPE_CHECKING:
     from ..chat import Engine
-    from ..presets import Preset
 
 
 session_options = options.together(
     options.model_options,
     options.preset_options,
     click.option(
-        "--max-tokens",
-        "-m",
-        type=options.token_limit,
-        metavar="N",
-        default=-1,
-        show_default="no limit",
-        help="Per reply.",
-    ),
-    click.option(
         "--ctx-size",
         "-c",
         type=click.IntRange(0),
         help="Most tokens of a prompt and its reply. [default: the model's]",
     ),
-    click.option(
-        "--chat-template-config",
-        "--chat-template-kwargs",
-        "--chat-template-args",
-        "chat_template_config",
-        type=options.json_object,
-        metavar="JSON",
-        help="Template arguments.",
-    ),
+    options.template_arguments("--chat-template-kwargs", "--chat-template-args"),
     click.option(
         "--chat-template",
         "--chat-template-file",
@@ -49,10 +34,8 @@ session_options = options.together(
         help="In place of the model's: a Jinja template, or llama.cpp's name for one.",
     ),
     options.without_effect("--pipeline", "the model runs in one process"),
-    options.depth_option,
-    options.engine_options,
-    options.sampling_options,
-    options.cache_options,
+    options.generation_flags(*OPTIONS, max_tokens=-1),
+    options.kernels_option,
     click.option(
         "--cache-ram",
         type=click.IntRange(-1),
@@ -89,7 +72,6 @@ class Session:
     def __init__(self, flags: dict[str, Any]) -> None:
         from ..cache import PrefixCache
         from ..loading.memory import default_memory_limit
-        from ..presets.templates import read_template
         from .model import LOADING_FLAGS
 
         self._flags = flags = dict(flags)
@@ -105,13 +87,10 @@ class Session:
         self._template = template and read_template(template)
         self._template_kwargs = flags.pop("chat_template_config") or {}
 
-    def with_flags(self, preset: "Preset") -> "Preset":
-        """The preset under the flags. What it can refuse, it refuses before any long load."""
-        from ..engine import Options
-
+    def with_flags(self, preset: Preset) -> Preset:
+        """The preset under the flags."""
         given = options.over_preset(self._flags, preset.options)
         given = {key: value for key, value in given.items() if value is not None}
-        Options.split(given)
         template = {"chat_template": self._template} if self._template else {}
         size = self._context_size
         return replace(
@@ -122,8 +101,8 @@ class Session:
         )
 
     def open(
-        self, model: str | None, presets: Sequence["Preset"], memory_limit: int
-    ) -> tuple["Engine", list["Preset"]]:
+        self, model: str | None, presets: Sequence[Preset], memory_limit: int
+    ) -> tuple["Engine", list[Preset]]:
         """Loads the model. The `presets` come back with the checkpoint's defaults below them."""
         from ..chat import Engine
         from ..engine.options import effective_keywords
@@ -141,7 +120,7 @@ class Session:
         return engine, presets
 
 
-def _for_loaded(preset: "Preset", folder: Path) -> "Preset":
+def _for_loaded(preset: Preset, folder: Path) -> Preset:
     from ..presets import published
 
     if found := published.published_options(folder, preset.options):

@@ -3,11 +3,10 @@
 from .base import Drafter, DraftRequest, TreeBudget
 from .draft import Draft
 from .model import require_same_vocabulary
-from .select import DRAFTERS, select_drafters
+from .select import select_drafters
 from .trees import best_tree
 
 __all__ = [
-    "DRAFTERS",
     "Draft",
     "DraftRequest",
     "Drafter",

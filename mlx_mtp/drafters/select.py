@@ -14,7 +14,6 @@ from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 from .user import UserDrafter
 
-DRAFTERS = ("auto", "mtp", "block", "model", "ngram")
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
 
 

@@ -17,7 +17,7 @@ from ..errors import ModelFault, MTPError
 from ..estimates import MAX_DEPTH, Acceptance
 from ..kernels import Tree
 from ..models import Hidden, Segment, Target
-from ..sampling import Sampler, Settings, Token
+from ..sampling import Sampler, Token, make_settings
 from .options import Options
 from .reuse import Reuse
 from .stats import Cycle, Response, Stats
@@ -60,7 +60,6 @@ class Request:
         tokenizer: Any,
         prompt: list[int],
         options: Options,
-        settings: Settings,
         **sampler_options: Any,
     ) -> None:
         self.target, self.prompt, self.options = target, prompt, options
@@ -71,6 +70,7 @@ class Request:
 
         self._open_caches()
         self.max_tokens, self.end_ids = self._token_limit(), set(tokenizer.eos_token_ids)
+        settings = make_settings(options, target.vocab_size)
         self.sampler = Sampler(settings, target.kernels, prompt, self.offset, **sampler_options)
         self._text = TextStream(tokenizer.detokenizer, options.stops)
         if options.keep_leading_space:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-MAX_DEPTH = 31  # drafts in one pass
+from ..defaults import MAX_DEPTH
 
 # Where a pass has not been timed: what one more token adds, and what leaving the kernels does.
 TOKEN_COST, STOCK_COST = 0.18, 0.5

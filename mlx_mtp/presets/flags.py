@@ -2,7 +2,7 @@
 
 import re
 
-from .keys import READERS, canonical
+from .keys import KINDS, OPTION_KEYS, canonical
 from .unsupported import REFUSED_KEYS
 
 # Flags for its threads, devices, memory, web page and logs. A file may hold any key, but on a
@@ -41,5 +41,5 @@ _NO_EFFECT_FAMILIES = re.compile(
 
 def is_known_flag(flag: str) -> bool:
     name = canonical(flag)
-    known = {*READERS, *REFUSED_KEYS, *_NO_EFFECT, "no-reasoning-preserve"}
+    known = {*OPTION_KEYS, *KINDS, *REFUSED_KEYS, *_NO_EFFECT}
     return name in known or bool(_NO_EFFECT_FAMILIES.fullmatch(name))

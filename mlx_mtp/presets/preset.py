@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MTPError
+from ..options import OPTIONS, read_option
 from .ini import UNNAMED, Entry, read_sections
-from .keys import canonical, read_value
+from .keys import KINDS, OPTION_KEYS, canonical
 from .meanings import take_gguf, take_options, take_template_kwargs
 from .unsupported import changes_answer
 
@@ -144,9 +145,14 @@ def _values(path: Path | None, entries: list[Entry]) -> tuple[dict[str, Any], di
     values, sources = {}, {}
     for entry in entries:
         key, text, line = entry
-        try:
-            name, value = read_value(canonical(key), text)
-        except ValueError as wanted:
-            raise MTPError(f"{_place(path, line)}{key} is {text[:60]!r}; use {wanted}") from None
+        name, said = canonical(key), _place(path, line) + key
+        value: Any = text
+        if option := OPTION_KEYS.get(name):
+            value = OPTIONS[option].kind.parsed(text)
+            read_option(option, f"--{name}", value, said)  # refused here, where its line is known
+        elif name in KINDS:
+            value = KINDS[name].read(said, text)
+        if name == "no-reasoning-preserve":
+            name, value = "reasoning-preserve", not value
         values[name], sources[name] = value, entry
     return values, sources

@@ -24,8 +24,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("ignore-eos", "no-prefill-assistant", "skip-chat-parsing"), _OFF),
     "spm-infill": _OFF,
     "prefill-assistant": ("on", "enabled", "true", "1"),
-    # These two are honoured, and so are gone by now, unless they ask for a budget or for no token.
-    **dict.fromkeys(("reasoning-budget", "n-predict"), ()),
+    "reasoning-budget": (),  # it is honoured, and so is gone by now, unless it asks for a budget
 }
 REFUSED_KEYS = (*_HARMLESS, "samplers", "sampler-seq")
 USUAL_ORDER = "penalties", "top_k", "top_p", "min_p", "temperature"

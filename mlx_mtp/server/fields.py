@@ -8,22 +8,24 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
+    PrivateAttr,
     ValidationError,
     field_validator,
     model_validator,
 )
 from pydantic_core import from_json
 
-from ..estimates import MAX_DEPTH
+from ..errors import MTPError
+from ..options import OPTIONS, read_option
 from ..presets.unsupported import SAMPLERS_OFF, USUAL_ORDER, sampler_names
 from .failures import Failure, bad_field
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS, MAX_TOOLS = 64, 1024, 20, 1024
 MAX_BIASES, MAX_MESSAGES, MAX_CHOICES = 2**18, 2**14, 128
+MAX_FACTOR = 1e4  # of a temperature, a penalty or a bias. More might overflow the logits
 
 _ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))")
 
@@ -101,10 +103,7 @@ def _as_pairs(given: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=-1), _at_most(2**31 - 1)]
-Window = Annotated[Count, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Penalty = Annotated[float, Field(ge=-1e4, le=1e4)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_stops)]
 Name = Annotated[str, Field(min_length=1)]
@@ -113,9 +112,8 @@ ToolSchema = Annotated[
     Field(default={"type": "object", "properties": {}}),
     AfterValidator(_object_schema),
 ]
-Depth = Literal["auto"] | Annotated[int, Field(ge=0), _at_most(MAX_DEPTH)]
 _false_bans = BeforeValidator(lambda bias: -math.inf if bias is False else bias)
-Bias = tuple[int | str, Annotated[float, _at_most(1e4), _false_bans]]
+Bias = tuple[int | str, Annotated[float, _at_most(MAX_FACTOR), _false_bans]]
 
 
 class Fields(BaseModel):
@@ -139,39 +137,19 @@ class ResponseFormat(JsonSchema):
 
 
 class Parameters(Fields):
-    """What every protocol takes, so that llama.cpp's additions work with each."""
+    """What every protocol takes, so that llama.cpp's additions work with each.
+
+    Every declared option is a field too. Only those that have more forms here are listed.
+    """
 
     unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     model: str | None = None
     stream: bool = False
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens")
+    stop: Stops = Field(
+        [], validation_alias=AliasChoices(*OPTIONS["stop"].spellings(flags=False), "stop")
     )
-    n_predict: Count | None = None
-    stop: Stops = Field([])
-    depth: Depth | None = Field(
-        None,
-        validation_alias=AliasChoices(
-            "depth", "num_draft_tokens", "speculative.n_max", AliasPath("speculative", "n_max")
-        ),
-    )
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
-    temperature: Annotated[float, Field(ge=0, le=1e4)] | None = None
-    top_p: Share | None = None
-    top_k: Count | None = None
-    min_p: Share | None = None
-    xtc_probability: Share | None = None
-    xtc_threshold: Share | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Penalty | None = None
-    repeat_penalty: Penalty | None = None
     repeat_last_n: Count | None = None
-    repetition_context_size: Window | None = None
-    presence_context_size: Window | None = None
-    frequency_context_size: Window | None = None
     samplers: Annotated[str | list[str], AfterValidator(_usual_order)] | None = None
     logit_bias: Annotated[list[Bias], Field(max_length=MAX_BIASES), BeforeValidator(_as_pairs)] = []
     ignore_eos: bool = False
@@ -182,6 +160,38 @@ class Parameters(Fields):
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: dict[str, Any] | None = None
     guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
+    _options: dict[str, Any] = PrivateAttr({})
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The declared options that the request sets, other than those above."""
+        return self._options
+
+
+# For each option that a request may set: its fields. The first that is there counts.
+OPTION_FIELDS = {
+    name: [*option.spellings(flags=False), name, *option.spellings(flags=False, llama=True)]
+    for name, option in OPTIONS.items()
+    if option.group != "cache" and name not in Parameters.model_fields
+}
+
+
+def _read_options(given: dict[str, Any]) -> dict[str, Any]:
+    options = {}
+    for name, spellings in OPTION_FIELDS.items():
+        for field in reversed(spellings):
+            outer, _, inner = field.partition(".")
+            nested = given[outer] if inner and isinstance(given.get(outer), dict) else {}
+            if (value := given.get(field, nested.get(inner))) is None:
+                continue
+            try:  # JSON has one type of number, so 40.0 is a whole one
+                whole = isinstance(value, float) and value.is_integer()
+                options[name] = value = read_option(name, field, int(value) if whole else value)
+            except MTPError as error:
+                raise Failure(400, str(error), param=field) from None
+            if OPTIONS[name].kind.from_text is float and abs(value) > MAX_FACTOR:
+                raise bad_field(field, f"it is beyond {MAX_FACTOR:g}; send a smaller number")
+    return options
 
 
 class TextParameters(Parameters):
@@ -256,6 +266,8 @@ def read_fields(kind: type[Kind], body: bytes) -> Kind:
     for name, harmless in kind.unsupported.items():
         if name not in known and given.get(name) not in (None, *harmless):
             raise bad_field(name, "this value is not supported; leave it out")
+    if isinstance(fields, Parameters):
+        fields.generation.update(_read_options(given))
     return fields
 
 

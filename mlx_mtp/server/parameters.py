@@ -1,4 +1,4 @@
-"""What a request's fields ask of a generation, where llama.cpp and mlx-lm mean them differently."""
+"""What a request's fields ask of a generation."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,13 @@ from typing import Any
 from ..cache import PrefixCache
 from ..chat import Engine
 from ..chat.schema import Schema
+from ..options import penalty_window
 from ..presets import Preset
-from ..presets.meanings import RANDOM_SEEDS
-from ..sampling import ONLY_THE_BEST
 from .failures import bad_field
 from .fields import Parameters, ResponseFormat
 
-_PENALTIES = ("repetition", "presence", "frequency")
 _WITHOUT: dict[str, dict[str, Any]] = {
-    "penalties": {f"{kind}_penalty": 0 for kind in _PENALTIES},
+    "penalties": penalty_window(0),
     **{name: {name: 0} for name in ("top_k", "top_p", "min_p")},
     "xtc": {"xtc_probability": 0},
     "temperature": {"temp": 1},
@@ -26,20 +24,15 @@ def request_keywords(
     engine: Engine, fields: Parameters, preset: Preset, banned: Sequence[int] = ()
 ) -> dict[str, Any]:
     """The keywords of `stream_generate` that the request sets."""
-    # An `n_predict` of 0 is sent to fill the cache, and llama.cpp then writes one token.
-    n_predict = 1 if fields.n_predict == 0 else fields.n_predict
-    limits = fields.max_completion_tokens, fields.max_tokens, n_predict
     banned = [*banned, *(engine.tokenizer.eos_token_ids if fields.ignore_eos else ())]
     biases = preset.options.get("logit_bias", {}) | _biases(engine, fields)
-    given = {
-        "max_tokens": next((limit for limit in limits if limit is not None), None),
-        "seed": None if fields.seed in RANDOM_SEEDS else fields.seed,
-        "depth": fields.depth,
+    given = fields.generation | {
         "stop": fields.stop or None,
         "logit_bias": biases | dict.fromkeys(banned, -math.inf) or None,
         "prefix_cache": None if fields.cache_prompt else PrefixCache(0),
     }
-    given |= _filters(fields) | _penalties(fields) | _unlisted_samplers(fields)
+    given |= {} if fields.repeat_last_n is None else penalty_window(fields.repeat_last_n)
+    given |= _unlisted_samplers(fields)
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -67,32 +60,9 @@ def _biases(engine: Engine, fields: Parameters) -> dict[int, float]:
     return {each: bias for token, bias in fields.logit_bias for each in ids(token)}
 
 
-def _filters(fields: Parameters) -> dict[str, Any]:
-    same = ("top_p", "top_k", "min_p", "xtc_probability", "xtc_threshold")
-    given = {name: getattr(fields, name) for name in same} | {"temp": fields.temperature}
-    if fields.top_p == 0:
-        given["top_p"] = ONLY_THE_BEST
-    if (fields.xtc_threshold or 0) > 0.5:  # off, where mlx-lm would refuse
-        given |= {"xtc_probability": 0, "xtc_threshold": None}
-    return given
-
-
 def _unlisted_samplers(fields: Parameters) -> dict[str, Any]:
     """Those that `samplers` leaves out are off."""
     listed = _WITHOUT if fields.samplers is None else fields.samplers
     off = {k: v for name, own in _WITHOUT.items() if name not in listed for k, v in own.items()}
     # llama.cpp's drops every token below 20%, which seldom leaves any but the best.
     return off | ({"temp": 0} if "infill" in listed else {})
-
-
-def _penalties(fields: Parameters) -> dict[str, Any]:
-    if fields.repeat_last_n == 0:  # off, in llama.cpp
-        return _WITHOUT["penalties"]
-    given = {f"{kind}_penalty": getattr(fields, f"{kind}_penalty") for kind in _PENALTIES}
-    repeat = fields.repetition_penalty if fields.repeat_penalty is None else fields.repeat_penalty
-    given["repetition_penalty"] = 0 if repeat == 1 else repeat  # 1 would cost time for nothing
-    for name in (f"{kind}_context_size" for kind in _PENALTIES):
-        # llama.cpp's -1 is the whole text, as mlx-lm's 0 is.
-        window = fields.repeat_last_n
-        given[name] = getattr(fields, name) if window is None else max(0, window)
-    return given

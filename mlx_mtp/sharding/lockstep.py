@@ -17,7 +17,6 @@ from ..engine import PLAIN, Choice, Controller, Options, Request, Response, Sche
 from ..errors import MTPError
 from ..estimates import DraftCost
 from ..models import Target
-from ..sampling import Settings
 from .ranks import Ranks
 from .watchdog import watchdog
 
@@ -130,7 +129,7 @@ def in_lockstep(
     group: mx.distributed.Group,
     target: Target,
     tokenizer: Any,
-    read_call: Callable[[], tuple[list[int], Options, Settings]],
+    read_call: Callable[[], tuple[list[int], Options]],
 ) -> tuple[Scheduler, Request]:
     """The scheduler and the request for a model that is split. Every rank must call it.
 
@@ -139,14 +138,14 @@ def in_lockstep(
     ranks = Ranks(group)
     controller = _SharedController(target, ranks)
     with ranks.together(_DIFFERENT_REQUESTS) as notes:
-        prompt, options, settings = read_call()
+        prompt, options = read_call()
         if options.prefix_cache is not None:  # each rank's would forget at its own times
             raise MTPError(_NO_PREFIX_CACHE)
         own = options if ranks.first else replace(options, depth=0)
-        request = Request(target, tokenizer, prompt, own, settings, broadcast=controller.broadcast)
+        request = Request(target, tokenizer, prompt, own, broadcast=controller.broadcast)
         shared = [getattr(options, name) for name in _SHARED]
         limits = request.max_tokens, request.offset, options.prompt_cache is None
-        notes.same = prompt, shared, limits, settings.stateful, sorted(request.end_ids)
+        notes.same = prompt, shared, limits, request.sampler.stateful, sorted(request.end_ids)
         notes.told = request.stats.mtp_off, [*request.drafters], sorted(request.layers)
     request.stats.mtp_off, names, layers = notes.told
     request.drafters = {name: request.drafters.get(name) or _Listener(name) for name in names}

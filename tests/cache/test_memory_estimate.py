@@ -18,7 +18,7 @@ from mlx_mtp.presets import Preset
 def answer(engine, ids, **given):
     prompt = Prompt(ids)
     keywords = engine.admit(prompt, Preset(), {"depth": 3, "max_tokens": 2} | given)
-    return list(engine.generate(prompt, keywords))[-1], Options.split(keywords)[0]
+    return list(engine.generate(prompt, keywords))[-1], Options.of(keywords)
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4", "deepseek_v3"])

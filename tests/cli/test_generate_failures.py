@@ -22,7 +22,7 @@ from command import mlx_mtp
         (["-p", "x" * 5000], "context of 4,096", "shorten"),
         (["-p", "caf\udce9"], "not UTF-8", "UTF-8"),
         (["--system-prompt", "caf\udce9"], "not UTF-8", "UTF-8"),
-        (["--depth", "-1"], "not a depth", "0 or more"),
+        (["--depth", "-1"], "--depth is -1", "0 to 31"),
         (["--depth", "99"], "--depth is 99", "0 to 31"),
         (["-m", "0"], "--max-tokens is 0", "1 or more"),
         (["--temp", "nan"], "--temp is nan", "0 or more"),

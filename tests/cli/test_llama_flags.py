@@ -55,7 +55,7 @@ def test_llama_cpps_own_values_work_for_the_flags_that_we_share(served, llama_fo
     )
     options = presets["a"].options
     assert result.status == 0 and [*presets] == ["a", "b"] and "seed" not in options
-    wanted = {"top_k": 0, "depth": 31, "xtc_probability": 0, "logit_bias": {42: -1.5}}
+    wanted = {"top_k": 0, "depth": 31, "xtc_threshold": 0.5, "logit_bias": {42: -1.5}}
     assert options.items() >= wanted.items() and presets["b"].context_size == 300
     assert (
         engine.cache.max_bytes == engine.memory.free

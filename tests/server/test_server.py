@@ -368,10 +368,11 @@ def test_a_tool_without_arguments_may_be_written_with_nulls(server):
 
 
 def test_a_value_of_any_type_in_any_field_gets_no_server_error(server):
+    from mlx_mtp.server.fields import OPTION_FIELDS
     from mlx_mtp.server.protocols.chat_completions import ChatFields
 
     brief = {"logit_bias": {"<|end|>": 100}}  # for the values that lift the limit
-    for name in ChatFields.model_fields:
+    for name in {*ChatFields.model_fields}.union(*OPTION_FIELDS.values()):
         for value in ("x", 10**30, -2.5, [[]], {"a": [None]}):
             response = server.raw({"messages": [user("a")], "max_tokens": 1, **brief, name: value})
             assert response.status in (200, 400), (name, value, response.text)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from ... import device
 from ...checkpoints import Gguf
 from ...errors import MTPError
-from ...presets import Preset
-from ...presets.keys import READERS
+from ...options import OPTIONS, GenerationOptions
+from ...presets import Preset, keys
 from ..results.row import LLAMA_CPP, PLAIN
 from .child import llama_environment
 from .llama_build import Build
@@ -31,8 +31,8 @@ NGRAMS = (("ngram-simple", 12, 48), ("ngram-simple", 3, 6), ("ngram-map-k", 4, 1
 PASSED_ON = ["flash-attn", "n-gpu-layers", "n-cpu-moe", "batch-size", "ubatch-size"]
 PASSED_ON += ["cache-type-k", "cache-type-v"]
 
-_NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "xtc_probability": 0.0, "xtc_threshold": 0.1}
-_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_SAME = ["top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold"]
+_SAME += ["presence_penalty", "frequency_penalty"]
 
 
 class Drafter(NamedTuple):
@@ -86,7 +86,8 @@ def _ngrams(preset: Preset) -> dict[str, list[str]]:
 
 def withheld(preset: Preset) -> list[str]:
     """The preset's keys that neither a flag nor a request takes to llama.cpp."""
-    used = {*READERS, *PASSED_ON, "spec-draft-p-min", "spec-draft-model"}
+    shared = [key for key, name in keys.OPTION_KEYS.items() if f"--{key}" in OPTIONS[name].llama]
+    used = {*shared, *keys.KINDS, *PASSED_ON, "spec-draft-p-min", "spec-draft-model"}
     return [key for key in preset.values if key not in used]
 
 
@@ -143,20 +144,20 @@ def llama_server(build: Build, model: Gguf, flags: list[str]) -> Engine:
 
 def request(job: Job, ids: list[int]) -> dict[str, Any]:
     """Every sampling value is sent, since llama.cpp's defaults are not mlx-lm's."""
-    options = job.options
-    body = {name: options.get(name, neutral) for name, neutral in _NEUTRAL.items()} | {
+    options, biases = GenerationOptions(**job.options), job.options.get("logit_bias", {})
+    body: dict[str, Any] = {name: getattr(options, name) for name in _SAME} | {
         "prompt": ids,
         "n_predict": job.max_tokens,
         "cache_prompt": False,
         "return_tokens": True,
         # In its own order: ours, with top-p first, would make it sort the whole vocabulary.
         "samplers": ["penalties", "top_k", "top_p", "min_p", "xtc", "temperature"],
-        "temperature": options.get("temp", 0.0),
-        "min_keep": options.get("min_tokens_to_keep", 0),
-        "seed": options["seed"] % (2**32 - 1),
-        "repeat_penalty": options.get("repetition_penalty") or 1.0,
-        "repeat_last_n": _window(options, len(ids) + job.max_tokens),
-        "logit_bias": [[t, max(bias, -1e30)] for t, bias in options.get("logit_bias", {}).items()],
+        "temperature": options.temp,
+        "min_keep": job.options.get("min_tokens_to_keep", 0),
+        "seed": job.options["seed"] % (2**32 - 1),
+        "repeat_penalty": options.repetition_penalty or 1.0,
+        "repeat_last_n": _window(job.options, len(ids) + job.max_tokens),
+        "logit_bias": [[t, max(bias, -1e30)] for t, bias in biases.items()],
     }
     body["top_p"] = body["top_p"] or 1.0  # mlx-lm's 0 is no filter
     body["top_k"] = max(body["top_k"], 0) if body["temperature"] else 1

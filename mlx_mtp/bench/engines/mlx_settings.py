@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ... import device, machine
 from ...errors import MTPError
 from ...files import fingerprint
+from ...options import OPTIONS
 from ..results.row import BASELINE, MLX_LM, OURS
 from .child import output_of
 from .server import Engine, Job, Json
@@ -61,9 +62,9 @@ def serving(install: Install, options: dict[str, Any], threads: int | None) -> E
     command = [install.python, "-P", "-c", _MAIN, "serve", "--device", device.current()]
     for name, value in (_NEUTRAL | options).items():
         flag = "--" + name.replace("_", "-")
-        if value is True:
-            command += [flag]
-        elif value is not None and value is not False:
+        if isinstance(value, bool):
+            command += [flag] if value else [f"--no{flag[1:]}"] * (name in OPTIONS)
+        elif value is not None:
             command += [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
 
     def bodies(job: Job) -> list[Json]:

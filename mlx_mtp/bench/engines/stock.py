@@ -6,6 +6,7 @@ python -m mlx_mtp.bench.engines.stock DEVICE SETUP --host HOST --port PORT
 import json
 import sys
 import time
+from collections.abc import Sequence
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from ...errors import MTPError, first_line
 from ...loading.memory import evaluate_gradually
 from ...loading.target import load_target, load_tokenizer
-from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ...options import in_groups
+from ...sampling import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 
 Json = dict[str, Any]
 
@@ -45,16 +47,18 @@ class Stock:
             self._drafting = {"draft_model": draft, "num_draft_tokens": depth}
 
     def run(self, prompts: list[Any], max_tokens: int, ends: list[int], options: Json) -> Any:
-        def take(names: tuple[str, ...]) -> Json:
-            return {name: options.pop(name) for name in names if name in options}
+        def take(names: Sequence[str]) -> Json:
+            return {name: options[name] for name in names if name in options}
 
         if "logit_bias" in options:
             options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
-        options.pop("drafter", None)
-        mx.random.seed(options.pop("seed") % 2**64)
-        options["sampler"] = make_sampler(**take(SAMPLER_KEYWORDS))
-        options["logits_processors"] = make_logits_processors(**take(PROCESSOR_KEYWORDS))
-        options |= self._drafting | {"max_tokens": max_tokens}
+        mx.random.seed(options["seed"] % 2**64)
+        options = take(in_groups("cache")) | {
+            "sampler": make_sampler(**take(SAMPLER_KEYWORDS)),
+            "logits_processors": make_logits_processors(**take(PROCESSOR_KEYWORDS)),
+            "max_tokens": max_tokens,
+            **self._drafting,
+        }
         several = len(prompts) > 1
         replies = self._batch(prompts, ends, options) if several else self._one(prompts[0], options)
         mx.synchronize(generation_stream)  # or a queued pass would run in the next engine's time

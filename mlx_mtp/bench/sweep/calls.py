@@ -14,8 +14,9 @@ from ...defaults import DEFAULT_MODEL
 from ...device import use_device
 from ...errors import MTPError
 from ...loading.origin import origin_of
+from ...options import COMPARED
 from ...presets import Preset, choose_preset
-from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
+from ...sampling import SAMPLER_KEYWORDS
 from ..results.csv_file import appending, read_rows
 from ..results.groups import grouped
 from ..results.markdown import joined, table
@@ -31,7 +32,6 @@ log = logging.getLogger("mlx_mtp")
 CSV_NAME = "results.csv"
 RUNS = 3
 PROMPTS = ("code-1", "factual-1", "prose-1")
-OPTIONS = {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed", "drafter"} - {"xtc_special_tokens"}
 
 
 def compare(
@@ -67,11 +67,11 @@ def compare(
     """Time mlx-lm, mlx_mtp and llama.cpp on the same token ids, and return a row for each run.
 
     The arguments are the flags of `mlx_mtp compare`. `model` may also be one from `mlx_mtp.load`,
-    whose files each engine then loads. `options` are `drafter` and the sampling keywords of
-    `stream_generate`. Files are written only if `out` names a folder, and their report opens with
-    `command`. After Ctrl-C it returns the runs that were finished, with `interrupted` set.
+    whose files each engine then loads. `options` are `drafter`, `tree` and the sampling keywords
+    of `stream_generate`. Files are written only if `out` names a folder, and their report opens
+    with `command`. After Ctrl-C it returns the finished runs, with `interrupted` set.
     """
-    if unknown := options.keys() - OPTIONS:
+    if unknown := options.keys() - COMPARED:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     use_device(device)
     chosen = choose_preset(models_preset, preset)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...engine import Options
 from ...errors import MTPError, require_number, require_utf8
+from ...options import OPTIONS
 from ...presets import Preset
 from ..prompts import PROMPTS
 from ..results.row import ENGINES
@@ -124,8 +124,7 @@ def _engine(name: Any) -> str:
 
 
 def _depth(value: Any) -> int | str:
-    text = _brief(value).strip("'").lower()
-    return Options(depth=int(text) if text.isdecimal() else text).depth
+    return OPTIONS["depth"].kind.read("depth", _brief(value).strip("'"))
 
 
 def _brief(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Reads a matrix from YAML. Paths in it are relative to the file."""
 
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import yaml
 
 from ...errors import MTPError, first_line
 from ...files import read_small_text
+from ...options import COMPARED, OPTIONS
 from ...presets import Preset, read_presets
 from ..prompts import PROMPTS
 from .matrix import Matrix, chosen_prompts, default_model, listed
@@ -17,7 +18,7 @@ EXAMPLE = Path(__file__).parents[1] / "example" / "matrix.yml"
 FORMAT_VERSION = "1"
 # Code is trusted from the command line only, and a file that was passed around names no program.
 _FLAGS_ONLY = {"trust_remote_code", "llama_server", "baseline", "restart", "quick"}
-KEYS = {"version", "models_preset", *(field.name for field in fields(Matrix))} - _FLAGS_ONLY
+KEYS = {"version", "models_preset", *COMPARED, *(f.name for f in fields(Matrix))} - _FLAGS_ONLY
 PATH_KEYS = ("model", "head", "draft_model", "adapter_path", "gguf", "gguf_draft", "models_preset")
 
 
@@ -80,6 +81,8 @@ def _matrix(
     elif names:
         raise MTPError("no file is given for its presets; add models-preset: FILE")
     values["prompts"] = chosen_prompts(values.get("prompts", [f"{task}-1" for task in PROMPTS]))
+    options = {k: OPTIONS[k].kind.read(k, values.pop(k)) for k in COMPARED if k in values}
     presets = values.get("presets", [Preset()])
+    values["presets"] = [replace(each, options=each.options | options) for each in presets]
     values.setdefault("model", default_model(values.get("gguf"), presets, fallback_model))
     return Matrix(**values)

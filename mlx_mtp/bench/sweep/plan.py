@@ -11,9 +11,9 @@ import psutil
 
 from ... import device, machine
 from ...errors import MTPError
+from ...options import GenerationOptions
 from ...presets import Preset
 from ...sampling import make_settings
-from ...sampling.settings import PROCESSOR_KEYWORDS, SAMPLER_KEYWORDS
 from ..doctor import memory_gb
 from ..engines.server import Job
 from ..results.row import FORMAT, MLX_LM, Row
@@ -87,8 +87,7 @@ def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
     options = {name: value for name, value in preset.options.items() if name not in _SWEPT}
     if preset.options.keys() & {"max_tokens", "stop"}:
         log.warning("[%s]: n-predict and reverse-prompt do not apply to a benchmark", preset.name)
-    sampling = options.keys() & {*SAMPLER_KEYWORDS, *PROCESSOR_KEYWORDS, "seed"}
-    make_settings(vocab_size, **{name: options[name] for name in sampling})  # refuses bad values
+    make_settings(GenerationOptions(**options), vocab_size)  # refuses bad values
     return options
 
 

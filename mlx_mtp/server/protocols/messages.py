@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
 from ...chat import Arguments, CallEnd, CallStart, Event, Reasoning, Text, Tool
@@ -14,7 +14,6 @@ from ..fields import (
     ChatParameters,
     Fields,
     JsonSchema,
-    Stops,
     Thinking,
     ToolSchema,
     Unsupported,
@@ -168,7 +167,6 @@ class _OutputConfig(Fields):
 class MessagesFields(ChatParameters):
     messages: Annotated[list[_Message], Field(max_length=MAX_MESSAGES)]
     system: Blocks = Field([])
-    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: list[_Tool] = Field([])
     tool_choice: _ToolChoice = _ToolChoice()
     output_config: _OutputConfig = _OutputConfig()

@@ -50,7 +50,7 @@ class Responses(Protocol):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "max_output_tokens": fields.max_completion_tokens,
+            "max_output_tokens": fields.generation.get("max_tokens"),
             "parallel_tool_calls": fields.parallel_tool_calls is not False,
         }
         echoed = "instructions", "tools", "tool_choice", "previous_response_id", "store", "metadata"
@@ -58,7 +58,7 @@ class Responses(Protocol):
 
     def begin(self, plans: list[Plan]) -> None:
         keywords = plans[0].keywords
-        sampling = {"temperature": keywords.get("temp", 0), "top_p": keywords.get("top_p") or 1}
+        sampling = {"temperature": keywords["temp"], "top_p": keywords["top_p"] or 1}
         self._response |= {"model": plans[0].model} | sampling
         self.keep_alive()
 
