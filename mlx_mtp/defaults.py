@@ -2,3 +2,4 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DEPTH = 31  # drafts in one pass
+DTYPES = ("float16", "bfloat16", "float32")

@@ -48,6 +48,11 @@ def examine(model: nn.Module | None = None, tokenizer: Any = None) -> dict[str, 
         "kernels": _kernels(target),
         "not_run": getattr(target.kernels, "withheld", ""),
     }
+    if getattr(target.kernels, "generation", 0) in (13, 14) and target.dtype == mx.bfloat16:
+        report["advice"] = (
+            "M1 and M2 have no bfloat16 arithmetic, so try --dtype float16, above all for prompts. "
+            "It rounds differently, and some models overflow in it."
+        )
     if model is not None:
         report["forecast"] = _forecasts(model, tokenizer)
     return report
@@ -68,6 +73,7 @@ def describe(report: dict[str, Any]) -> str:
     lines += [f"  {kernel['name']:<18} {kernel['verdict']}" for kernel in report["kernels"]]
     if report["not_run"]:
         lines.append(f"  not run: {report['not_run']}")
+    lines += [report["advice"]] if "advice" in report else []
     if forecast := report.get("forecast"):
         lines += ["", "Verify pass, measured:", curve_table({"time": Curve(forecast["ms"])})]
         for name, own in (forecast["drafters"] or {"assumed": forecast}).items():

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..api import stream_generate
 from ..loading.load import load
-from ..loading.target import load_target, model_folder
+from ..loading.target import cast_model, float_type, load_target, model_folder
 from .prompts import encode
 from .same_text import differences, verdict
 
@@ -39,6 +39,8 @@ def verify(
     # mlx-lm's own modules, but built as the config describes them, which its loader may not do.
     trust = loading["trust_remote_code"]
     stock, _ = load_target(model_folder(name, None, trust), None, loading["adapter_path"], trust)
+    if dtype := float_type(loading.get("dtype")):
+        cast_model(stock, dtype)
     sound = True
     for number, (prompt, ids, run) in enumerate(runs, 1):
         log.info("Prompt %d of %d on mlx-lm...", number, len(texts))

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
+from ..defaults import DTYPES
 from ..errors import require_mlx
 from . import options
 
 MODES = ["affine", "mxfp4", "nvfp4", "mxfp8"]
 RECIPES = ["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"]
-DTYPES = ["float16", "bfloat16", "float32"]
 
 
 @click.command()

@@ -36,7 +36,7 @@ class _Command(LlamaCommand):
 @options.template_arguments()
 @click.option("--extra-eos-token", multiple=True, help="Further tokens that end the text.")
 @options.generation_flags(*OPTIONS, max_tokens=100)
-@options.kernels_option
+@options.numeric_options
 @click.option("--prompt-cache-file", metavar="FILE", help="A file from mlx_lm.cache_prompt.")
 @click.option("--quantize-activations", "-qa", is_flag=True, help="As in mlx-lm.")
 @click.option("--verbose", type=bool, default=True, help="False prints only the text.")

@@ -10,7 +10,15 @@ from ..presets import Preset
 from ..presets.templates import NAMED_TEMPLATES
 from .options import DEFAULT_MODEL
 
-LOADING_FLAGS = ("model", "adapter_path", "trust_remote_code", "head", "draft_model", "kernels")
+LOADING_FLAGS = (
+    "model",
+    "adapter_path",
+    "trust_remote_code",
+    "head",
+    "draft_model",
+    "dtype",
+    "kernels",
+)
 
 
 def load_model(

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..defaults import DEFAULT_MODEL
+from ..defaults import DEFAULT_MODEL, DTYPES
 from ..errors import Kind, MTPError, require_mlx
 from ..options import OBJECT, OPTIONS, SWITCH
 
@@ -159,9 +159,16 @@ preset_options = together(
     click.option("--preset", metavar="NAME", help="The section to use. Flags override it."),
 )
 
-kernels_option = click.option(
-    "--kernels",
-    type=click.Choice(["auto", "stock"], case_sensitive=False),
-    default="auto",
-    help="'stock' uses none of mlx_mtp's kernels.",
+numeric_options = together(
+    click.option(
+        "--dtype",
+        type=click.Choice(DTYPES, case_sensitive=False),
+        help="For all that is not quantised. [default: the checkpoint's]",
+    ),
+    click.option(
+        "--kernels",
+        type=click.Choice(["auto", "stock"], case_sensitive=False),
+        default="auto",
+        help="'stock' uses none of mlx_mtp's kernels.",
+    ),
 )

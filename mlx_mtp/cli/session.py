@@ -35,7 +35,7 @@ session_options = options.together(
     ),
     options.without_effect("--pipeline", "the model runs in one process"),
     options.generation_flags(*OPTIONS, max_tokens=-1),
-    options.kernels_option,
+    options.numeric_options,
     click.option(
         "--cache-ram",
         type=click.IntRange(-1),

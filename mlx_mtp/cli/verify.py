@@ -14,7 +14,7 @@ from . import options
 @options.model_options
 @click.option("--prompt", "-p", multiple=True, help="May be repeated. [default: code and prose]")
 @options.generation_flags("max_tokens", *in_groups("drafts"), max_tokens=64, depth=3)
-@options.kernels_option
+@options.numeric_options
 def verify(model: str | None, prompt: tuple[str, ...], **flags: Any) -> None:
     """Check that drafts leave the greedy text as stock mlx-lm has it. Exits with 1 on a fault."""
     if not all(text.strip() for text in prompt):

@@ -196,7 +196,7 @@ class Request:
         if not token.is_finite:  # this is the wait, so an interrupt finds the token still in flight
             raise NonFiniteLogits(
                 f"the logits of token {count} are not finite: the model has overflowed, as happens "
-                "in float16, or every token was ruled out; convert the model with --dtype "
+                "in float16, or every token was ruled out; load the model with --dtype "
                 "bfloat16, or check its files and any logits processors"
             )
         if not self._first_token_at:

@@ -121,7 +121,7 @@ class DeltaInputs(NamedTuple):
 
     def rows(self, rows: list[int]) -> "DeltaInputs":
         index = mx.array(rows)
-        return DeltaInputs(*(part[:, index] for part in self))
+        return DeltaInputs(*(mx.take(part, index, axis=1) for part in self))
 
 
 class DeltaWeights(NamedTuple):

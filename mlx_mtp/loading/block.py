@@ -11,6 +11,7 @@ from ..checkpoints import Published, read_block_drafter
 from ..engine import MemoryBudget, Options
 from ..errors import MTPError, first_line
 from ..models import Segment, Target, build_block, can_take_head, put_on_kernels, quantise_block
+from ..models.block import BLOCK
 from ..sharding import group_of
 from .memory import default_memory_limit, evaluate_gradually, weight_bytes
 
@@ -70,7 +71,7 @@ def _lazy_block(model: nn.Module, config: dict[str, Any], name: str | Path) -> n
 
 
 def install_block(model: nn.Module, block: nn.Module) -> None:
-    put_on_kernels(block, model.mtp.kernels, ours=True)
+    put_on_kernels(block, model.mtp.kernels, BLOCK, ours=True)
     evaluate_gradually(block)
     model.mtp.block = block
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from ..checkpoints import (
@@ -32,7 +33,14 @@ from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .origin import record_origin
 from .passes import CHECK_TEXT
-from .target import load_target, load_tokenizer, model_folder, require_splittable
+from .target import (
+    cast_model,
+    float_type,
+    load_target,
+    load_tokenizer,
+    model_folder,
+    require_splittable,
+)
 from .tuning import checker_of
 from .vlm import check_passes
 
@@ -52,6 +60,7 @@ def load(
     head: str | Path | Literal[False] | None = None,
     draft_model: str | Path | None = None,
     memory_limit: int | None = None,
+    dtype: str | mx.Dtype | None = None,
     kernels: str = "auto",
     device: str = "auto",
     shard: bool = True,
@@ -66,6 +75,7 @@ def load(
             is downloaded already, and with `"none"` not even then. This and `head` each take any
             kind of drafter.
         memory_limit: The bytes that such a downloaded drafter must fit in, beside the model.
+        dtype: `"float16"`, `"bfloat16"` or `"float32"`, for all that is not quantised.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
         device: `"metal"`, `"cuda"` or `"cpu"` becomes MLX's default device, for the whole process.
         shard: Under `mlx.launch`, split the model among the ranks. If false, each has its own.
@@ -74,6 +84,7 @@ def load(
         `(model, tokenizer)`, and the config too with `return_config`. mlx-lm can use both.
     """
     use_device(device)
+    dtype = float_type(dtype)
     name, ranks = path_or_hf_repo, launched() if shard else None
     watch, shares = MemoryWatch(name), ranks.size if ranks else 1
     with ranks.together(_DIFFERENT_MODELS) if ranks else nullcontext() as notes:
@@ -83,6 +94,8 @@ def load(
             name, revision, trust_remote_code, lambda size: watch.expect(size // shares), shares > 1
         )
         model, config = load_target(folder, model_config, adapter_path, trust_remote_code)
+        if dtype:
+            cast_model(model, dtype)
         whole_output = output_head(model)
         if ranks and notes:
             require_splittable(name, type(model), config)  # a repo's own class is known only now
@@ -105,7 +118,9 @@ def load(
             named = sort_drafters(given_head, draft_model_name(draft_model, published), config)
             if named.model is not None:
                 own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
-                attach_draft_model(model, load(named.model, lazy=True, head=False, **own)[0])  # type: ignore[arg-type]
+                attach_draft_model(
+                    model, load(named.model, lazy=True, head=False, dtype=dtype, **own)[0]
+                )  # type: ignore[arg-type]
             if named.block is not None:
                 attach_block(model, config, named.block)
             if head is not False or named.head is not None:
@@ -119,7 +134,7 @@ def load(
         if found and not ranks:  # a pass needs every rank, and only the first has a head
             settle_head(model, tokenizer, config, found)
     check_passes(model, name, model.mtp.check_tokens)
-    if not (model_config or ranks):
+    if not (model_config or dtype or ranks):
         drafts = draft_model or ("auto" if published and model.mtp.block and head is None else None)
         keywords = {"head": head, "draft_model": drafts, "adapter_path": adapter_path}
         record_origin(model, folder, **keywords, trust_remote_code=trust_remote_code)

@@ -9,7 +9,6 @@ from mlx.utils import tree_map
 
 from ..cache import Caches, VlmCache
 from ..kernels import Tree
-from ..kernels.cases import TOKEN_BUCKETS
 from ..models import Segment, Target
 
 KvFormat = tuple[int, int]  # bits and group size
@@ -19,7 +18,7 @@ CHECK_TEXT = (
     "than a stream. Below the old mill it widens, turns east through the water meadows, and "
     "passes under three stone bridges before it reaches the town, where barges used to unload."
 )
-PROMPT = TOKEN_BUCKETS[-1]  # tokens
+PROMPT = 32  # tokens: one tile of MLX's product
 
 
 class Timed(NamedTuple):

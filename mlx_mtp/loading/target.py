@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import transformers
+from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import utils
 
 from ..checkpoints import (
@@ -30,6 +31,7 @@ from ..checkpoints import (
 from ..checkpoints.folder import read_tensors
 from ..checkpoints.gguf.file import require_finished
 from ..checkpoints.gguf.tokenizer import require_known_tokenizer
+from ..defaults import DTYPES
 from ..errors import MTPError, first_line
 from ..models import FAMILIES
 from ..models.config import Config, TextConfig, classes_of, overridden
@@ -154,6 +156,25 @@ def load_target(
 def _adapter(name: str | Path, config: Config) -> type[VlmModel] | None:
     kind = model_class(name, config)
     return kind if kind and issubclass(kind, VlmModel) else None
+
+
+def float_type(given: str | mx.Dtype | None) -> mx.Dtype | None:
+    name = str(given).removeprefix("mlx.core.")
+    if given is not None and name not in DTYPES:
+        raise MTPError(f"dtype is {given!r}; use one of {', '.join(DTYPES)}")
+    return None if given is None else getattr(mx, name)
+
+
+def cast_model(model: nn.Module, dtype: mx.Dtype) -> None:
+    """What a 16-bit checkpoint holds in float32 stays so, and what the model says must."""
+    may_cast = getattr(model, "cast_predicate", lambda _: True)
+    types = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
+    types = types & {mx.float16, mx.bfloat16} or {mx.float32}
+
+    def cast(name: str, array: mx.array) -> mx.array:
+        return array.astype(dtype) if array.dtype in types and may_cast(name) else array
+
+    model.update(tree_map_with_path(cast, model.parameters()))
 
 
 def weightless_model(config: Config) -> nn.Module:

@@ -160,8 +160,11 @@ class _Search:
         if not self._kernels.stock_competes:
             return
         tokens, context = self._kind
-        # What the fusions gain hardly depends on the tokens, once there are drafts.
-        groups = [FUSIONS] * (tokens in (1, 4) or self._thorough) + [EXPERTS, PRODUCTS]
+        # The fusions gain more with drafts than without, and then at any count of them.
+        in_doubt = tokens == 1 or (
+            tokens == 4 and self._plan.keys().isdisjoint(self._kernels.group(FUSIONS))
+        )
+        groups = [FUSIONS] * (in_doubt or self._thorough) + [EXPERTS, PRODUCTS]
         for group in [ATTENTION] if context else groups + [ATTENTION] * self._thorough:
             ops = self._kernels.group(group)
             if self._settings.keys().isdisjoint(ops):

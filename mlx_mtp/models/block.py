@@ -7,19 +7,25 @@ as in the publishers' checkpoints. Shapes use N for requests, B for the block an
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
 from ..checkpoints import BlockConfig, LayerMask
-from ..kernels import Kernels
-from .layers import weight_of
+from ..kernels import Kernels, Norm, Weight
+from ..kernels.moe import geglu
+from .family import Family
+from .frozen import Run
+from .layers import norm_of, required, weight_of
 
 # Layers with full attention were trained on short texts, and draft worse if they see more.
 MAX_CONTEXT = 4096
+_LATER_NORMS = "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
 
 
 @dataclass
@@ -53,30 +59,21 @@ class _Attention(nn.Module):
             values = mx.fast.rms_norm(values, None, config.eps)
         return self.k_norm(keys).swapaxes(1, 2), values.swapaxes(1, 2)
 
-    def __call__(
-        self, x: mx.array, contexts: Sequence[tuple[KVCache, int]], kernels: Kernels
+    def attend(
+        self, kernels: Kernels, heads: Sequence[mx.array], cache: KVCache, position: int
     ) -> mx.array:
-        queries = mx.unflatten(self.q_proj(x), -1, (self.config.heads, -1))
-        if self.gated:
-            queries, gates = mx.split(queries, 2, axis=-1)
-        inputs = self.q_norm(queries).swapaxes(1, 2), *self.keys_and_values(x)
-        parts = zip(*(mx.split(whole, len(contexts)) for whole in inputs), contexts, strict=True)
-        outputs = [self._attend(q, k, v, cache, at, kernels) for q, k, v, (cache, at) in parts]
-        out = mx.concatenate(outputs).swapaxes(1, 2)
-        return self.o_proj((out * mx.sigmoid(gates) if self.gated else out).flatten(2))
-
-    def _attend(
-        self, q: mx.array, k: mx.array, v: mx.array, cache: KVCache, position: int, kernels: Kernels
-    ) -> mx.array:
+        """For one request's block. `heads` has its queries, its keys and any values of its own."""
+        norms, values = (norm_of(self.q_norm), norm_of(self.k_norm)), heads[-1]
+        normed = values if self.config.style == "gemma4" else None
+        q, k, *v = kernels.norm_rope(heads[0], heads[1], norms, self.rope, position, normed)
         # The block goes into the cache's spare room, which saves a copy of the whole context.
-        k, v = cache.update_and_fetch(self.rope(k, offset=position), v)
+        k, values = cache.update_and_fetch(k, v[0] if v else values.swapaxes(1, 2))
         cache.trim(block := q.shape[2])
         seen = block + min(cache.offset, self.mask.window or MAX_CONTEXT)
-        k, v, mask = k[:, :, -seen:], v[:, :, -seen:], _mask(self.mask, block, seen)
-        q = self.rope(q, offset=position)
+        k, values, mask = k[:, :, -seen:], values[:, :, -seen:], _mask(self.mask, block, seen)
         if kernels.name == "cpu" and isinstance(mask, mx.array):
-            return _attend_by_products(q * self.scale, k, v, mask, kernels).astype(q.dtype)
-        return kernels.attend(q, k, v, None, self.scale, mask)
+            return _attend_by_products(q * self.scale, k, values, mask, kernels).astype(q.dtype)
+        return kernels.attend(q, k, values, None, self.scale, mask)
 
 
 def _attend_by_products(
@@ -90,28 +87,21 @@ def _attend_by_products(
     return kernels.product(kernels.softmax(scores), v).reshape(q.shape)
 
 
+@lru_cache(maxsize=8)
 def _mask(rule: LayerMask, block: int, seen: int) -> mx.array | str | None:
     """For a block whose own keys are the last of the `seen` ones."""
     if not (rule.window and rule.slides and seen > rule.window):
         return "causal" if rule.causal else None
-    distance = mx.arange(seen - block, seen)[:, None] - mx.arange(seen)
-    return (distance < rule.window) & (distance >= 0) if rule.causal else distance < rule.window
+    distance = np.arange(seen - block, seen)[:, None] - np.arange(seen)
+    return mx.array((distance < rule.window) & ((distance >= 0) | (not rule.causal)))
 
 
 class _FeedForward(nn.Module):
     def __init__(self, config: BlockConfig) -> None:
         super().__init__()
-        self.gelu = config.style == "gemma4"
         self.gate_proj = nn.Linear(config.width, config.mlp_width, bias=False)
         self.up_proj = nn.Linear(config.width, config.mlp_width, bias=False)
         self.down_proj = nn.Linear(config.mlp_width, config.width, bias=False)
-
-    def __call__(self, x: mx.array, kernels: Kernels) -> mx.array:
-        if self.gelu:
-            return self.down_proj(nn.gelu_approx(self.gate_proj(x)) * self.up_proj(x))
-        gate, up = weight_of(self.gate_proj), weight_of(self.up_proj)
-        assert gate and up
-        return self.down_proj(kernels.swiglu(x, gate, up))
 
 
 class _Convolutions(nn.Module):
@@ -123,26 +113,9 @@ class _Convolutions(nn.Module):
 
     def __init__(self, config: BlockConfig) -> None:
         super().__init__()
-        self.groups = config.width // config.conv_group
         self.base_kernel = mx.zeros((2, config.conv_size, config.width))
-        outputs = 2 * config.conv_size * self.groups
+        outputs = 2 * config.conv_size * config.width // config.conv_group
         self.kernel_projection = nn.Linear(config.width, outputs, bias=False)
-
-    def __call__(self, x: mx.array) -> list[mx.array]:
-        """The two kernels, each `[N, B, kernel size, H]`."""
-        base = mx.unflatten(self.base_kernel, -1, (self.groups, -1))
-        own = mx.unflatten(self.kernel_projection(x), -1, (*base.shape[:3], 1))
-        return [kernel.squeeze(2) for kernel in mx.split((base + own).flatten(-2), 2, axis=2)]
-
-
-@mx.compile
-def _convolve(x: mx.array, kernel: mx.array) -> mx.array:
-    block, size = kernel.shape[1:3]
-    padded = mx.pad(x, [(0, 0), (size - 1, 0), (0, 0)])
-    out = kernel[:, :, 0] * x
-    for lag in range(1, size):
-        out += kernel[:, :, lag] * padded[:, size - 1 - lag :][:, :block]
-    return out
 
 
 class _Layer(nn.Module):
@@ -158,22 +131,84 @@ class _Layer(nn.Module):
         if config.conv_size:
             self.attention_conv, self.mlp_conv = _Convolutions(config), _Convolutions(config)
 
-    def __call__(
-        self, x: mx.array, contexts: Sequence[tuple[KVCache, int]], kernels: Kernels
-    ) -> mx.array:
-        def run(sublayer: nn.Module, conv: str, x: mx.array, *args: object) -> mx.array:
-            if conv not in self:
-                return sublayer(x, *args, kernels)
-            before, after = self[conv](x)
-            return _convolve(sublayer(_convolve(x, before), *args, kernels), after)
 
-        attended = run(self.self_attn, "attention_conv", self.input_layernorm(x), contexts)
-        if "layer_scalar" in self:  # Gemma normalises what leaves each sublayer, too
-            x = x + self.post_attention_layernorm(attended)
-            fed = self.mlp(self.pre_feedforward_layernorm(x), kernels)
-            return (x + self.post_feedforward_layernorm(fed)) * self.layer_scalar
-        x = x + attended
-        return x + run(self.mlp, "mlp_conv", self.post_attention_layernorm(x))
+# A layer runs as two functions of its weights, which a backend can trace, with attention between.
+
+_Conv = tuple[mx.array, Weight] | None  # the fixed part, and what computes the other
+
+
+def _convolved(x: mx.array, conv: _Conv, computed: Sequence[mx.array], which: int) -> mx.array:
+    """`which` is 0 before the sublayer, and 1 after it."""
+    if conv is None:
+        return x
+    (_, size, _), block = conv[0].shape, x.shape[1]
+    own = mx.split(mx.unflatten(computed[0], -1, (2 * size, -1, 1)), 2 * size, axis=2)
+    groups = own[0].shape[3], -1
+    base = mx.split(conv[0].reshape(2 * size, *groups), 2 * size)
+    padded = mx.unflatten(mx.pad(x, [(0, 0), (size - 1, 0), (0, 0)]), -1, groups)
+    lags = (padded[:, size - 1 - lag :][:, :block] for lag in range(size))
+    terms = [(base[i] + own[i].squeeze(2)) * x for i, x in enumerate(lags, which * size)]
+    return sum(terms[1:], terms[0]).flatten(2)
+
+
+def _before_attention(
+    kernels: Kernels, x: mx.array, norm: Norm, conv: _Conv, size: int, *weights: Weight
+) -> list[list[mx.array]]:
+    """The heads, and the convolutions' computed part."""
+    x = kernels.rms_norm(x, norm)
+    computed = [kernels.matmul(x, conv[1])] if conv else []
+    heads = kernels.linear(_convolved(x, conv, computed, 0), weights)
+    return [[mx.unflatten(y, -1, (-1, size)) for y in heads], computed]
+
+
+def _after_attention(
+    kernels: Kernels,
+    x: mx.array,
+    out: mx.array,
+    computed: list[mx.array],
+    norms: list[Norm],
+    convs: tuple[_Conv, _Conv],
+    scalar: mx.array | None,
+    projection: Weight,
+    *mlp: Weight,
+) -> mx.array:
+    attended = _convolved(kernels.matmul(out, projection), convs[0], computed, 1)
+    if scalar is not None:  # Gemma normalises what leaves each sublayer, too
+        x, normed = kernels.add_norm(x, attended, norms[1], norms[0])
+        fed = kernels.matmul(geglu(*kernels.linear(normed, mlp[:2])), mlp[2])
+        return (x + kernels.rms_norm(fed, norms[2])) * scalar
+    x, normed = kernels.add_norm(x, attended, norms[0])
+    computed = [kernels.matmul(normed, convs[1][1])] if convs[1] else []
+    hidden = kernels.swiglu(_convolved(normed, convs[1], computed, 0), mlp[0], mlp[1])
+    return x + _convolved(kernels.matmul(hidden, mlp[2]), convs[1], computed, 1)
+
+
+def _fuse_layer(kernels: Kernels, layer: _Layer) -> Run:
+    attn, mlp = layer.self_attn, layer.mlp
+    convs = tuple(
+        (conv.base_kernel, *required(conv.kernel_projection)) if conv else None
+        for conv in map(layer.get, ("attention_conv", "mlp_conv"))
+    )
+    qkv = required(*filter(None, map(attn.get, ("q_proj", "k_proj", "v_proj"))))
+    before = norm_of(layer.input_layernorm), convs[0], attn.config.head_size, *qkv
+    norms = [norm_of(layer[name]) for name in _LATER_NORMS if name in layer]
+    later = required(attn.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    after = norms, convs, layer.get("layer_scalar"), *later
+
+    def run(x: mx.array, contexts: Sequence[tuple[KVCache, int]]) -> mx.array:
+        heads, computed = kernels.compiled(_before_attention, x, *before)
+        if attn.gated:  # each head's query is followed by the gate of its output
+            heads[0], gates = heads[0][:, :, ::2], heads[0][:, :, 1::2]
+        parts = zip(*(mx.split(whole, len(contexts)) for whole in heads), strict=True)
+        outputs = [attn.attend(kernels, own, *at) for own, at in zip(parts, contexts, strict=True)]
+        out = mx.concatenate(outputs).swapaxes(1, 2)
+        out = (out * mx.sigmoid(gates) if attn.gated else out).flatten(2)
+        return kernels.compiled(_after_attention, x, out, computed, *after)
+
+    return run
+
+
+BLOCK = Family(lambda model: model, None, {_Layer: _fuse_layer})
 
 
 class _Selector(nn.Module):
@@ -268,7 +303,9 @@ class BlockModel(nn.Module):
         parts = [embeddings.astype(self.dtype), mx.broadcast_to(self.mask_embedding, shape)]
         x = mx.concatenate(parts, axis=1) * config.embedding_scale
         for index, layer in enumerate(self.layers):
-            x = layer(x, [(own.caches[index], own.position) for own in contexts], kernels)
+            x = layer(x, [(own.caches[index], own.position) for own in contexts])
+            if index == 0 and kernels.submit_every(x.size // x.shape[-1]):
+                mx.async_eval(x)  # the device has been idle since the last pass
         return self.norm(x[:, config.first_draft :])
 
     def final_logits(self, logits: mx.array) -> mx.array:

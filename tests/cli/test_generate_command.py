@@ -3,14 +3,19 @@
 import json
 import re
 import sys
+from unittest.mock import patch
 
+import mlx.core as mx
 import mlx_lm
 import pytest
 import tiny
 from command import mlx_mtp
+from mlx.utils import tree_flatten
 from mlx_lm.cache_prompt import main as mlx_lm_cache_prompt
 from mlx_lm.generate import main as mlx_lm_generate
 from scripted import run
+
+from mlx_mtp import MTPError, load
 
 PROMPT = bytes(tiny.PROMPT).decode()
 
@@ -81,6 +86,22 @@ def test_show_drafts_colours_the_accepted_ones(generate, llama):
 def test_flags_mean_what_the_keywords_mean(generate, llama, flags, options):
     result, expected = json.loads(generate("--json", *flags.split()).out), run(llama, 30, **options)
     assert (result["tokens"], result["drafted"]) == (expected.tokens, expected.stats.drafted)
+
+
+def test_dtype_gives_the_text_of_mlx_lm_in_that_type(generate, llama_folder):
+    model, tokenizer = load(llama_folder, dtype=mx.float16)
+    assert {
+        x.dtype for _, x in tree_flatten([model, model.mtp.head]) if isinstance(x, mx.array)
+    } == {mx.float16}
+    stock = mlx_lm.load(str(llama_folder))
+    stock[0].set_dtype(mx.float16)
+    expected = [r.token for r in mlx_lm.stream_generate(*stock, tiny.PROMPT, 8)]
+    assert run((model, tokenizer), 8).tokens == expected
+    with patch("mlx_mtp.loading.load.cast_model") as cast:
+        generate("--dtype", "Float16")
+    assert cast.call_args.args[1] == mx.float16
+    with pytest.raises(MTPError, match="dtype is 'half'; use one of float16"):
+        load(llama_folder, dtype="half")
 
 
 def test_stock_kernels(generate):

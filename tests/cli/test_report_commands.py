@@ -93,6 +93,12 @@ def test_tune_prints_the_curve_before_and_after(llama_folder, quick, tmp_path):
     assert all(v["thorough"] for v in json.loads(profile.read_text())["timings"].values())
 
 
+@pytest.mark.parametrize(("generation", "advised"), [(14, True), (15, False)])
+def test_doctor_suggests_float16_on_m1_and_m2(quick, monkeypatch, generation, advised):
+    monkeypatch.setattr(Backend, "generation", generation, raising=False)
+    assert ("--dtype float16" in mlx_mtp("doctor").out) == advised
+
+
 def test_doctor_needs_no_model_and_says_nothing_personal(quick, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
     report = json.loads(mlx_mtp("doctor", "--json").out)

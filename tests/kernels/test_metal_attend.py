@@ -120,15 +120,15 @@ def test_other_calls_go_to_stock(kind):
         (QWEN, 17, "chain", [17]),
         ((32, 4, 128), 6, "chain", [6]),
         ((12, 1, 64), 4, "chain", [2, 2]),  # MLX packs nothing for one KV head
-        (QWEN, 6, "tree", [3, 3]),
-        ((12, 2, 64), 6, "long tree", []),  # these go as products
+        (QWEN, 5, "tree", [5]),
+        (QWEN, 6, "tree", []),  # these go as products
         (GEMMA_FULL, 8, "chain", []),
         (QWEN, 4, "quantised", []),
     ],
 )
 def test_stock_calls_are_those_that_mlx_runs_best(heads, length, kind, expected):
-    call = attend(F32, 8 * (kind == "quantised"), 64, length, heads, 1030 if "long" in kind else 20)
-    call = in_tree(call, length) if "tree" in kind else call
+    call = attend(F32, 8 * (kind == "quantised"), 64, length, heads, 20)
+    call = in_tree(call, length) if kind == "tree" else call
     with metal_backend() as kernels:
         kernels.default_plan = {}
         with patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock:

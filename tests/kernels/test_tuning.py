@@ -33,9 +33,9 @@ def _matmul(backend, case, launch, x, weight):
     return backend.fault(Kernels().matmul(x, weight))
 
 
-def _gated_delta(backend, case, launch, state, past, accepted, queries, writes, commit):
+def _gated_delta(backend, case, launch, state, past, accepted, queries, *rest):
     backend.ran.append("gated_delta")
-    out, state = Kernels().gated_delta(state, past, accepted, queries, writes, commit)
+    out, state = Kernels().gated_delta(state, past, accepted, queries, *rest)
     # An example always has a past, so only a whole pass shows this fault.
     return out, state * (-9 if backend.miswired and past is None else 1)
 

@@ -31,7 +31,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     ),
     "add_norm": ("x y gain y_gain scale eps", "total normed"),
     "norm_rope": (
-        "queries keys values query_gain key_gain periods positions eps log_base scale",
+        "queries keys values query_gain key_gain periods positions turned eps log_base scale",
         "out",
     ),
     "route": ("logits bias scale", "indices scores"),

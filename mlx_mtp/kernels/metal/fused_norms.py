@@ -91,8 +91,8 @@ def _rope_launches(backend: GpuKernels, case: Case) -> tuple[Launch, ...]:
 
 @functools.cache
 def _rope_settings(case: Case, tokens: int) -> grids.Settings:
-    dtype, heads, size, turned, normed, periods = case.shape
-    template = {"T": dtype, "D": size, "TURNED": turned, "NORMED": normed, "PERIODS": periods}
+    dtype, heads, size, _, normed, periods = case.shape
+    template = {"T": dtype, "NORMED": normed, "PERIODS": periods}
     outputs = {"output_shapes": [(1, sum(heads), tokens, size)], "output_dtypes": [dtype]}
     return grids.settings(template, 1, (32, sum(heads), tokens)) | outputs
 
@@ -122,7 +122,7 @@ def _rope(
     positions = table(*(own + shift for own in positions))
     arrays = queries, keys, values if third else keys, query_gain, key_gain, periods, positions
     [out] = backend.program("norm_rope")(
-        inputs=[*arrays, *map(scalar, numbers)], **_rope_settings(case, tokens)
+        inputs=[*arrays, *map(scalar, (rope.dims, *numbers))], **_rope_settings(case, tokens)
     )
     return [*mx.split(out, [first, first + second][: 1 + bool(third)], axis=1)]
 

@@ -5,13 +5,13 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-from ..cases import LONG_CONTEXT
 from ..operands import packing_of
 
 # MLX has two fused kernels for up to 8 tokens. One takes up to 32 queries for each KV head, with
 # any mask. The other packs up to 128, but takes no mask array, and needs two KV heads.
 _FUSED_HEAD_SIZES = (64, 96, 128, 256)
 _MOST_TOKENS, _MOST_QUERIES, _MOST_PACKED = 8, 32, 128
+_MOST_WIDENED = 1 << 20  # elements of the keys
 
 
 def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> int:
@@ -24,8 +24,7 @@ def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str 
     if plain and size in _FUSED_HEAD_SIZES and values.shape[-1] == size:
         most = _MOST_QUERIES if masked or kv_heads == 1 else _MOST_PACKED
         most = min(_MOST_TOKENS, most // group)
-        # Products round the scores to 16 bits, so they are kept for where they gain much.
-        if most >= length or (most and not (masked and held > LONG_CONTEXT)):
+        if most >= length or (most and not masked):
             return most
     return length if plain and 1 in (length, group) else 0
 
@@ -45,9 +44,11 @@ def by_products(
             y = x @ (stored.swapaxes(2, 3) if transpose else stored)
         return y.reshape(batch, heads, length, -1)
 
-    scores = product(queries * scale, keys, True)
+    # Like MLX's, it rounds the scores to the queries' type, unless widening the cache costs little.
+    wide = not bits and keys.size <= _MOST_WIDENED
+    scores = product((queries.astype(mx.float32) if wide else queries) * scale, keys, True)
     if isinstance(mask, str):
         mask = create_causal_mask(length, scores.shape[-1] - length)
     if isinstance(mask, mx.array):
         scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
-    return product(mx.softmax(scores, axis=-1, precise=True), values, False)
+    return product(mx.softmax(scores, axis=-1, precise=True), values, False).astype(queries.dtype)
