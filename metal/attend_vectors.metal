@@ -1,8 +1,8 @@
 // attend.metal without SIMD-group matrices, for GPUs that they may stall. It has the same
 // arguments, and suits few queries.
 //
-// LANES neighbouring lanes hold QUERIES queries of one KV head and their outputs, divided by column,
-// so one unpacking of a key or value serves them all. The grid is (span, KV head, batch of
+// LANES neighbouring lanes hold QUERIES queries of one KV head and their outputs, by column. So
+// one unpacking of a key or value serves them all. The grid is (span, KV head, batch of
 // queries). In each block of LANES tokens, a lane keeps one token's scores and does their softmax.
 #include "spans.h"
 
@@ -27,7 +27,9 @@ float top[QUERIES], total[QUERIES] = {};
 UNROLL for (uint q = 0; q < QUERIES; q++) {
   const uint query = place.y * packed + min(first + q, packed - 1);
   const int64_t at = query / q_len * queries_strides[1] + query % q_len * queries_strides[2];
-  UNROLL for (uint i = 0; i < OCTETS; i++) asked[q][i] = load_octet(queries + at, part * OCTETS + i);
+  UNROLL for (uint i = 0; i < OCTETS; i++) {
+    asked[q][i] = load_octet(queries + at, part * OCTETS + i);
+  }
   top[q] = Limits<float>::finite_min;
 }
 

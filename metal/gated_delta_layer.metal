@@ -2,18 +2,19 @@
 // norms of queries and keys, the gates, the delta rule and the gated norm. The first `accepted`
 // tokens of the past pass run before this pass's. The state and window saved are those between the
 // two, unless `commit`.
-//   state, saved            (1, heads, D, D), float32
-//   window, saved_window    (1, TAPS - 1, channels): the convolution's last inputs
+//   state, saved            (requests, heads, D, D), float32
+//   window, saved_window    (requests, TAPS - 1, channels): the convolution's last inputs
 //   qkv                     (1, tokens, channels): all queries, then all keys, then all values
 //   z, out                  (1, tokens, heads * D)
 //   b, a                    (1, tokens, heads)
 //   conv                    (channels, TAPS)
+//   spans                   for each request, the six numbers of a DeltaSpan
 //   tree                    if TREE, for each token a bit for each one on its path, then where
 //                           its TAPS inputs lie, counted from the pass's first token
 // The inputs with a token axis are read by their strides: they are slices of one projection.
 //
-// A threadgroup takes a value head, since the gated norm needs all its outputs. The head's state
-// stays in registers, LANES neighbouring lanes to a row. For each CHUNK tokens, a SIMD-group
+// A threadgroup takes a value head of a request, since the gated norm needs all its outputs. The
+// state stays in registers, LANES neighbouring lanes to a row. For each CHUNK tokens, a SIMD-group
 // prepares a token's query, key or value, all threads step through the tokens, and a SIMD-group
 // norms a token's output. The heads that share a key each compute it, which spares a launch.
 #include "activations.h"
@@ -35,10 +36,15 @@ const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgro
 const uint worker = simd * 32 + lane, head = threadgroup_position_in_grid.y;
 const uint heads = threadgroups_per_grid.y, channels = uint(qkv_shape[2]);
 const uint key_heads = (channels / D - heads) / 2, group = heads / key_heads;
-const uint replayed = uint(accepted), total = replayed + uint(qkv_shape[1]);
-const uint saved_at = commit ? total : replayed;
+const uint request = threadgroup_position_in_grid.z;
+const device uint* span = spans + 6 * request;
+const uint from_slot = span[0], past_start = span[1], replayed = span[2], start = span[3];
+const uint total = replayed + span[4], commit = span[5], saved_at = commit ? total : replayed;
+const device float* own_state = state + from_slot * heads * (D * D);
+device float* own_saved = saved + request * heads * (D * D);
 const Sequence<T> sequence = {
-    window, past_qkv, qkv, window_strides, past_qkv_strides, qkv_strides,
+    window + from_slot * window_strides[0], past_qkv + past_start * past_qkv_strides[1],
+    qkv + start * qkv_strides[1], window_strides, past_qkv_strides, qkv_strides,
     TAPS - 1, TAPS - 1 + replayed};
 
 const uint part = worker % LANES, first_row = worker / LANES * ROWS;
@@ -47,7 +53,7 @@ Octet held[ROWS * OCTETS];
 float changes[ROWS][NODES / LANES] = {};
 UNROLL for (int r = 0; r < ROWS; r++) {
   UNROLL for (int i = 0; i < OCTETS; i++) {
-    held[r * OCTETS + i] = load_octet(state, state_at + r * (D / 8) + i * LANES);
+    held[r * OCTETS + i] = load_octet(own_state, state_at + r * (D / 8) + i * LANES);
   }
 }
 
@@ -57,7 +63,8 @@ for (uint at = worker; at < (TAPS - 1) * 3 * D; at += THREADS) {
   const uint channel = (kind * key_heads + (kind == VALUE ? head : head / group)) * D + at % D;
   if (kind == VALUE || head % group == 0) {
     const Channels<T> from = channels_at(sequence, saved_at + position);
-    saved_window[position * channels + channel] = from.values[channel * from.step];
+    saved_window[(request * (TAPS - 1) + position) * channels + channel] =
+        from.values[channel * from.step];
   }
 }
 
@@ -92,10 +99,10 @@ for (uint first = 0; first < total; first += CHUNK) {
   if (worker < count) {
     const uint token = first + worker;
     const bool is_past = token < replayed;
-    const float write = is_past ? strided_at(past_b, past_b_strides, token, head)
-                                : strided_at(b, b_strides, token - replayed, head);
-    const float step = is_past ? strided_at(past_a, past_a_strides, token, head)
-                               : strided_at(a, a_strides, token - replayed, head);
+    const float write = is_past ? strided_at(past_b, past_b_strides, past_start + token, head)
+                                : strided_at(b, b_strides, start + token - replayed, head);
+    const float step = is_past ? strided_at(past_a, past_a_strides, past_start + token, head)
+                               : strided_at(a, a_strides, start + token - replayed, head);
     const float rate = metal::precise::exp(float(a_log[head]));
     decays[worker] = metal::precise::exp(-rate * softplus(step + float(dt_bias[head])));
     betas[worker] = sigmoid(write);
@@ -122,7 +129,7 @@ for (uint first = 0; first < total; first += CHUNK) {
 
   for (uint slot = 0; slot < count; slot++) {
     const uint token = first + slot;
-    if (token == saved_at) store_rows<LANES, OCTETS, ROWS>(saved, state_at, held);
+    if (token == saved_at) store_rows<LANES, OCTETS, ROWS>(own_saved, state_at, held);
     const threadgroup float* own = mixed + slot * (3 * D);
     Octet operand[OCTETS];
     load_part<LANES, OCTETS>(operand, own + KEY * D, part);
@@ -151,7 +158,7 @@ for (uint first = 0; first < total; first += CHUNK) {
 
   for (uint slot = simd; slot < count; slot += SIMDS) {
     if (first + slot < replayed) continue;
-    const uint token = first + slot - replayed;
+    const uint token = start + first + slot - replayed;
     const threadgroup float* own = outputs + slot * D;
     float squares = 0.0f;
     for (uint at = lane; at < D; at += 32) squares = fma(own[at], own[at], squares);
@@ -162,4 +169,4 @@ for (uint first = 0; first < total; first += CHUNK) {
     }
   }
 }
-if (commit) store_rows<LANES, OCTETS, ROWS>(saved, state_at, held);
+if (commit) store_rows<LANES, OCTETS, ROWS>(own_saved, state_at, held);

@@ -1,5 +1,5 @@
-// The RMS norm of each head of the queries and the keys (if NORMED), then rope on its first `turned`
-// elements. Any heads of values get a norm without a gain, and no rope.
+// The RMS norm of each head of the queries and the keys (if NORMED), then rope on its first
+// `turned` elements. Any heads of values get a norm without a gain, and no rope.
 //   queries, keys, values   (1, tokens, heads, size), read by their strides
 //   positions               each token's
 //   periods                 (turned / 2), if PERIODS. Otherwise they are powers of a base

@@ -52,7 +52,7 @@ METAL_FUNC half2 raised_codes(uint word, int i) {
 // instruction that unpacks a weight delays it. Here no weight is computed. Within a group,
 //   sum of weight * x  =  scale * (sum of code * x) + bias * (sum of x),
 // and what raises the codes is taken off with the sums of x too. That costs 7 of a float's 24 bits,
-// so T must be a 16-bit type. The inputs go in blocks of one group, of which two are loaded at once.
+// so T must be a 16-bit type. The inputs go in blocks within a group, loaded two at a time.
 template <typename T, int BITS, int GROUP, int WIDTH, typename W, typename S>
 METAL_FUNC void code_sums(
     threadgroup float* sums, const device T* x, const device W* w, S scales, S biases, Share my) {

@@ -15,6 +15,7 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
 from .operands import (
     DeltaInputs,
+    DeltaSpan,
     DeltaWrites,
     Mask,
     Norm,
@@ -145,6 +146,17 @@ def gated_delta_layer(
     past, inputs = DeltaInputs(*both[:4]), DeltaInputs(*both[4:])
     held = noise(state.shape, state.dtype), noise(window.shape, window.dtype, 1)
     return *held, past, (past.qkv.shape[1] + 1) // 2, inputs, *rest
+
+
+def gated_delta_batch(
+    states: mx.array, windows: mx.array, _: Any, spans: Any, like: DeltaInputs, weights: Any
+) -> Arguments:
+    """Two requests in each other's slots, as long as the longest real one."""
+    count = max(span.tokens for span in spans)
+    spans = [DeltaSpan(1, 1, count, 0, count, False), DeltaSpan(0, 0, 1, count, 1, True)]
+    arrays = [noise((1, count + 1, x.shape[2]), x.dtype, n) for n, x in enumerate([*like] * 2)]
+    held = (noise((2, *x.shape[1:]), x.dtype, 9) for x in (states, windows))
+    return *held, DeltaInputs(*arrays[:4]), spans, DeltaInputs(*arrays[4:]), weights
 
 
 def sample(logits: mx.array, params: SamplingParams, keys: Any, ids: Any = None) -> Arguments:

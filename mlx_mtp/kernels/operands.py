@@ -124,6 +124,17 @@ class DeltaInputs(NamedTuple):
         return DeltaInputs(*(mx.take(part, index, axis=1) for part in self))
 
 
+class DeltaSpan(NamedTuple):
+    """One request's part of the arrays of a gated-delta layer's batch."""
+
+    slot: int  # of its state and its window
+    past_start: int
+    accepted: int
+    start: int
+    tokens: int
+    commit: bool
+
+
 class DeltaWeights(NamedTuple):
     """A gated-delta layer's parameters between its projections. The arrays are contiguous."""
 

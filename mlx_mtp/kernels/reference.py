@@ -12,6 +12,7 @@ from .moe import gated_experts, geglu
 from .operands import (
     DecoderLayers,
     DeltaInputs,
+    DeltaSpan,
     DeltaWeights,
     DeltaWrites,
     Mask,
@@ -50,6 +51,10 @@ class Kernels:
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model shares its kernels."""
         return self
+
+    def is_on(self, name: str, tokens: int) -> bool:
+        """Whether passes of so many tokens are to use the backend's own form of an operation."""
+        return False
 
     def submit_every(self, tokens: int) -> int:
         """After how many layers a pass gives the device what it has built. 0 is at its end."""
@@ -293,6 +298,25 @@ class Kernels:
         start = mixed.shape[1] if commit else accepted
         # A copy, since a slice would keep a whole prefill chunk alive.
         return [out.flatten(2), state, mx.contiguous(padded[:, start : start + window.shape[1]])]
+
+    def gated_delta_batch(
+        self,
+        states: mx.array,
+        windows: mx.array,
+        past: DeltaInputs,
+        spans: Sequence[DeltaSpan],
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+    ) -> list[mx.array]:
+        """`gated_delta_layer` for chains that lie end to end. Their states come out stacked."""
+        results = []
+        for slot, past_start, accepted, start, tokens, commit in spans:
+            held = states[slot : slot + 1], windows[slot : slot + 1]
+            earlier = DeltaInputs(*(part[:, past_start:] for part in past))
+            own = DeltaInputs(*(part[:, start : start + tokens] for part in inputs))
+            results.append(self.gated_delta_layer(*held, earlier, accepted, own, weights, commit))
+        outputs, *held_after = map(list, zip(*results, strict=True))
+        return [mx.concatenate(outputs, axis=1), *map(mx.concatenate, held_after)]
 
     def gated_delta(
         self,

@@ -117,10 +117,14 @@ def load(
             given_head = None if head is False else head
             named = sort_drafters(given_head, draft_model_name(draft_model, published), config)
             if named.model is not None:
-                own = {"trust_remote_code": trust_remote_code, "kernels": kernels, "shard": False}
+                own: dict[str, Any] = {
+                    "trust_remote_code": trust_remote_code,
+                    "kernels": kernels,
+                    "shard": False,
+                }
                 attach_draft_model(
                     model, load(named.model, lazy=True, head=False, dtype=dtype, **own)[0]
-                )  # type: ignore[arg-type]
+                )
             if named.block is not None:
                 attach_block(model, config, named.block)
             if head is not False or named.head is not None:

@@ -93,7 +93,7 @@ def _mask(rule: LayerMask, block: int, seen: int) -> mx.array | str | None:
     if not (rule.window and rule.slides and seen > rule.window):
         return "causal" if rule.causal else None
     distance = np.arange(seen - block, seen)[:, None] - np.arange(seen)
-    return mx.array((distance < rule.window) & ((distance >= 0) | (not rule.causal)))
+    return mx.array((distance < rule.window) & ((distance >= 0) | (not rule.causal)))  # type: ignore[arg-type]
 
 
 class _FeedForward(nn.Module):

@@ -4,6 +4,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import (
     falcon_h1,
@@ -17,6 +18,7 @@ from mlx_lm.models import (
     qwen3_5,
     qwen3_next,
 )
+from mlx_lm.models.cache import ArraysCache
 
 from ..cache.replay import note_call
 from ..kernels import Kernels
@@ -28,9 +30,20 @@ def _noted(method: Run, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
-def _note_scan(_: Kernels, layer: nn.Module) -> Run:
+def _scan(kernels: Kernels, scan: Run, *args: Any, **options: Any) -> mx.array:
+    """On Metal, mlx-lm scans one token in two launches, but several in about fifty."""
+    (batch, tokens), has_state = args[0].shape[:2], any(type(x) is ArraysCache for x in args)
+    few = batch == 1 < tokens <= 8 and all(value is None for value in options.values())
+    if not (few and has_state and kernels.is_on("scan_steps", tokens)):
+        return scan(*args, **options)
+    steps = (mx.split(x, tokens, axis=1) if type(x) is mx.array else [x] * tokens for x in args)
+    return mx.concatenate([scan(*step, **options) for step in zip(*steps, strict=True)], axis=1)
+
+
+def _note_scan(kernels: Kernels, layer: nn.Module) -> Run:
     plain = copy(layer)
-    layer._conv, layer._ssm = partial(_noted, plain._conv), partial(_noted, plain._ssm)
+    layer._conv = partial(_noted, plain._conv)
+    layer._ssm = partial(_noted, partial(_scan, kernels, plain._ssm))
     return layer
 
 

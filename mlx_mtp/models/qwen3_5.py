@@ -124,9 +124,7 @@ def fuse_delta_layer(
         if type(cache) is DeltaCache:
             return alone(x, cache)
         if type(cache) is PackedCache:
-            parts = cache.split(*inputs_of(x))
-            outputs = [own.run(DeltaInputs(*part), delta) for *part, own in parts]
-            return rest(x, mx.concatenate(outputs, axis=1))
+            return rest(x, DeltaCache.run_packed(cache, DeltaInputs(*inputs_of(x)), delta))
         if type(cache) is ArraysCache and len(x) == 1 and mask is None and cache.lengths is None:
             x = alone(x, own := DeltaCache(cache, kernels))
             own.settle()

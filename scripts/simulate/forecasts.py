@@ -30,8 +30,9 @@ from .mac import BUILD_27B, Mac
 from .models import our_model, stock_model
 from .stand_ins import Process, launches_of
 
+SHORT = 500
 CONTEXTS: dict[str, tuple[int, dict[str, int]]] = {  # the prompt's tokens, and both sides' options
-    "short": (500, {}),
+    "short": (SHORT, {}),
     "32k": (32000, {}),
     "32k-8bit": (32000, {"kv_bits": 8, "quantized_kv_start": 5000}),
 }
@@ -91,7 +92,7 @@ def pass_costs(process: Process, chip: Chip, name: str) -> dict[str, Any]:
     """The host's time and the launches of our pass of 4 tokens, against mlx-lm's of one."""
     mac, stock, model = process.use(Mac(chip)), stock_model(name), our_model(name)
     cache = make_prompt_cache(stock)
-    mx.eval(stock(mx.array([_prompt(40)]), cache))
+    mx.eval(stock(mx.array([_prompt(SHORT)]), cache))
     with tempfile.TemporaryDirectory() as os.environ["MLX_MTP_CACHE"]:
         check_kernels(model, Usage(tokens=4, context=0))
         builds = _verifier(model), lambda: stock(mx.array([[0]]), cache)
@@ -104,7 +105,7 @@ def pass_costs(process: Process, chip: Chip, name: str) -> dict[str, Any]:
 
 def _verifier(model: nn.Module) -> Callable[[], mx.array]:
     """Builds one pass of 4 tokens after another."""
-    passes, tokens = Passes(Target(model)), mx.array(_prompt(4), mx.uint32)
+    passes, tokens = Passes(Target(model), SHORT), mx.array(_prompt(4), mx.uint32)
     return lambda: passes._run(passes._caches, tokens, drafts=True)
 
 

@@ -231,8 +231,10 @@ def _our_vector_attention(chip: Chip, launch: Launch) -> Work:
 def _our_delta_rule(chip: Chip, launch: Launch) -> Work:
     """Half of the last pass is applied first. A head runs on one core."""
     out, state = launch.outputs[:2]
-    idle = _padded(state.shape[1], chip.cores) / state.shape[1]
-    return Work(1, launch.nbytes, (3 * out.shape[1] // 2) * state.size * DELTA_RULE * idle)
+    requests, heads, *size = state.shape
+    steps = 3 * (out.shape[1] // requests) // 2
+    cycles = _padded(requests * heads, chip.cores) * math.prod(size) * steps * DELTA_RULE
+    return Work(1, launch.nbytes, cycles)
 
 
 _PRICES: dict[str, Callable[[Chip, Launch], Work]] = {

@@ -11,11 +11,13 @@ import mlx.core as mx
 import pytest
 import tiny
 import tiny_families
+from batches import Batch
 from emulator import gpu_backend
 from mlx.utils import tree_flatten
 
 import mlx_mtp
 from mlx_mtp import api
+from mlx_mtp.cache import delta
 from mlx_mtp.checkpoints.block_config import read_block_config
 from mlx_mtp.kernels import examples
 from mlx_mtp.kernels.check import Checker
@@ -110,6 +112,25 @@ def test_trees_run_on_the_kernels(folder, on_gpu, name):
     assert ours == expected and stats.accepted >= 9
     on_trees = {c.op for c, on in kernels.chosen.items() if on and c.shape[-2:] == (True, True)}
     assert any(op.startswith("gated_delta") for op in on_trees)
+
+
+def test_requests_that_come_and_go_share_each_gated_delta_launch(folder, on_gpu):
+    stock = mlx_mtp.load(folder, kernels="stock")
+    calls = [(tiny.PROMPT[at:], 6 + 3 * at, 3 - at) for at in range(4)]  # the last drafts nothing
+    expected = [tokens_of(stock, prompt, max_tokens=count)[0] for prompt, count, _ in calls]
+    with on_gpu("metal", folder) as (loaded, kernels):
+        batch, requests = Batch(loaded), []
+        for prompt, count, depth in calls:
+            requests.append(batch.add(prompt, count, depth=depth))
+            batch.step()
+        with (
+            patch.object(delta, "_stacked", wraps=delta._stacked) as stacked,
+            patch.object(kernels, "gated_delta_batch", wraps=kernels.gated_delta_batch) as ran,
+        ):
+            batch.finish()
+    assert [*map(batch.tokens, requests)] == expected
+    assert ran.call_count > 2 * stacked.call_count
+    assert any(case.op == "gated_delta_batch" and on for case, on in kernels.chosen.items())
 
 
 def test_a_growing_context_compiles_nothing_new(folder, on_gpu):

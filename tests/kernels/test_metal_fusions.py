@@ -8,7 +8,7 @@ from emulator import calls, metal_backend
 from emulator.calls import Call, assert_close, check
 from mlx_lm.models.rope_utils import ProportionalRoPE
 
-from mlx_mtp.kernels import Kernels, ShiftedRope, SigmoidRouter, examples
+from mlx_mtp.kernels import DeltaSpan, Kernels, ShiftedRope, SigmoidRouter, examples
 from mlx_mtp.kernels.tree import TreeRope
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
@@ -35,6 +35,17 @@ def test_gated_delta_layer(dtype, tokens, heads, accepted, commit):
 )
 def test_a_gated_delta_layer_on_a_tree(dtype, rows, heads, accepted):
     check(calls.in_tree(calls.gated_delta_layer(dtype, rows, heads, accepted, False), rows))
+
+
+def test_a_batch_of_gated_delta_layers():
+    state, window, past, _, inputs, weights, _ = calls.gated_delta_layer(
+        F32, 14, (1, 2, 32, 32), 5, False
+    ).args
+    held = (mx.concatenate([x, -x, 2 * x, x / 2]) for x in (state, window))
+    spans = [
+        DeltaSpan(*span) for span in ((3, 2, 3, 0, 9, 0), (0, 0, 0, 9, 1, 1), (1, 0, 2, 10, 4, 1))
+    ]
+    check(Call("gated_delta_batch", (*held, past, spans, inputs, weights)))
 
 
 def test_the_reference_gives_each_row_of_a_tree_what_its_path_alone_would():

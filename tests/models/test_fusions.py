@@ -30,6 +30,7 @@ LAUNCHED = {
     "glm4_moe": {"add_norm", "norm_rope", "route", *EXPERTS},
     "deepseek_v3": {"add_norm", "route", *EXPERTS},
     "gemma4": {"add_norm", "norm_rope", "route", *EXPERTS},
+    "nemotron_h": {"route"},
     "gemma4_edge": {"add_norm", "norm_rope"},
 }
 TOKENS = mx.array(tiny.PROMPT[:8])

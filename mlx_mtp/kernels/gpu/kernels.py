@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -21,7 +21,7 @@ SUBMIT_EVERY = 4  # layers
 class GpuKernels(Backend):
     sources: Sources
     merges = True
-    switches = ("merge", "trace", "submit")
+    switches: ClassVar[Sequence[str]] = ("merge", "trace", "submit")
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,15 +32,15 @@ class GpuKernels(Backend):
         """Make a kernel object. MLX compiles each variant when it first runs."""
         raise NotImplementedError
 
-    def _is_on(self, switch: str, tokens: int) -> bool:
+    def is_on(self, name: str, tokens: int) -> bool:
         """None is for a prompt: those come in too many sizes, and gain little."""
-        return tokens <= self.max_decode_tokens and switch in self.plan_for(tokens)
+        return tokens <= self.max_decode_tokens and name in self.plan_for(token_bucket(tokens))
 
     def submit_every(self, tokens: int) -> int:
-        return SUBMIT_EVERY * self._is_on("submit", token_bucket(tokens))
+        return SUBMIT_EVERY * self.is_on("submit", tokens)
 
     def compiled(self, function: Callable[..., T], x: mx.array, *operands: Any) -> T:
-        if self._is_on("trace", tokens_of(x)):
+        if self.is_on("trace", tokens_of(x)):
             traces, undecided = self.derived, self.undecided
             replay = traces.get(function) or traces.setdefault(function, traced(function, self))
             result = replay(x, *operands)
@@ -58,7 +58,7 @@ class GpuKernels(Backend):
         residual: mx.array | None = None,
     ) -> list[mx.array]:
         """Merged weights take one product, and its outputs are views of that."""
-        if residual is not None or not self._is_on("merge", tokens_of(x)):
+        if residual is not None or not self.is_on("merge", tokens_of(x)):
             return super().linear(x, weights, norm, residual)
         x, outputs = self.rms_norm(x, norm) if norm else x, list[mx.array]()
         while rest := weights[len(outputs) :]:

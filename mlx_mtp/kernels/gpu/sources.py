@@ -26,7 +26,7 @@ _ARGUMENTS = {  # each kernel's inputs and outputs
     "attend_merge": ("partial", "out"),
     "gated_delta": (f"state queries {_WRITTEN} paths accepted commit", "out saved"),
     "gated_delta_layer": (
-        f"state window {_PROJECTED} conv a_log dt_bias gain tree eps accepted commit",
+        f"state window {_PROJECTED} conv a_log dt_bias gain spans tree eps",
         "out saved saved_window",
     ),
     "add_norm": ("x y gain y_gain scale eps", "total normed"),

@@ -8,10 +8,10 @@ import mlx.core as mx
 from ..gpu import GpuKernels
 from ..gpu.linear import Program
 from ..gpu.sources import METAL
-from ..operands import DeltaWrites, Mask, TailCache, stock_mask
+from ..operands import Mask, TailCache, stock_mask
 from . import stock_attention
 from .attention import ATTEND
-from .delta_layer import GATED_DELTA_LAYER
+from .delta_layer import GATED_DELTA
 from .fused_norms import ADD_NORM, NORM_ROPE
 from .linear import MATMUL
 from .moe import MOE
@@ -25,7 +25,8 @@ _CHUNKED_FROM = 64  # tokens
 class MetalKernels(GpuKernels):
     name = "metal"
     sources = METAL
-    ops = MATMUL, ATTEND, GATED_DELTA_LAYER, ADD_NORM, NORM_ROPE, *MOE, SAMPLE
+    switches = *GpuKernels.switches, "scan_steps"
+    ops = MATMUL, ATTEND, *GATED_DELTA, ADD_NORM, NORM_ROPE, *MOE, SAMPLE
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,11 +54,10 @@ class MetalKernels(GpuKernels):
 
     def gated_delta(self, state: mx.array, *call: Any) -> tuple[mx.array, mx.array]:
         """On an M5, MLX's own kernel reads a prompt in chunks, on the matrix units."""
-        writes: DeltaWrites
         past, _, queries, writes, commit, *_ = call
         layout = queries.shape[2], *state.shape[1:]
         is_prompt = commit and not past and queries.shape[1] >= _CHUNKED_FROM
         if is_prompt and self.generation >= 17 and layout in _CHUNKED and queries.itemsize == 2:
-            out, state = mx.fast.gated_delta_update(queries, *writes, state)
+            out, state = mx.fast.gated_delta_update(queries, *writes, state)  # type: ignore[call-arg]
             return out, state
         return super().gated_delta(state, *call)
