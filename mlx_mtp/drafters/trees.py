@@ -17,7 +17,8 @@ from .draft import Branches, Draft, Path
 
 CANDIDATES, CHILDREN = 16, 5  # of a node: the tokens that are scored, and those that may join
 WIDTH, MAX_EXPANDED = 4, 64  # the nodes that get children in one step, and in all
-BEST_CHILD = 0.8  # its usual chance, by which a node is judged before its children are known
+BEST_CHILD = 0.8  # its usual chance, by which a node is judged if finding its children costs time
+SURPRISE = 0.04  # the chance that the model takes none of the candidates, however sure the drafter
 
 # For each path, the tokens that may follow it and their scores, both as `[paths, candidates]`.
 Children = Callable[[list[Path]], tuple[Sequence[np.ndarray], Sequence[np.ndarray]]]
@@ -33,17 +34,18 @@ def grow(children: Children, budget: TreeBudget, max_depth: int | None = None) -
     """Give children to the likeliest nodes, for as long as those are likely to make the tree."""
     size = len(budget.prices)
     least_price = min(price / count for count, price in enumerate(budget.prices, 1))
+    best_child = BEST_CHILD if budget.step_price else 1 - SURPRISE
     chances: Branches = {(): 1.0}
     leaves, chosen = set[Path](), list[Path]([()])
     while len(chances) - len(leaves) <= MAX_EXPANDED:
         for path, tokens, scores in zip(chosen, *children(chosen), strict=True):
             shares = np.exp(budget.sharpness * (scores - scores.max()))
-            shares = np.nan_to_num(shares * chances[path] / shares.sum())
+            shares = np.nan_to_num(shares * chances[path] * (1 - SURPRISE) / shares.sum())
             for index in np.argsort(-shares)[:CHILDREN]:
                 chances[child := (*path, int(tokens[index]))] = float(shares[index])
                 leaves |= {child} if len(child) < (max_depth or size) else set()
         floor = max([least_price, *nlargest(1 + size, chances.values())[size:]])
-        gains = {path: gain for path in leaves if (gain := BEST_CHILD * chances[path] - floor) > 0}
+        gains = {path: gain for path in leaves if (gain := best_child * chances[path] - floor) > 0}
         chosen = nlargest(WIDTH, gains, key=lambda path: (gains[path], path))
         if sum(map(gains.__getitem__, chosen)) <= budget.step_price:
             break
