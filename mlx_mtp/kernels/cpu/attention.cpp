@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int MAX_HEAD_SIZE = 512, TILE_QUERIES = TILE_TOKENS;
+constexpr int MAX_HEAD_SIZE = 512, TILE_QUERIES = 4;
 
 // Rotates the first `dims` numbers of a head, pairing i with i + dims / 2.
 class Rope {
@@ -53,10 +53,11 @@ struct Segment {
 template <class Format, int M>
 void mix(const float* weights, int64_t stride, const char* values, int64_t count, int size, float* out) {
   for (int d = 0; d < size; d += BLOCK) {
-    Pair sums[M];
+    struct { Floats a, b; } sums[M];
     UNROLL for (int m = 0; m < M; m++) sums[m] = {load(out + m * size + d), load(out + m * size + d + LANES)};
     for (int64_t s = 0; s < count; s++) {
-      auto [a, b] = Format::decode(values + (s * size + d) * (Format::bits / 8));
+      const char* block = values + (s * size + d) * (Format::bits / 8);
+      const Floats a = Format::decode(block, 0), b = Format::decode(block, 1);
       UNROLL for (int m = 0; m < M; m++) {
         sums[m].a += weights[m * stride + s] * a;
         sums[m].b += weights[m * stride + s] * b;

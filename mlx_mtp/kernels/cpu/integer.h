@@ -33,15 +33,6 @@ INLINE Words broadcast_quad(const void* words) {
 #endif
 }
 
-// Keeps a value in a register. GCC would otherwise load a weight again for each token, or regroup
-// the integer additions so that all products are live at once, and spill them.
-template <class T> INLINE T pinned(T value) {
-#if defined(__x86_64__)
-  asm("" : "+v"(value));
-#endif
-  return value;
-}
-
 #if defined(__AVX512VNNI__)
 // These instructions can broadcast a word from memory themselves, but GCC spends another on that.
 #define WITH_BROADCAST(name, sums, a, word) \

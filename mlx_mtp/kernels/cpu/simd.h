@@ -47,6 +47,15 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 template <class T> INLINE T larger(T a, T b) { return b > a ? b : a; }  // ignores a NaN in b
 
+// Keeps a value in a register. GCC would otherwise load a weight again for each token, or regroup
+// the integer additions so that all products are live at once, and spill them.
+template <class T> INLINE T pinned(T value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // One float16. GCC's C++ has _Float16 only from version 12 on x86, and from 13 on Arm.
 #if defined(__F16C__)
 INLINE float load_half(const void* from) { return _cvtsh_ss(load<uint16_t>(from)); }
