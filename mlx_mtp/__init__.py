@@ -1,6 +1,8 @@
 """Multi-token-prediction speculative decoding on MLX, in place of mlx-lm's functions."""
 
+import sys
 from importlib import import_module, metadata
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .errors import MTPError, require_mlx
@@ -40,6 +42,16 @@ _HOMES = {
     "load": ".loading.load",
     "encode_chat": ".tokenizing",
 }
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in mlx-lm, importing the module `generate` must not hide the function of that name."""
+        if name not in _HOMES or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

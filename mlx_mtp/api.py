@@ -1,6 +1,6 @@
 """`generate` and `stream_generate`, in the shape of mlx-lm's."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from numbers import Integral
@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.generate import generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import does_model_support_input_embeddings
 
 from .engine import Options, Request, Response, Scheduler
 from .engine.interrupts import DeferredInterrupt
@@ -35,21 +36,12 @@ def stream_generate(
 ) -> Generator[Response, None, None]:
     """Yield a response for each token, as `mlx_lm.stream_generate` does.
 
-    Besides mlx-lm's keywords it takes `depth`, `drafter`, `stop`, `seed`, `prefix_cache`,
-    `images`, and those of `make_sampler` and `make_logits_processors` (`temp`, `top_k`...).
+    Besides mlx-lm's keywords it takes `prefix_cache`, `images`, and every one of
+    `GenerationOptions`, such as `depth`, `json_schema`, `stop`, `seed` and `temp`.
     """
-    target, tokenizer, stream = Target(model), wrapped(tokenizer), device_stream(stream)
     keywords = kwargs | {"max_tokens": max_tokens, "draft_model": draft_model}
-    with mx.stream(stream):
-        if group := group_of(model):
-            scheduler, request = in_lockstep(
-                group, target, tokenizer, lambda: _read_call(target, tokenizer, prompt, keywords)
-            )
-            _check_kernels(target, request)
-        else:
-            scheduler = Scheduler(target)
-            request = make_request(target, tokenizer, prompt, keywords)
-    scheduler.add(request)
+    stream = device_stream(stream)
+    scheduler, _ = schedule_one(model, wrapped(tokenizer), prompt, stream, keywords)
     with closing(run_to_end(scheduler, stream)) as outputs:
         yield from (response for _, response in outputs)
 
@@ -70,6 +62,23 @@ def generate(
     if verbose:
         print(f"\n{rule}\n{response.summary()}")
     return "".join(segments)
+
+
+def schedule_one(
+    model: nn.Module, tokenizer: Any, prompt: Prompt, stream: Any, keywords: dict[str, Any]
+) -> tuple[Scheduler, Request]:
+    target = Target(model)
+    with mx.stream(stream):
+        if group := group_of(model):
+            scheduler, request = in_lockstep(
+                group, target, tokenizer, lambda: _read_call(target, tokenizer, prompt, keywords)
+            )
+            _check_kernels(target, request)
+        else:
+            scheduler = Scheduler(target)
+            request = make_request(target, tokenizer, prompt, keywords)
+    scheduler.add(request)
+    return scheduler, request
 
 
 def make_request(
@@ -138,11 +147,14 @@ def _read_call(
 ) -> tuple[list[int], Options]:
     target.refresh()
     keywords = effective_keywords(target, keywords)
-    if keywords.pop("input_embeddings", None) is not None:
-        raise MTPError("input_embeddings is not supported; pass tokens, or use mlx_lm.generate")
     images = keywords.pop("images", None)
     options = Options.of(keywords)
     ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
+    if options.input_embeddings is not None:
+        options.input_embeddings = _fitted(target, options.input_embeddings, ids)
+        options.placeholders = 0 if ids else len(options.input_embeddings)
+    if not (ids := ids or [0] * options.placeholders):
+        raise MTPError("the prompt is empty; give it at least one token")
     if images is not None and not (isinstance(images, list | tuple) and not images):
         breakpoints = options.prefix_marks
         if not isinstance(images, PromptImages):  # the commands have placed theirs already
@@ -150,7 +162,26 @@ def _read_call(
             breakpoints = [*map(images.moved, breakpoints)]
         options = replace(options, images=images, prefix_marks=breakpoints)
         images.load()
+    if options.json_schema is not None:
+        from .grammar.constraint import Vocabulary, json_constraint
+
+        own = json_constraint(options.json_schema, Vocabulary(tokenizer, target.vocab_size), ids)
+        options.logits_processors = [*options.logits_processors, own]
     return ids, options
+
+
+def _fitted(target: Target, embeddings: Any, ids: list[int]) -> mx.array:
+    if not does_model_support_input_embeddings(target.model):
+        raise MTPError("this model takes no input_embeddings; pass token ids")
+    if not isinstance(embeddings, mx.array) or embeddings.ndim != 2:
+        raise MTPError("input_embeddings is not a matrix; pass an mx.array of [tokens, width]")
+    if len(ids) not in (0, len(embeddings)):
+        counts = f"input_embeddings has {len(embeddings)} rows for {len(ids)} tokens"
+        raise MTPError(f"{counts}; give a row for each token, or an empty prompt")
+    own = target.embed(mx.array([0])) if target.shows_states else embeddings
+    if (width := embeddings.shape[-1]) != own.shape[-1]:
+        raise MTPError(f"input_embeddings has a width of {width}; use {own.shape[-1]}")
+    return embeddings.astype(own.dtype)
 
 
 def _prompt_ids(
@@ -159,9 +190,8 @@ def _prompt_ids(
     if isinstance(prompt, str):
         continues = any(not layer.empty() for layer in cache or ())
         prompt = encode_raw(tokenizer, prompt, continues)
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-    if not ids:
-        raise MTPError("the prompt is empty; give it at least one token")
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    ids = list(ids) if isinstance(ids, Iterable) else [None]
     if not all(isinstance(token, Integral) and 0 <= int(token) < vocab_size for token in ids):
         raise MTPError(
             f"the prompt is neither text nor a flat list of token ids from 0 to {vocab_size - 1}; "

@@ -87,6 +87,11 @@ _DEPTH = Kind(
 )
 _DRAFTER = Kind(f"{one_of(*DRAFTERS).wanted}, or a function or a Drafter", _is_drafter, str.lower)
 _BIASES = Kind('a JSON object of token ids and biases, such as {"42": -5}', OBJECT.accepts, _biases)
+_SCHEMA = Kind(
+    'a JSON Schema as an object, such as {"type": "array"}',
+    lambda schema: isinstance(schema, dict | None),
+    lambda text: json.loads(text or "null"),
+)
 _COUNTED = "The last tokens that it counts; 0 is all."
 _REPLY = "20; in serve and chat, the whole reply"
 
@@ -104,6 +109,9 @@ class GenerationOptions:
     stop: str | Sequence[str] | None = option(
         None, _STOPS, "End before this text. May be repeated.", "reply",
         also="stop_sequences", llama="--reverse-prompt -r")
+    json_schema: dict[str, Any] | None = option(
+        None, _SCHEMA, "The reply is JSON that fits this schema; -jf FILE reads one.", "reply",
+        llama="--json-schema -j")
 
     depth: int | str = option(
         "auto", _DEPTH, "Drafts per cycle, or auto; 0 is plain decoding.", "drafts",
@@ -164,6 +172,7 @@ class GenerationOptions:
     logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
     xtc_special_tokens: Sequence[int] = ()
     penalty_start: int | None = None  # where a penalty with no context size counts from
+    placeholders: int = 0  # ids of the prompt that only stand in for its embeddings
 
     def __post_init__(self) -> None:
         for name, declared in OPTIONS.items():

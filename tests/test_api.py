@@ -89,7 +89,12 @@ def test_max_kv_size_equals_mlx_lms(tmp_path):
         ({"kv_bits": 4, "kv_group_size": 128, "quantized_kv_start": 0}, "smaller kv_group_size"),
         ({"prompt_cache": [KVCache()]}, "this model's 2 caches"),
         ({"draft_model": object()}, "draft_model"),
-        ({"input_embeddings": object()}, "input_embeddings"),
+        ({"input_embeddings": object()}, "not a matrix"),
+        ({"input_embeddings": mx.zeros((3, 8))}, "3 rows for 36 tokens"),
+        ({"input_embeddings": mx.zeros((36, 7))}, "a width of 7"),
+        ({"input_embeddings": mx.zeros(1), "prefix_cache": 1}, "no images or prefix_cache"),
+        ({"json_schema": "{}"}, "as an object"),
+        ({"prompt": None}, "neither text nor"),
     ],
 )
 def test_bad_arguments_get_a_cause_and_a_cure(llama, options, cause):

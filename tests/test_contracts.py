@@ -129,7 +129,7 @@ def test_every_argument_of_mlx_lms_factories_is_read_back():
 
 def test_we_take_mlx_lms_keywords_with_its_defaults():
     ours = {field.name: field.default for field in dataclasses.fields(Options)}
-    elsewhere = {"prompt", "model", "stream", "sampler", "logits_processors", "input_embeddings"}
+    elsewhere = {"prompt", "model", "stream", "sampler", "logits_processors"}
     theirs = inspect.signature(generate_step).parameters
     assert {
         name: theirs[name].default for name in theirs.keys() - elsewhere

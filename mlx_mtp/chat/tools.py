@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mlx_lm.tool_parsers import json_tools
 
-from .schema import MAX_STEPS, TYPES, Schema, alternatives, resolve
+from ..grammar.schema import MAX_STEPS, TYPES, Schema, alternatives, resolve
 
 Tool = dict[str, Any]  # OpenAI's: {"type": "function", "function": {"name", "parameters", ...}}
 

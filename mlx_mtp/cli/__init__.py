@@ -17,6 +17,7 @@ from .chat import chat
 from .compare import compare
 from .convert import convert
 from .doctor import doctor
+from .evaluate import evaluate
 from .generate import generate
 from .inspect import inspect
 from .launch import first_rank_prints, require_distributed
@@ -51,6 +52,7 @@ EXAMPLES = {
     convert: "--hf-path Qwen/Qwen3.5-0.8B --mlx-path qwen-4bit --quantize",
     train: "--model Qwen/Qwen3-4B --out my-head --minutes 60",
     verify: '--model Qwen/Qwen3.5-0.8B --prompt "Explain a ring buffer."',
+    evaluate: "--model Qwen/Qwen3.5-0.8B --tasks gsm8k --limit 100",
     tune: "--model Qwen/Qwen3.5-0.8B",
     doctor: "--model Qwen/Qwen3.5-0.8B",
     compare: "--gguf Qwen3.6-27B-Q4_K_M.gguf",

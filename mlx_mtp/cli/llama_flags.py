@@ -25,14 +25,11 @@ _THEIR_VALUES = {
 
 
 def _is_theirs(flag: str, value: str) -> bool:
+    """So is any value that we refuse for an option that llama.cpp spells as we do."""
     option = OPTIONS.get(OPTION_KEYS.get(flag.removeprefix("--"), ""))
-    if (
-        option
-        and flag in option.llama.split()
-        and not option.kind.accepts(option.kind.parsed(value))
-    ):
-        return True
-    return bool(re.fullmatch(_THEIR_VALUES.get(flag, "(?!)"), value, re.IGNORECASE))
+    kind = option.kind if option and flag in option.llama.split() else None
+    refused = kind and not kind.accepts(kind.parsed(value))
+    return bool(refused or re.fullmatch(_THEIR_VALUES.get(flag, "(?!)"), value, re.IGNORECASE))
 
 
 class LlamaCommand(click.Command):

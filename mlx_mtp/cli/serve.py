@@ -142,7 +142,6 @@ def serve(
     logging.getLogger("mlx_mtp").setLevel(log_level.upper())
     require_mlx()
     require_extra("server", "starlette", "uvicorn", "pydantic", "prometheus_client", "pyromark")
-    require_extra("server", "llguidance", "jsonschema")
     from .. import server
     from ..checkpoints import list_models
     from ..machine import wired

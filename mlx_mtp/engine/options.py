@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
+
 from ..cache import PrefixCache
 from ..errors import MTPError, require_number
-from ..models import Target
+from ..models import Segment, Target
 from ..options import GenerationOptions
 from ..sampling import SAMPLER_KEYWORDS
 from ..vision import PromptImages
@@ -21,6 +23,9 @@ class Options(GenerationOptions):
     prefix_marks: Sequence[int] = ()
     keep_leading_space: bool = False
     images: PromptImages | None = None
+    input_embeddings: mx.array | None = None  # [tokens, width], in place of the prompt's own
+    # Gets each chunk's position and logits as the prompt is read.
+    prompt_logits_callback: Callable[[int, mx.array], None] | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -44,6 +49,8 @@ class Options(GenerationOptions):
                 "a prompt_cache cannot note where its images lie, which later tokens depend on; "
                 "leave it out, and pass prefix_cache=mlx_mtp.PrefixCache() instead"
             )
+        if self.input_embeddings is not None and (self.images or self.prefix_cache is not None):
+            raise MTPError("input_embeddings goes with no images or prefix_cache; leave them out")
         if self.prefix_cache is None:
             return
         if not isinstance(self.prefix_cache, PrefixCache):
@@ -55,6 +62,12 @@ class Options(GenerationOptions):
                 "max_kv_size drops tokens, so a reused prefix would change the text; "
                 "leave it out, and save memory with kv_bits"
             )
+
+    def overlay(self, segment: Segment, start: int) -> Segment:
+        """A part of a pass that begins at this token, with any images or embeddings in it."""
+        if (given := self.input_embeddings) is not None and start < len(given):
+            return segment._replace(embeddings=given[None, start : start + len(segment.tokens)])
+        return self.images.overlay(segment, start) if self.images else segment
 
     @property
     def keeps_caches(self) -> bool:

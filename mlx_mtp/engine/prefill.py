@@ -42,9 +42,9 @@ class Prefill:
     def _run(self) -> Iterator[None]:
         segments = [request.begin_chunk(size) for request, size in self._chunks.items()]
         layers = {layer for request in self._chunks for layer in request.layers}
-        outputs = dict(
-            zip(self._chunks, self._target.forward(segments, layers, False), strict=True)
-        )
+        scored = any(request.options.prompt_logits_callback for request in self._chunks)
+        results = self._target.forward(segments, layers, logits=scored)
+        outputs = dict(zip(self._chunks, results, strict=True))
         by_layer = [*zip(*(segment.caches.state for segment in segments), strict=True)]
         for layer in self._in_turn([*by_layer, [output.hidden for output in outputs.values()]]):
             for caches in self._caches.values():
@@ -53,6 +53,9 @@ class Prefill:
         reading = []
         for request in self.requests:
             with request.isolated():
+                report, logits = request.options.prompt_logits_callback, outputs[request].logits
+                if report and logits is not None:
+                    report(request.position, logits)
                 request.keep(range(self._chunks[request]))
                 request.update_drafters(outputs[request].hidden)
                 reading += [part for d in request.drafters.values() for part in d.catch_up(request)]

@@ -326,8 +326,7 @@ class Request:
 
     def _segment(self, tokens: mx.array, tree: Tree | None = None) -> Segment:
         self._quantise_if_due()
-        segment, images = Segment(tokens, self.caches, tree), self.options.images
-        return images.overlay(segment, self.position) if images else segment
+        return self.options.overlay(Segment(tokens, self.caches, tree), self.position)
 
     def _quantise_if_due(self) -> None:
         if self.caches.length >= self._quantise_at:

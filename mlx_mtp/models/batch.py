@@ -19,7 +19,7 @@ class Segment(NamedTuple):
     caches: Caches
     drafts: Tree | None = None  # how the tokens hang together, if some may be rolled back
     placement: Placement | None = None  # None for plain text
-    embeddings: mx.array | None = None  # [1, tokens, width]; with a placement, the tokens' input
+    embeddings: mx.array | None = None  # [1, tokens, width]; in place of the tokens' own
 
 
 class Forward(NamedTuple):

@@ -271,9 +271,11 @@ class Target:
         if any(segment.placement for segment in segments) and not all(self._view.fused):
             raise MTPError("images need the model's own layers; undo your changes to their code")
         batch = Batch(segments)
+        inputs = batch.inputs(self.embed)
         if not self.shows_states:
-            return batch.split(self._view.model(batch.tokens[None], cache=batch.caches), {})
-        final, hidden = self._decode(batch.tokens, batch.caches, layers, **batch.inputs(self.embed))
+            scores = self._view.model(batch.tokens[None], cache=batch.caches, **inputs)
+            return batch.split(scores, {})
+        final, hidden = self._decode(batch.tokens, batch.caches, layers, **inputs)
         return batch.split(self.final_logits(final) if logits else None, hidden)
 
     def _decode(

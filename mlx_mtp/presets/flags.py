@@ -41,5 +41,5 @@ _NO_EFFECT_FAMILIES = re.compile(
 
 def is_known_flag(flag: str) -> bool:
     name = canonical(flag)
-    known = {*OPTION_KEYS, *KINDS, *REFUSED_KEYS, *_NO_EFFECT}
+    known = {*OPTION_KEYS, *KINDS, *REFUSED_KEYS, *_NO_EFFECT, "json-schema-file"}
     return name in known or bool(_NO_EFFECT_FAMILIES.fullmatch(name))

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 from ..errors import MTPError
+from ..files import read_small_text
 from ..options import OPTIONS, read_option
 from .ini import UNNAMED, Entry, read_sections
 from .keys import KINDS, OPTION_KEYS, canonical
@@ -18,7 +20,6 @@ _log = logging.getLogger(__name__)
 _CURES = {
     **dict.fromkeys(("lora", "lora-scaled"), "remove the line, and use --adapter-path"),
     **dict.fromkeys(("api-key", "api-key-file"), "remove the line, and give serve --api-key"),
-    **dict.fromkeys(("json-schema", "json-schema-file"), "send it as a request's response_format"),
 }
 
 Flags = Sequence[tuple[str, str]]  # each as it was typed, with its value
@@ -146,6 +147,9 @@ def _values(path: Path | None, entries: list[Entry]) -> tuple[dict[str, Any], di
     for entry in entries:
         key, text, line = entry
         name, said = canonical(key), _place(path, line) + key
+        if name == "json-schema-file":
+            name, said = "json-schema", f"{_place(path, line)}the text of {text}"
+            text = text and read_small_text(Path(expanduser(text)))  # noqa: PTH111
         value: Any = text
         if option := OPTION_KEYS.get(name):
             value = OPTIONS[option].kind.parsed(text)

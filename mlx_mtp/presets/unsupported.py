@@ -14,7 +14,7 @@ SAMPLERS_OFF: dict[str, tuple[float, ...]] = {
 _OFF = ("off", "disabled", "false", "0")
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     **SAMPLERS_OFF,
-    **dict.fromkeys(("grammar", "grammar-file", "json-schema", "json-schema-file"), ("",)),
+    **dict.fromkeys(("grammar", "grammar-file"), ("",)),
     **dict.fromkeys(("lora", "lora-scaled", "control-vector", "control-vector-scaled"), ("",)),
     **dict.fromkeys(("prompt", "file", "system-prompt", "system-prompt-file"), ("",)),
     **dict.fromkeys(("reasoning-budget-message", "override-kv", "api-key", "api-key-file"), ("",)),

@@ -22,14 +22,16 @@ PROCESSOR_KEYWORDS = tuple(inspect.signature(sample_utils.make_logits_processors
 
 
 @dataclass(frozen=True)
-class ReplyPenalty:
-    """One of mlx-lm's penalties, over the whole reply and none of the prompt, as OpenAI's."""
+class From:
+    """A processor that sees none of the text before `start`."""
 
-    penalty: Processor
-    prompt_length: int
+    start: int
+    processor: Processor
 
     def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
-        return self.penalty(tokens[self.prompt_length :], logits)
+        # mlx-lm calls no processor without a token, so a caller's may rely on having one.
+        ready = len(tokens) > self.start or is_pure(self.processor)
+        return self.processor(tokens[self.start :], logits) if ready else logits
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Settings:
 def is_pure(processor: Processor) -> bool:
     """Whether it keeps no state, so that it may be run on drafts that are later rejected."""
     from_mlx_lm = getattr(processor, "__globals__", None) is vars(sample_utils)
-    return from_mlx_lm or isinstance(processor, ReplyPenalty)
+    return from_mlx_lm or (isinstance(processor, From) and is_pure(processor.processor))
 
 
 def make_settings(options: GenerationOptions, vocab_size: int) -> Settings:
@@ -67,6 +69,8 @@ def make_settings(options: GenerationOptions, vocab_size: int) -> Settings:
     xtc = Xtc(options.xtc_probability, options.xtc_threshold, tuple(options.xtc_special_tokens))
     excludes = temp and xtc.probability and xtc.threshold < 0.5
     processors = *_penalties(options, vocab_size), *options.logits_processors
+    if skipped := options.placeholders:  # a grammar counts them, and reads none of the prompt
+        processors = tuple(p if hasattr(p, "follow") else From(skipped, p) for p in processors)
     seed, sampler = options.seed, options.sampler
     if seed is None:
         seed = int(mx.random.randint(0, 2**31 - 1)) if temp else 0
@@ -96,10 +100,10 @@ def _penalties(options: GenerationOptions, vocab_size: int) -> list[Processor]:
             raise MTPError(f"logit_bias names token {token!r}; use ids from 0 to {vocab_size - 1}")
         if bias != -math.inf:
             require_number(f"the logit_bias of token {token}", bias)
-    over_reply: list[Processor] = []
+    over_reply: list[Processor] = []  # OpenAI's count the whole reply, and none of the prompt
     for kind in ("presence", "frequency"):
         name, size = f"{kind}_penalty", f"{kind}_context_size"
         if options.penalty_start is not None and given.get(name) and size not in given:
             (penalty,) = sample_utils.make_logits_processors(**{name: given.pop(name), size: 0})
-            over_reply.append(ReplyPenalty(penalty, options.penalty_start))
+            over_reply.append(From(options.penalty_start, penalty))
     return [*sample_utils.make_logits_processors(**given), *over_reply]

@@ -11,7 +11,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    PrivateAttr,
     ValidationError,
     field_validator,
     model_validator,
@@ -124,7 +123,11 @@ class Fields(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("it must be a JSON object")
-        return {name: value for name, value in given.items() if value is not None}
+        return cls.prepared({name: value for name, value in given.items() if value is not None})
+
+    @classmethod
+    def prepared(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given
 
 
 class JsonSchema(Fields):
@@ -160,12 +163,11 @@ class Parameters(Fields):
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: dict[str, Any] | None = None
     guided_json: Annotated[dict[str, Any], BeforeValidator(_parsed)] | None = None
-    _options: dict[str, Any] = PrivateAttr({})
+    generation: dict[str, Any]  # the other declared options that it sets, by our names
 
-    @property
-    def generation(self) -> dict[str, Any]:
-        """The declared options that the request sets, other than those above."""
-        return self._options
+    @classmethod
+    def prepared(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"generation": _read_options(given)}
 
 
 # For each option that a request may set: its fields. The first that is there counts.
@@ -266,8 +268,6 @@ def read_fields(kind: type[Kind], body: bytes) -> Kind:
     for name, harmless in kind.unsupported.items():
         if name not in known and given.get(name) not in (None, *harmless):
             raise bad_field(name, "this value is not supported; leave it out")
-    if isinstance(fields, Parameters):
-        fields.generation.update(_read_options(given))
     return fields
 
 

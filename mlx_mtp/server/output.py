@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from ..chat import Event, Text, summary
@@ -39,6 +40,7 @@ class Output(NamedTuple):
     logprobs: dict[str, Any] | None
     ending: Ending | None
     report: dict[str, Any] | None = None  # llama.cpp's `prompt_progress` or `timings`, if asked for
+    prompt_logprobs: Sequence[dict[str, Any]] = ()  # with the first token, under `echo`
 
 
 class OutputProcessor:
@@ -49,6 +51,15 @@ class OutputProcessor:
         self._end_ids = {*planner.engine.tokenizer.eos_token_ids, *plan.end_ids}
         self.processed, self.speed = 0, 0.0  # tokens of the prompt, and tokens/s of the reply
         self._tokens = list[int]()
+        self.scores_prompt = plan.echo is not None and plan.top_logprobs is not None
+        self._scores = list[dict[str, Any]]()  # of the prompt's tokens after the first
+
+    def score(self, position: int, logits: mx.array) -> None:
+        """The request's `prompt_logits_callback`. After a preemption, chunks come again."""
+        tokens = self.plan.prompt.ids[position + 1 : position + 1 + len(logits)]
+        rows = nn.log_softmax(logits[: len(tokens)].astype(mx.float32))
+        if tokens and not self._tokens:
+            self._scores[position:] = self._logprobs(rows, tokens)
 
     def prefill_callback(self, put: Callable[[Output], None]) -> Callable[[int, int], None]:
         """The request's `prompt_progress_callback`, whose first call says what was cached."""
@@ -81,14 +92,47 @@ class OutputProcessor:
         if reply:
             self._reasoning_tokens += reply.thinking
             events = reply.add(response.text, response.finish_reason)
-        if plan.top_logprobs is not None and response.token not in self._end_ids:
-            logprobs = _logprobs(self._planner, response, plan.top_logprobs)
+        # Those who score a prompt take the last entry for the reply's, even if that is its end.
+        if self.scores_prompt or (
+            plan.top_logprobs is not None and response.token not in self._end_ids
+        ):
+            (logprobs,) = self._logprobs(response.logprobs[None], [response.token])
         ended = reply.ended if reply else response.finish_reason
         ending, report = self._ending(response) if ended else None, None
         self.speed = response.generation_tps
         if plan.timings_per_token:
             report = {"timings": _timings(response) | {"draft_depth": response.stats.last_depth}}
-        return Output(plan.choice, events, logprobs, ending, report)
+        output = Output(plan.choice, events, logprobs, ending, report)
+        return self._after_echo(output) if len(self._tokens) == 1 else output
+
+    def _after_echo(self, first: Output) -> Output:
+        if (text := self.plan.echo) is None:
+            return first
+        if self.plan.only_echo and first.ending:
+            ending = first.ending._replace(reason="length", output_tokens=0)
+            first = first._replace(events=[], logprobs=None, ending=ending)
+        tokenizer, opening = self._planner.engine.tokenizer, self.plan.prompt.ids[0]
+        added = opening == tokenizer.bos_token_id and not text.startswith(tokenizer.bos_token)
+        scores = self._scores
+        if self.scores_prompt and not added:  # nothing foretells the first token
+            scores = [self._entry(opening, None) | {"top_logprobs": []}, *scores]
+        return first._replace(events=[Text(text), *first.events], prompt_logprobs=scores)
+
+    def _logprobs(self, rows: mx.array, tokens: list[int]) -> list[dict[str, Any]]:
+        """For each row of log-probabilities: its token's entry, with those of the likeliest."""
+        ids, count = mx.array(tokens, mx.uint32)[:, None], self.plan.top_logprobs
+        if count:
+            ids = mx.concatenate([ids, mx.argpartition(-rows, count - 1)[:, :count]], axis=1)
+        values = mx.maximum(mx.take_along_axis(rows, ids, axis=1), IMPOSSIBLE)
+        entries = []
+        for pairs in zip(np.array(ids).tolist(), np.array(values).tolist(), strict=True):
+            own, *top = map(self._entry, *pairs)
+            entries.append(own | {"top_logprobs": sorted(top, key=lambda one: -one["logprob"])})
+        return entries
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        data = self._planner.vocabulary.table.decode_bytes([token])
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     def _ending(self, last: Response) -> Ending:
         reply, stop = self.plan.reply, self.plan.reply.stop if self.plan.reply else None
@@ -101,18 +145,6 @@ class OutputProcessor:
         timings = _timings(last) | (_stats(last, self._tokens) if self.plan.return_stats else {})
         at_end = last.token in self._end_ids
         return Ending(reason, stop, at_end, *counts, self._reasoning_tokens, timings)
-
-
-def _logprobs(planner: Planner, response: Response, count: int) -> dict[str, Any]:
-    row, ids = response.logprobs, mx.array([response.token], mx.uint32)
-    if count:
-        ids = mx.concatenate([ids, mx.argpartition(-row, count - 1)[:count]])
-    entries: list[dict[str, Any]] = []
-    for token, value in zip(np.array(ids).tolist(), np.array(row[ids]).tolist(), strict=True):
-        data = planner.vocabulary.table.decode_bytes([token])
-        text = data.decode(errors="replace")
-        entries.append({"token": text, "logprob": max(IMPOSSIBLE, value), "bytes": list(data)})
-    return entries[0] | {"top_logprobs": sorted(entries[1:], key=lambda entry: -entry["logprob"])}
 
 
 def _timings(last: Response) -> dict[str, Any]:

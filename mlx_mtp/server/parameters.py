@@ -6,7 +6,7 @@ from typing import Any
 
 from ..cache import PrefixCache
 from ..chat import Engine
-from ..chat.schema import Schema
+from ..grammar.schema import Schema
 from ..options import penalty_window
 from ..presets import Preset
 from .failures import bad_field
@@ -44,7 +44,7 @@ def request_schema(fields: Parameters, own: Schema | None = None) -> Schema | No
         raise bad_field("response_format", "the request has two different schemas; send one")
     if not schemas and fields.response_format.type == "json_schema" and given[1:] == (None,) * 3:
         raise bad_field("response_format", "its schema is missing; put it in json_schema.schema")
-    return schemas[0] if schemas else {"type": "object"} if {} in given else None
+    return schemas[0] if schemas else {} if {} in given else None
 
 
 def format_schema(wanted: ResponseFormat) -> Schema | None:

@@ -6,20 +6,23 @@ from functools import cached_property, partial
 from threading import Lock
 from typing import Any
 
+from ..cache import PrefixCache
 from ..chat import Engine, Prompt, Reply, Tool, keeps_leading_space, take_stops
 from ..chat.engine import ENDLESS
 from ..errors import MTPError
 from ..files import readable_size
+from ..grammar.constraint import Constraint, Vocabulary
+from ..grammar.json_schema import fits
 from ..presets import Preset
 from ..vision import PromptImages
-from .constraint import Constraint, Vocabulary
+from .call_grammar import STYLES, CallGrammar
 from .failures import bad_field
 from .fields import Parameters
-from .grammar import STYLES, Grammar
 from .infill import Gap, Infill, LineLimits
-from .json_schema import fits
 from .parameters import request_keywords
 from .request import ChatRequest, CompletionRequest
+
+SCORED_CHUNK = 128  # tokens of a prompt whose logits are held at once
 
 
 @dataclass
@@ -35,6 +38,8 @@ class Plan:
     end_ids: Collection[int] = ()  # besides the model's own
     line_limits: LineLimits | None = None
     truncated: bool = False  # whether the prompt was cut to fit
+    echo: str | None = None  # the prompt's text, if it is to be sent back
+    only_echo: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
     return_stats: bool = False
@@ -46,7 +51,8 @@ class Planner:
     def __init__(
         self, engine: Engine, presets: dict[str, Preset], thinking_budget: int = -1
     ) -> None:
-        self.engine, self.presets, self.vocabulary = engine, presets, Vocabulary(engine)
+        self.engine, self.presets = engine, presets
+        self.vocabulary = Vocabulary(engine.tokenizer, engine.vocab_size)
         self._thinking_budget = thinking_budget
         self._has_tower, self._tower_lock = False, Lock()
 
@@ -54,8 +60,11 @@ class Planner:
         return self.presets.get(name or "") or next(iter(self.presets.values()))
 
     def plan(self, request: ChatRequest | CompletionRequest) -> list[Plan]:
+        if request.schema is None:
+            request.schema = self.preset(request.parameters.model).options.get("json_schema")
         plans = self._chat(request) if isinstance(request, ChatRequest) else self._text(request)
         for plan in plans:
+            del plan.keywords["json_schema"]  # its constraint has it, beside any tools
             plan.return_stats = request.parameters.return_stats
         for plan in plans if request.parameters.stream else ():
             plan.return_progress = request.parameters.return_progress
@@ -81,17 +90,23 @@ class Planner:
         given = request_keywords(engine, parameters, preset, [*ends] * parameters.ignore_eos)
         given["keep_leading_space"] = True
         lark = (
-            None
-            if request.schema is None
-            else self._grammar(parameters).lark(request.schema, [], False, False)
+            None if request.schema is None else self._grammar(parameters).for_json(request.schema)
         )
         for text in request.prompts:
             prompt, truncated = self._text_prompt(text, request.add_bos, preset, given)
             keywords = engine.admit(prompt, preset, given)
-            constraint = partial(Constraint, self.vocabulary, prompt, lark) if lark else None
+            constraint = (
+                partial(Constraint, self.vocabulary, len(prompt.ids), False, lark) if lark else None
+            )
             for own in _for_each_choice(keywords, request.choices, constraint):
                 limits = LineLimits(parameters.n_indent, parameters.t_max_predict_ms)
                 plan = Plan(len(plans), preset.name, prompt, own, request.top_logprobs, None)
+                if request.echo:
+                    plan.echo = text if isinstance(text, str) else engine.tokenizer.decode(text)
+                    plan.only_echo = request.echo == "only"
+                if request.echo and request.top_logprobs is not None:  # each token must be read
+                    step = min(own["prefill_step_size"], SCORED_CHUNK)
+                    own |= {"prefix_cache": PrefixCache(0), "prefill_step_size": step}
                 plans.append(replace(plan, end_ids=ends, line_limits=limits, truncated=truncated))
         return plans
 
@@ -182,13 +197,15 @@ class Planner:
         budget = self._budget(request) if may_think or prompt.thinking else -1
         if lark is None and budget < 0:
             return None
-        return partial(Constraint, self.vocabulary, prompt, lark, may_think, budget)
+        return partial(
+            Constraint, self.vocabulary, len(prompt.ids), prompt.thinking, lark, may_think, budget
+        )
 
-    def _grammar(self, parameters: Parameters) -> Grammar:
+    def _grammar(self, parameters: Parameters) -> CallGrammar:
         if parameters.ignore_eos:
             raise bad_field("ignore_eos", "JSON and enforced calls must end; leave it out")
         style, thinks = self.engine.template.tool_style, self.engine.tokenizer.has_thinking
-        return Grammar(self.vocabulary.special, style, thinks)
+        return CallGrammar(self.vocabulary.special, style, thinks)
 
 
 def _for_each_choice(

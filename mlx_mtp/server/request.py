@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from ..chat import IMAGE_MARK, LEFT_OUT, Message, Tool
-from ..chat.schema import Schema
+from ..grammar.schema import Schema
 from .failures import bad_field
 from .fields import MAX_TOOLS, Parameters, TextParameters, parse_json
 from .infill import Gap
+
+# Whether the prompt is sent back, and whether a reply follows it.
+Echo = Literal["first", "only"] | None
 
 
 @dataclass
@@ -23,6 +26,7 @@ class CompletionRequest:
     schema: Schema | None
     top_logprobs: int | None  # None asks for no log-probabilities
     choices: int  # for each prompt
+    echo: Echo = None
 
 
 @dataclass

@@ -238,6 +238,7 @@ class _ModelThread(Thread):
             processor = OutputProcessor(loaded.planner, plan)
             own = {
                 "prompt_progress_callback": processor.prefill_callback(job.put),
+                "prompt_logits_callback": processor.score if processor.scores_prompt else None,
                 "images": images and images.copy(),
             }
             request = loaded.engine.request(plan.prompt, plan.keywords | own)

@@ -293,6 +293,11 @@ def test_batch_generate_gives_what_mlx_lms_gives(loaded, stock, passes):
     assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
     assert max(map(len, passes)) == 3 and [3, 3, 3] in passes
     assert ours.stats.generation_tokens == theirs.stats.generation_tokens
+    alone = [
+        run(loaded, n, p, depth=2).stats for n, p in zip(given["max_tokens"], prompts, strict=True)
+    ]
+    assert [ours.stats.by_prompt[n].accepted for n in range(5)] == [own.accepted for own in alone]
+    assert ours.stats.drafted == sum(own.drafted for own in alone) > ours.stats.accepted > 0
     assert ours.stats.prompt_tps > 0 < ours.stats.generation_tps
     for index, prompt in enumerate(prompts):
         assert ours.logprobs[index] == pytest.approx(theirs.logprobs[index], abs=1e-3)
@@ -309,6 +314,19 @@ def test_batch_generate_takes_texts_and_a_seed_for_each(llama):
     assert ours.texts == alone and alone[0] != alone[1]
     with pytest.raises(mlx_mtp.MTPError, match="1 entries for 2 prompts"):
         mlx_mtp.batch_generate(*llama, ["a", "b"], [make_prompt_cache(llama[0])])
+
+
+def test_batch_generate_names_the_prompt_that_was_bad(llama):
+    def overflow(tokens, logits):
+        return logits * (float("nan") if tokens[0] == ord("b") else 1)
+
+    for prompts, given, message in [
+        (["a", "", "c"], {}, r"^prompts\[1\]: the prompt is empty"),
+        (["a", "c", "b"], {"logits_processors": [overflow]}, r"^prompts\[2\]: the logits"),
+        (["a"], {"temp": -1}, "^temp is -1"),
+    ]:
+        with pytest.raises(mlx_mtp.MTPError, match=message):
+            mlx_mtp.batch_generate(*llama, prompts, **given)
 
 
 def test_one_prompt_cache_may_serve_every_prompt_of_a_batch(loaded, stock):
@@ -331,7 +349,7 @@ def test_a_long_list_of_prompts_is_checked_first_and_then_held_a_few_at_a_time(
     monkeypatch.setattr(Request, "__init__", counted)
     prompts = [text(seed, 3) for seed in range(30)]
     options = {"max_tokens": 2, "completion_batch_size": 2, "prefill_batch_size": 2}
-    with pytest.raises(mlx_mtp.MTPError, match="leaves no room"):
+    with pytest.raises(mlx_mtp.MTPError, match=r"^prompts\[30\]: .*leaves no room"):
         mlx_mtp.batch_generate(*llama, [*prompts, text(0, llama[0].mtp.context_size)], **options)
     assert not passes
     alive.clear()

@@ -144,7 +144,7 @@ def test_a_file_reads_the_same_however_it_was_saved(written, saved):
         *(
             (f"[a]\n{line}", "a", f"line 2: {line.split()[0]} is not supported")
             for line in (
-                *("grammar = root ::= x", "j = {}", "lora = a.gguf", "spm-infill = on"),
+                *("grammar = root ::= x", "lora = a.gguf", "spm-infill = on"),
                 *("mirostat = 2", "rope-scale = 4", "reasoning-budget = 99", "ignore-eos = 1"),
                 *("sampler-seq = tk", "api-key = secret"),
             )

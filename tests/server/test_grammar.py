@@ -15,7 +15,7 @@ from mlx_mtp import load
 from mlx_mtp.chat import Engine
 from mlx_mtp.errors import MTPError
 from mlx_mtp.presets import Preset
-from mlx_mtp.server.grammar import Grammar
+from mlx_mtp.server.call_grammar import CallGrammar
 from mlx_mtp.server.output import OutputProcessor
 from mlx_mtp.server.planner import Planner
 from mlx_mtp.server.protocols import ChatCompletions
@@ -39,6 +39,7 @@ def planner(request, tmp_path_factory, llama):
         folder = tmp_path_factory.mktemp("styled")
         llama = load(agent_models.write(folder, request.param, tiny.write_llama))
     presets = {"drafts": Preset(options={"depth": 3}), "plain": Preset(options={"depth": 0})}
+    presets["seven"] = Preset(options={"json_schema": {"const": 7}})
     planner = Planner(Engine(*llama, 2**24), presets)
     assert planner.engine.template.tool_style.name == request.param.replace("none", "json_tools")
     return planner
@@ -187,7 +188,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(planner):
     ]:
         for wanted in ((schema, [], False), (None, forced(schema, strict=True)["tools"], True)):
             with pytest.raises(MTPError, match=cause):
-                Grammar(lambda _: None, planner.engine.template.tool_style).lark(*wanted, False)
+                CallGrammar(lambda _: None, planner.engine.template.tool_style).lark(*wanted, False)
 
 
 @pytest.mark.parametrize("planner", agent_models.STYLES, indirect=True)
@@ -277,3 +278,10 @@ def test_a_template_without_tools_is_told_of_them_in_words(planner):
     text = planner.engine.tokenizer.decode(plan(planner, messages=turns, tools=[READ]).prompt.ids)
     assert json.dumps(READ["function"]["parameters"]) in text and JSON_CALL in text
     assert (text.count("system"), text.count("user"), text.count("<tool_response>")) == (1, 2, 2)
+
+
+def test_a_presets_schema_is_a_default(planner):
+    for fields, text in [({}, "7"), ({"json_schema": {"const": 8}}, "8")]:
+        made = plan(planner, model="seven", **fields)
+        responses = planner.engine.generate(made.prompt, made.keywords)
+        assert "".join(response.text for response in responses).strip() == text

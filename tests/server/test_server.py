@@ -201,6 +201,28 @@ def test_edits_and_other_conversations_are_warm_and_equal_to_cold(server):
         assert warm.timings["cache_n"] == cached(warm) >= shared and cached(cold) == 0
 
 
+def test_echo_scores_every_token_of_a_prompt_as_mlx_lm_does(server, reference):
+    text = "Sphinx of black quartz, judge my vow. " * 4
+    ids = reference[1].encode(text)
+    logits = reference[0](mx.array([ids]))[0]
+    rows = np.array(logits - mx.logsumexp(logits, -1, keepdims=True))
+    server.complete(text, max_tokens=1)  # what the prefix cache holds must be scored too
+    given = {"echo": True, "logprobs": 1, "logit_bias": {"<|end|>": 99}}
+    reply = server.complete([ids, ids[:100], ids[:1]], max_tokens=1, **given)
+    for choice, size in zip(reply.choices, (len(ids), 100, 1), strict=True):
+        scores, tops = choice.logprobs.token_logprobs, choice.logprobs.top_logprobs
+        assert choice.text == text[:size] and scores[0] is tops[0] is None
+        assert scores[1:-1] == pytest.approx(rows[range(size - 1), ids[1:size]], abs=1e-3)
+        best = [max(top.values()) for top in tops[1:-1]]
+        assert best == pytest.approx(rows[: size - 1].max(1), abs=1e-3)
+    only = server.complete(text, max_tokens=0, echo=True, logprobs=0)
+    assert only.choices[0].text == "".join(only.choices[0].logprobs.tokens) == text
+    assert only.usage.completion_tokens == 0
+    chunks = server.complete("Hi", max_tokens=3, echo=True, stream=True)
+    plain = server.complete("Hi", max_tokens=3).choices[0].text
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "Hi" + plain
+
+
 def test_template_arguments_reach_the_template(server):
     def size(**fields):
         return server.chat("Hi", max_tokens=1, **fields).usage.prompt_tokens

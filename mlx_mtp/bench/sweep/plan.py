@@ -11,7 +11,7 @@ import psutil
 
 from ... import device, machine
 from ...errors import MTPError
-from ...options import GenerationOptions
+from ...options import GenerationOptions, in_groups
 from ...presets import Preset
 from ...sampling import make_settings
 from ..doctor import memory_gb
@@ -27,7 +27,7 @@ WARM_UP = Prompt("warm-up", "warm-up", "Count from one to ten in Python.", 24)
 SPARE_CONTEXT = 64  # for drafts beyond the last token
 MOST_THREADS = 16
 # A sweep sets these itself, so that every engine has the same limit at each depth.
-_SWEPT = ("depth", "max_tokens", "stop")
+_SWEPT = ("depth", *in_groups("reply"))
 
 
 @dataclass(eq=False)
@@ -85,8 +85,8 @@ def _warm_up(row: Row, job: Job) -> Job:
 
 def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
     options = {name: value for name, value in preset.options.items() if name not in _SWEPT}
-    if preset.options.keys() & {"max_tokens", "stop"}:
-        log.warning("[%s]: n-predict and reverse-prompt do not apply to a benchmark", preset.name)
+    if preset.options.keys() & in_groups("reply"):
+        log.warning("[%s]: limits, stops and schemas do not apply to a benchmark", preset.name)
     make_settings(GenerationOptions(**options), vocab_size)  # refuses bad values
     return options
 

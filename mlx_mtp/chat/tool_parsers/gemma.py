@@ -3,8 +3,8 @@
 import json
 from functools import partial
 
+from ...grammar.schema import Schema, alternatives, inside, is_free_text, properties, takes_key
 from ..scanner import END, Match, Pattern, Waiting, one_of, pattern
-from ..schema import Schema, alternatives, inside, is_free_text, properties, takes_key
 from .base import MAX_KEY, IncompleteCall, ToolParser, declared_spelling
 from .json_style import JSON_STRING
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from ...grammar.schema import Schema, alternatives, properties
 from ..scanner import Waiting
-from ..schema import Schema, alternatives, properties
 from ..tools import Tool
 from .base import ToolParser, to_json
 

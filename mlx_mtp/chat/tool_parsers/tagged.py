@@ -13,8 +13,16 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from ...grammar.schema import (
+    Schema,
+    admits,
+    alternatives,
+    inside,
+    is_free_text,
+    properties,
+    takes_key,
+)
 from ..scanner import CUT, END, Match, Pattern, Waiting, pattern
-from ..schema import Schema, admits, alternatives, inside, is_free_text, properties, takes_key
 from .base import MAX_KEY, declared_spelling, from_json, to_json
 from .json_style import JSON_STRING, JsonParser
 

@@ -9,7 +9,7 @@ from ..fields import MAX_CHOICES, TextParameters, Top, read_fields
 from ..infill import Gap
 from ..output import Output
 from ..parameters import request_schema
-from ..request import CompletionRequest
+from ..request import CompletionRequest, Echo
 from .base import Json
 from .choices import Choices, ChoicesFields
 
@@ -19,6 +19,14 @@ class _Fields(ChoicesFields, TextParameters):
     suffix: str = ""
     add_special_tokens: bool = True
     logprobs: Top | None = None
+    echo: bool = False
+    only_echo: bool
+
+    @classmethod
+    def prepared(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """To score a text, a client asks for its echo and no token. One is made, and dropped."""
+        only = given.get("echo") is True and given.get("max_tokens") == 0
+        return super().prepared(given | {"only_echo": only} | ({"max_tokens": 1} if only else {}))
 
 
 class Completions(Choices):
@@ -32,10 +40,13 @@ class Completions(Choices):
             raise bad_field(
                 "prompt", f"it asks for over {MAX_CHOICES} choices; send fewer at a time"
             )
+        if fields.echo and fields.suffix:
+            raise bad_field("echo", "it cannot go with a suffix; leave out one of them")
         texts = [Gap(prompt, fields.suffix) if fields.suffix else prompt for prompt in prompts]
+        echo: Echo = "only" if fields.only_echo else "first" if fields.echo else None
         super().__init__(
             CompletionRequest(
-                fields, texts, fields.add_special_tokens, schema, fields.logprobs, fields.n
+                fields, texts, fields.add_special_tokens, schema, fields.logprobs, fields.n, echo
             )
         )
         self._texts: dict[int, str] = defaultdict(str)
@@ -44,12 +55,13 @@ class Completions(Choices):
     def add_to_choice(self, output: Output) -> Json | None:
         text = "".join(event.text for event in output.events if isinstance(event, Text))
         self._texts[output.choice] += text
-        if not output.logprobs:
+        if not (new := [*output.prompt_logprobs, *filter(None, [output.logprobs])]):
             return {"text": text} if text else None
         entries = self._entries[output.choice]
-        offset = entries[-1]["offset"] + len(entries[-1]["token"]) if entries else 0
-        entries.append(output.logprobs | {"offset": offset})
-        return {"text": text, "logprobs": _columns(entries[-1:])}
+        for entry in new:
+            offset = entries[-1]["offset"] + len(entries[-1]["token"]) if entries else 0
+            entries.append(entry | {"offset": offset})
+        return {"text": text, "logprobs": _columns(entries[-len(new) :])}
 
     def whole_choice(self, index: int) -> Json:
         entries = self._entries[index]
@@ -75,6 +87,8 @@ def _columns(entries: list[Json]) -> Json:
         "token_logprobs": [entry["logprob"] for entry in entries],
         "top_logprobs": [
             {top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])}
+            if entry["logprob"] is not None
+            else None
             for entry in entries
         ],
         "text_offset": [entry["offset"] for entry in entries],

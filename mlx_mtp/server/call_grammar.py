@@ -1,4 +1,4 @@
-"""Writes llguidance's Lark grammars for a JSON answer and for tool calls in a model's own style."""
+"""Writes llguidance's Lark grammars for tool calls in a model's own style."""
 
 import json
 import re
@@ -9,7 +9,11 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from ..chat import Tool, ToolStyle
-from ..chat.schema import (
+from ..chat.tool_parsers import QUOTE
+from ..errors import MTPError
+from ..grammar.json_schema import FORMATS
+from ..grammar.lark import Grammar, unenforceable
+from ..grammar.schema import (
     Schema,
     alternatives,
     member,
@@ -18,23 +22,12 @@ from ..chat.schema import (
     required,
     takes_others,
 )
-from ..chat.tool_parsers import QUOTE
-from ..errors import MTPError
-from .json_schema import FORMATS, moved, normalised
 
 MAX_ARGUMENTS = 256  # of one tool
 _GEMMA_DEPTH = 6  # deeper values are written as JSON, which its parser reads too
 
 # White space between calls is bounded, or a weak model could fill its reply with it.
 _SPACE = r"/[ \n\t]{1,8}/?"
-# JSON has one layout, so no token is spent on white space, and keys need no choice.
-_JSON = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,  # `normalised` has kept the branches apart
-}
-_ROOT = "#/$defs/root"
 _ANY = "/(?s:.*)/"
 _NARROWING = {"enum", "minLength", "maxLength", "pattern", "format"}  # of a string
 _WORDS = {"null": [None], "boolean": [True, False]}
@@ -48,17 +41,14 @@ _JSON_ONLY = {
 Member = Callable[[str, Any], str]  # from a key's grammar and a value's schema
 
 
-class Grammar:
+class CallGrammar(Grammar):
     """`special` gives the id of a marker that is one special token, which no text can match."""
 
     def __init__(
         self, special: Callable[[str], int | None], style: ToolStyle, thinks: bool = False
     ) -> None:
+        super().__init__(thinks)
         self._special, self._style = special, style
-        self._before_json = r"/\n{1,2}/?" if thinks else ""  # templates end the reasoning so
-        self._rules: dict[tuple[str, str], str] = {}  # names, by kind and body
-        self._root: Schema = {}  # the schema that references point into
-        self._lenient = False
         self._gemma_values: dict[tuple[str, int], str] = {}
         self.enforced: set[str] = set()  # the tools whose calls are held to their whole schema
 
@@ -66,10 +56,7 @@ class Grammar:
         self, schema: Schema | None, tools: Sequence[Tool], forced: bool, parallel: bool
     ) -> str:
         """Calls of the `tools`, or unless those are `forced`, an answer: JSON, or else any text."""
-        answers = []
-        if schema is not None and not forced:
-            self._enter(schema, lenient=False)
-            answers.append(f"{self._before_json} {self._json(self._root)}")
+        answers = [] if schema is None or forced else [self._answer(schema)]
         if tools:
             if (style := self._style.name) not in STYLES:
                 cure = 'use tool_choice "auto"'
@@ -85,13 +72,6 @@ class Grammar:
                 answers += [text, f"{self._closed(text, start)} {body} {more}"]
         return self._whole(" | ".join(answers))
 
-    def _whole(self, start: str) -> str:
-        rules = (f"{name}: {body}" for (_, body), name in self._rules.items())
-        return "\n".join([f"start: {start}", *rules])
-
-    def _enter(self, root: Schema, lenient: bool) -> None:
-        self._root, self._lenient, self._gemma_values = normalised(root, lenient), lenient, {}
-
     def _call(self, function: dict[str, Any], forced: bool) -> str:
         """As much of the schema as compiles. Agents offer many tools, and one must not fail all."""
         name, root = function["name"], function["parameters"]
@@ -102,7 +82,7 @@ class Grammar:
         attempts = [(root, False)] * bool(function.get("strict"))
         for schema, lenient in [*attempts, (root, True), (only_keys, True), ({}, True)]:
             try:
-                alone = Grammar(self._special, self._style)
+                alone = CallGrammar(self._special, self._style)
                 lark = alone._whole(alone._body(name, schema, lenient))
                 if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)):
                     raise unenforceable(error)
@@ -116,6 +96,7 @@ class Grammar:
 
     def _body(self, name: str, schema: Schema, lenient: bool) -> str:
         self._enter(schema, lenient)
+        self._gemma_values = {}
         return self._rule(STYLES[self._style.name](self, name))
 
     def _as_json(self, name: str) -> str:
@@ -246,29 +227,9 @@ class Grammar:
     def _without(self, banned: str, text: str = _ANY) -> str:
         return self._rule(f"{text} & ~/(?s:.*)({banned})(?s:.*)/", "TEXT")
 
-    def _json(self, schema: Any, types: list[str] | None = None) -> str:
-        """A part of the root schema, narrowed to the `types`."""
-        if schema is self._root and types in (None, [schema.get("type")]):
-            document = schema
-        else:
-            document = {"allOf": [moved(schema, _ROOT), {"type": types} if types else True]}
-            if '"$ref"' in json.dumps(schema):
-                document["$defs"] = {"root": moved(self._root, _ROOT)}
-        options = {"x-guidance": _JSON | {"lenient": self._lenient}}
-        return self._rule(f"%json {json.dumps(document | options)}")
-
     def _text(self, text: str) -> str:
         token = self._special(text) if text.startswith("<") else None
         return _literal(text) if token is None else f"<[{token}]>"
-
-    def _rule(self, body: str, kind: str = "rule") -> str:
-        return self._rules.setdefault((kind, body), f"{kind}{len(self._rules)}")
-
-
-def unenforceable(error: str) -> MTPError:
-    """llguidance's error, as one of ours."""
-    why = error.splitlines()[0].rpartition("): ")[2]
-    return MTPError(f"the schema cannot be enforced ({why}); simplify it")
 
 
 def _matching(pattern: str) -> str:
@@ -301,8 +262,8 @@ def _sequence(item: str, low: int, high: int | None) -> str:
 
 # By the name of mlx-lm's parser.
 STYLES = {
-    "json_tools": Grammar._as_json,
-    "qwen3_coder": Grammar._as_qwen,
-    "glm47": Grammar._as_glm,
-    "gemma4": Grammar._as_gemma,
+    "json_tools": CallGrammar._as_json,
+    "qwen3_coder": CallGrammar._as_qwen,
+    "glm47": CallGrammar._as_glm,
+    "gemma4": CallGrammar._as_gemma,
 }

@@ -18,7 +18,8 @@ from jsonschema import ValidationError, validators
 from llguidance import LLMatcher
 from referencing import Registry
 
-from ..chat.schema import (
+from ..errors import MTPError
+from .schema import (
     MAX_STEPS,
     Schema,
     alternatives,
@@ -30,7 +31,6 @@ from ..chat.schema import (
     resolve,
     type_of,
 )
-from ..errors import MTPError
 
 MAX_DEPTH = 200  # subschemas inside one another, through references too
 _LARGEST = 9 * 10**18  # llguidance holds a bound in a float, and then in 64 bits

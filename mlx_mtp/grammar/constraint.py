@@ -5,28 +5,36 @@ It masks the model's logits, so drafts are checked as ever.
 
 import math
 from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from ..chat import Engine, Prompt
 from ..errors import MTPError, first_line
-from .grammar import unenforceable
+from .lark import Grammar, unenforceable
+from .schema import Schema
+
+# A table takes a second to build. By the tokenizer, then by its size and its end tokens.
+_TABLES = WeakKeyDictionary[Any, dict[tuple[int, ...], LLTokenizer]]()
 
 
 class Vocabulary:
-    """The tokens as bytes. It takes a second to build, which waits until a request needs it."""
+    """The tokens as bytes, which are not worked out until they are needed."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.tokenizer, self.size = engine.tokenizer, engine.vocab_size
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.tokenizer, self.size = tokenizer, size
 
     @cached_property
     def table(self) -> LLTokenizer:
-        size = max(self.size, len(self.tokenizer))
+        inner, ends = self.tokenizer._tokenizer, sorted(self.tokenizer.eos_token_ids)
+        tables, size = _TABLES.setdefault(inner, {}), max(self.size, len(inner))
         try:
-            return from_tokenizer(self.tokenizer._tokenizer, size, [*self.tokenizer.eos_token_ids])
+            if (size, *ends) not in tables:
+                tables[size, *ends] = from_tokenizer(inner, size, ends)
+            return tables[size, *ends]
         except ValueError as error:
             raise MTPError(
                 f"llguidance cannot read this model's tokenizer ({first_line(error)}); "
@@ -44,12 +52,13 @@ class Constraint:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        prompt: Prompt,
+        prompt_length: int,
+        thinking: bool,
         lark: str | None,
         may_think: bool = False,
         thinking_budget: int = -1,
     ) -> None:
-        """`may_think` lets the reply open its own reasoning, if the prompt has not."""
+        """`thinking` says that the prompt has opened the reasoning; `may_think` lets the reply."""
         self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
         self._matcher: LLMatcher | None = None
         if lark is not None:
@@ -57,11 +66,9 @@ class Constraint:
             grammar = LLMatcher.grammar_from_lark(lark)
             self._matcher = LLMatcher(vocabulary.table, grammar, log_level=0, limits=limits)
             _mask(self._matcher)
-        self._length = len(prompt.ids)  # of the text that has been followed
-        self._thinking, self._reasoning = prompt.thinking, list[int]()
-        self._opener = (
-            tokenizer.think_start_tokens[0] if may_think and not prompt.thinking else None
-        )
+        self._length = prompt_length  # of the text that has been followed
+        self._thinking, self._reasoning = thinking, list[int]()
+        self._opener = tokenizer.think_start_tokens[0] if may_think and not thinking else None
         self._budget = math.inf if thinking_budget < 0 else thinking_budget
         # Templates put a line break there, and the model expects one.
         self._closing = tokenizer.encode(f"\n{tokenizer.think_end}", add_special_tokens=False)
@@ -115,6 +122,13 @@ class Constraint:
         if self._opener is not None:
             allowed[self._opener] = True
         return allowed
+
+
+def json_constraint(schema: Schema, vocabulary: Vocabulary, prompt: list[int]) -> Constraint:
+    """The JSON starts at once, unless the prompt ends by opening the model's reasoning."""
+    opener, ending = vocabulary.tokenizer.think_start, vocabulary.tokenizer.decode(prompt[-16:])
+    thinking = bool(opener) and ending.rstrip().endswith(opener)
+    return Constraint(vocabulary, len(prompt), thinking, Grammar(thinking).for_json(schema))
 
 
 def _mask(matcher: LLMatcher) -> bytes:

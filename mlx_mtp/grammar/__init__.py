@@ -1,0 +1,1 @@
+"""Holds a reply to a JSON Schema. Import `constraint` late: its libraries are slow to load."""
