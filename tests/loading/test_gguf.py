@@ -33,6 +33,7 @@ from mlx_mtp.loading.target import load_target
 
 NAMES = ["llama", "qwen3_5", *tiny_families.MOE_CONFIGS, "gemma4", "gemma4_edge", "nemotron_h_moe"]
 NAMES += tiny_families.HEADLESS
+NAMES.remove("glm_moe_dsa")  # whose GGUFs are not read
 # llama.cpp b9222 cannot load these with their heads.
 NEWER_HEADS = ("qwen3_next", "deepseek_v3", "glm4_moe_lite", "nemotron_h_moe")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -294,12 +295,13 @@ def test_a_conversion_is_the_same_model_and_loads_in_mlx_lm(name, tmp_path):
     assert command("convert", "--model", path, "--mlx-path", out, *head).status == 0
     ours = mlx_mtp.load(path, head=head[1] if head else None, kernels="stock")
     assert run(mlx_mtp.load(out, kernels="stock"), 8).drafts == run(ours, 8).drafts
-    expected = log_probabilities(mlx_lm.load(str(out))[0])
-    np.testing.assert_allclose(log_probabilities(ours[0]), expected, atol=0.05)
     assert "license: mit" in (out / "README.md").read_text()
     assert json.loads((out / "generation_config.json").read_text())["temperature"] == 0.6
     needed = json.loads(command("inspect", path, "--json").out)["memory_weights"]
     assert needed >= weight_bytes(ours[0]) * 0.999
+    for model in (models := [ours[0], mlx_lm.load(str(out))[0]]):
+        model.set_dtype(mx.float32)  # in which no router's choice is a near tie
+    np.testing.assert_allclose(*map(log_probabilities, models), atol=1e-3)
 
 
 @pytest.mark.parametrize(
