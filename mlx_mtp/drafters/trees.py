@@ -17,6 +17,7 @@ from .draft import Branches, Draft, Path
 
 CANDIDATES, CHILDREN = 16, 5  # of a node: the tokens that are scored, and those that may join
 WIDTH, MAX_EXPANDED = 4, 64  # the nodes that get children in one step, and in all
+CHUNK = 128  # logits
 BEST_CHILD = 0.8  # its usual chance, by which a node is judged if finding its children costs time
 SURPRISE = 0.04  # the chance that the model takes none of the candidates, however sure the drafter
 
@@ -26,7 +27,15 @@ Children = Callable[[list[Path]], tuple[Sequence[np.ndarray], Sequence[np.ndarra
 
 def top_candidates(logits: mx.array, ids: mx.array | None, count: int) -> list[mx.array]:
     """The best tokens of each row, in no order, and their logits."""
-    best = mx.argpartition(logits, -min(count, logits.shape[-1]))[:, -count:]
+    rows, width = logits.shape
+    if width % CHUNK == 0 and width > count * CHUNK:
+        # A GPU partitions by sorting, so first narrow down to the chunks that have the best tokens.
+        chunks, _ = top_candidates(logits.reshape(rows, -1, CHUNK).max(axis=-1), None, count)
+        columns = (chunks[..., None] * CHUNK + mx.arange(CHUNK, dtype=mx.uint32)).flatten(1)
+        best, _ = top_candidates(mx.take_along_axis(logits, columns, axis=-1), None, count)
+        best = mx.take_along_axis(columns, best, axis=-1)
+    else:
+        best = mx.argpartition(logits, -min(count, width))[:, -count:]
     return [best if ids is None else ids[best], mx.take_along_axis(logits, best, axis=-1)]
 
 

@@ -28,6 +28,7 @@ from . import texts
 from .chips import Chip
 from .mac import BUILD_27B, Mac
 from .models import our_model, stock_model
+from .shapes import SHAPES
 from .stand_ins import Process, launches_of
 
 SHORT = 500
@@ -36,7 +37,7 @@ CONTEXTS: dict[str, tuple[int, dict[str, int]]] = {  # the prompt's tokens, and 
     "32k": (32000, {}),
     "32k-8bit": (32000, {"kv_bits": 8, "quantized_kv_start": 5000}),
 }
-REPLY, BASELINE_REPLY = 160, 8  # mlx-lm's tokens all take the same time
+REPLY, BASELINE_REPLY = 320, 8  # mlx-lm's tokens all take the same time
 TOKENIZER, SCRIPT = texts.tokenizer(), texts.Script()
 
 
@@ -58,8 +59,7 @@ def forecast(
     """A row for each drafter, context and text. Ratios are of our speed to mlx-lm's."""
     mac, stock = process.use(Mac(chip)), stock_model(name)
     _mlx_lm(mac, stock, 16, {})  # which compiles its own kernels
-    if name.startswith("Gemma"):  # whose cache mlx-lm cannot quantise
-        contexts = [context for context in contexts if not CONTEXTS[context][1]]
+    contexts = [context for context in contexts if context in SHAPES[name].contexts]
     baselines = {context: _mlx_lm(mac, stock, *CONTEXTS[context]) for context in contexts}
     compiled = set(mac.compiled)
     for drafter in drafters:

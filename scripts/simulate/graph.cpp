@@ -43,13 +43,17 @@ size_t active = 0, peak = 0;                                   // bytes
 int evaluation = 0;
 std::vector<std::string> launches;
 
-// MLX's CPU buffers begin with their size.
+// MLX's CPU buffers begin with their size. Large ones are never written, so they can be used again.
 mx::allocator::Data zeros(size_t bytes) {
-  auto* buffer = static_cast<size_t*>(calloc(bytes + sizeof(size_t), 1));
+  static auto& spare = *new std::unordered_multimap<size_t, void*>;
+  auto used = spare.extract(bytes);
+  auto* buffer = static_cast<size_t*>(used ? used.mapped() : calloc(bytes + sizeof(size_t), 1));
   peak = std::max(peak, active += *buffer = bytes);
   written_by[buffer] = evaluation;
   return {mx::allocator::Buffer(buffer), [bytes](mx::allocator::Buffer b) {
-            active -= bytes, written_by.erase(b.ptr()), free(b.ptr());
+            active -= bytes, written_by.erase(b.ptr());
+            if (bytes > 8 * FEW && bytes < 1 << 22) spare.emplace(bytes, b.ptr());
+            else free(b.ptr());
           }};
 }
 

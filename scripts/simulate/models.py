@@ -19,7 +19,7 @@ from .shapes import ASSISTANT, SHAPES
 
 def stock_model(name: str) -> nn.Module:
     """As `mlx_lm.convert -q` leaves it."""
-    model_type, config, _, bits = SHAPES[name]
+    model_type, config, _, bits, _ = SHAPES[name]
     module = import_module(f"mlx_lm.models.{model_type}")
     model = module.Model(module.ModelArgs.from_dict(config | {"model_type": model_type}))
     model.set_dtype(mx.bfloat16)

@@ -174,12 +174,15 @@ class Shape(NamedTuple):
     config: dict[str, Any]
     block: dict[str, Any] | None = None
     bits: dict[str, int] | None = None
+    contexts: tuple[str, ...] = "short", "32k"
 
 
 # These are forecast, with each drafter.
 MODELS = {
-    "27B": Shape("qwen3_5", {"text_config": _QWEN_27B}, _DFLASH_2),
-    "27B mixed": Shape("qwen3_5", {"text_config": _QWEN_27B}, _DFLASH_2, _MIX),
+    "27B": Shape(
+        "qwen3_5", {"text_config": _QWEN_27B}, _DFLASH_2, None, ("short", "32k", "32k-8bit")
+    ),
+    "27B mixed": Shape("qwen3_5", {"text_config": _QWEN_27B}, _DFLASH_2, _MIX, ("short",)),
     "35B-A3B": Shape("qwen3_5_moe", {"text_config": _QWEN_35B}, _DFLASH_2_35B),
     "Gemma 4 31B": Shape("gemma4_text", _GEMMA_31B, _DFLASH_GEMMA),
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta, ssm
 
@@ -50,7 +51,7 @@ class Process:
 
     def clock(self) -> float:
         before, self._mark = self._mark, time.thread_time()
-        self.mac.work_on_host((self._mark - before) * self.host_scale)
+        self.mac.work_on_host((self._mark - before) * self.host_scale + 1e-9)  # it never stops
         return self.mac.now
 
     def evaluate(self, *trees: Any, wait: bool = True) -> None:
@@ -131,12 +132,18 @@ def install(mac: Mac) -> Process:
     process = Process(mac)
 
     def reading(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda array: (process.evaluate(array), method(array))[1]
+        def read(array: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(array, mx.array):
+                process.evaluate(array)
+            return method(array, *args, **kwargs)
+
+        return read
 
     gc.disable()  # its pauses would count as the host's
     time.perf_counter = time.monotonic = process.clock
     for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
         setattr(mx.array, name, reading(getattr(mx.array, name)))
+    np.array = reading(np.array)
     mx.eval, mx.synchronize = process.evaluate, process.synchronize
     mx.async_eval = functools.partial(process.evaluate, wait=False)
     mx.get_active_memory, mx.get_peak_memory = graph.active_memory, graph.peak_memory

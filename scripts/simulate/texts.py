@@ -1,5 +1,6 @@
 """The simulated model's text, and drafts that are right as often as published ones are."""
 
+import functools
 import math
 import random
 from typing import Any
@@ -31,6 +32,7 @@ ACCEPTANCE = {
 CHOICES = 0.5 ** np.arange(1, 17)
 
 
+@functools.cache
 def word(position: int) -> int:
     """The text repeats nothing, so no draft is a copy."""
     return random.Random(position).randrange(1, WORDS - len(CHOICES))

@@ -17,7 +17,7 @@ from tiny import PROMPT
 
 import mlx_mtp
 from mlx_mtp.drafters import Draft, TreeBudget
-from mlx_mtp.drafters.trees import grow
+from mlx_mtp.drafters.trees import grow, top_candidates
 
 COUNT = 40
 
@@ -112,6 +112,15 @@ def test_only_the_tokens_sent_stay_in_the_caches(name):
         assert [response.token for response in islice(responses, taken)] == reply[:taken]
         responses.close()
         assert_cache_holds(caches, stock[0], PROMPT + reply[:taken])
+
+
+@pytest.mark.parametrize("width", [9, 5000, 49152])
+def test_the_candidates_are_the_best_tokens(width):
+    logits = np.random.default_rng(0).standard_normal((3, width), np.float32)
+    logits[0, :20] += 9  # all in one chunk
+    tokens, scores = map(np.array, top_candidates(mx.array(logits), None, 16))
+    np.testing.assert_array_equal(np.sort(tokens), np.sort(logits.argsort()[:, -16:]))
+    np.testing.assert_array_equal(scores, np.take_along_axis(logits, tokens.astype(int), -1))
 
 
 def test_the_likeliest_path_is_the_first_rows():

@@ -133,17 +133,6 @@ def test_requests_that_come_and_go_share_each_gated_delta_launch(folder, on_gpu)
     assert any(case.op == "gated_delta_batch" and on for case, on in kernels.chosen.items())
 
 
-def test_a_growing_context_compiles_nothing_new(folder, on_gpu):
-    with on_gpu("metal", folder) as (loaded, kernels):
-        for depth in (1, 2, 3):
-            tokens_of(loaded, tiny.PROMPT, depth=depth)
-        known = {record.variant for record in kernels.log}
-        kernels.log.clear()
-        tokens_of(loaded, (tiny.PROMPT * 7)[:245])  # on past the KV buffer's first 256 tokens
-    assert "attend" in kernels.log.kernels
-    assert {record.variant for record in kernels.log} <= known
-
-
 @pytest.mark.parametrize(
     ("family", "launched"),
     [

@@ -124,11 +124,13 @@ def test_other_calls_go_to_stock(kind):
         (QWEN, 6, "tree", []),  # these go as products
         (GEMMA_FULL, 8, "chain", []),
         (QWEN, 4, "quantised", []),
+        ((12, 2, 64), 6, "long tree", []),
+        ((4, 2, 64), 1, "long quantised", []),
     ],
 )
 def test_stock_calls_are_those_that_mlx_runs_best(heads, length, kind, expected):
-    call = attend(F32, 8 * (kind == "quantised"), 64, length, heads, 20)
-    call = in_tree(call, length) if kind == "tree" else call
+    call = attend(F32, 8 * ("quantised" in kind), 64, length, heads, 4200 if "long" in kind else 20)
+    call = in_tree(call, length) if "tree" in kind else call
     with metal_backend() as kernels:
         kernels.default_plan = {}
         with patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 
 from ..operands import packing_of
@@ -12,6 +13,7 @@ from ..operands import packing_of
 _FUSED_HEAD_SIZES = (64, 96, 128, 256)
 _MOST_TOKENS, _MOST_QUERIES, _MOST_PACKED = 8, 32, 128
 _MOST_WIDENED = 1 << 20  # elements of the keys
+_SPAN = 2048  # tokens
 
 
 def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> int:
@@ -35,20 +37,27 @@ def by_products(
     """As MLX's own unfused attention, but a KV head's queries go as the rows of one product."""
     batch, heads, length, size = queries.shape
     bits, group_size = packing_of(keys, size)
+    kv_heads, held = (keys[0] if bits else keys).shape[1:3]
 
-    def product(x: mx.array, stored: Any, transpose: bool) -> mx.array:
-        x = x.reshape(batch, (stored[0] if bits else stored).shape[1], -1, x.shape[-1])
+    def product(x: mx.array, stored: Any, transpose: bool = False) -> mx.array:
         if bits:
-            y = mx.quantized_matmul(x, stored[0], stored[1], stored[2], transpose, group_size, bits)
-        else:
-            y = x @ (stored.swapaxes(2, 3) if transpose else stored)
-        return y.reshape(batch, heads, length, -1)
+            return mx.quantized_matmul(x, *stored, transpose, group_size, bits)  # type: ignore[call-arg]
+        return x @ (stored.swapaxes(-1, -2) if transpose else stored)
 
     # Like MLX's, it rounds the scores to the queries' type, unless widening the cache costs little.
     wide = not bits and keys.size <= _MOST_WIDENED
-    scores = product((queries.astype(mx.float32) if wide else queries) * scale, keys, True)
+    rows = (queries.astype(mx.float32) if wide else queries).reshape(batch, kv_heads, -1, size)
+    scores = product(rows * scale, keys, True).reshape(batch, heads, length, held)
     if isinstance(mask, str):
-        mask = create_causal_mask(length, scores.shape[-1] - length)
+        mask = create_causal_mask(length, held - length)
     if isinstance(mask, mx.array):
         scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
-    return product(mx.softmax(scores, axis=-1, precise=True), values, False).astype(queries.dtype)
+    weights = mx.softmax(scores, axis=-1, precise=True).reshape(batch, kv_heads, -1, held)
+    # So few outputs would leave most of the GPU idle, so a long text goes in spans, side by side.
+    rest = (held - 1) // _SPAN * _SPAN
+    out = product(weights[..., rest:], tree_map(lambda x: x[:, :, rest:], values))
+    if rest:
+        spans = tree_map(lambda x: mx.unflatten(x[:, :, :rest], 2, (-1, _SPAN)), values)
+        shares = mx.unflatten(weights[..., :rest], 3, (-1, _SPAN)).swapaxes(2, 3)
+        out = out + product(shares, spans).astype(mx.float32).sum(axis=2)
+    return out.reshape(batch, heads, length, -1).astype(queries.dtype)
