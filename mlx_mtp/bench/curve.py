@@ -71,9 +71,9 @@ def measure_acceptance(model: nn.Module, tokenizer: Any, drafter: str, task: str
 def _drafting_share(request: Request, depth: int) -> float:
     """A draft's time, over that of the plain step before it."""
     began, [drafter] = time.perf_counter(), request.drafters.values()
-    request.end_ids.clear()
+    request.reply.end_ids.clear()
     step(request.target, [request], [PLAIN])
-    request.wait()
+    request.reply.wait()
     passed = time.perf_counter()
     mx.eval([draft.tokens for draft in propose([request], [Choice(drafter.name, depth)])])
     return (time.perf_counter() - passed) / (passed - began)

@@ -258,6 +258,11 @@ class Caches:
         self._stock[:] = self.layers
         mx.eval(self.state)  # a lazy array could not be used from another thread
 
+    def clear(self) -> None:
+        """Let go of the layers, which stay as they are for whoever else holds them."""
+        self._stock = []
+        self._use([], 0)
+
     def _use(self, layers: list[Any], length: int) -> None:
         self.layers, self.length, self._pass_start = layers, length, length
         self._before_pass = {}

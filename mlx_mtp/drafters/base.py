@@ -1,6 +1,7 @@
 """What the engine asks of a drafter, and what a drafter may use of a request."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -35,6 +36,13 @@ class TreeBudget(NamedTuple):
     sharpness: float  # multiplies the drafter's scores before their softmax
 
 
+class NamedLayer(IntEnum):
+    """States that leave no numbered layer."""
+
+    EMBEDDING = EMBEDDING  # what enters the first one
+    FINAL = FINAL  # what leaves the last norm
+
+
 class Drafter:
     """Guesses how texts go on. No guess, however wrong, can change them.
 
@@ -42,10 +50,7 @@ class Drafter:
     `request.state[self.name]`.
     """
 
-    EMBEDDING, FINAL = (
-        EMBEDDING,
-        FINAL,
-    )  # as layers: what enters the first, and leaves the last norm
+    EMBEDDING, FINAL = NamedLayer.EMBEDDING, NamedLayer.FINAL
 
     name = "custom"
     layers: Sequence[int] = ()  # whose hidden states it reads from the model
@@ -70,7 +75,7 @@ class Drafter:
     def close(self, request: DraftRequest) -> None:
         """The request has ended."""
 
-    # The rest lets the controller choose better, and spares work.
+    # The rest lets the controller choose better, and spares work. A user's drafter is not asked.
 
     can_score = can_branch = False
 
@@ -103,4 +108,4 @@ class Drafter:
         return None
 
     def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
-        """After `start`: go on from one of its snapshots, which does not pass the next `update`."""
+        """After `start`: go on from a snapshot, which ends before the next `update`'s rows."""

@@ -118,7 +118,7 @@ class MemoryBudget:
         total = 0
         for request in requests:
             length, options = len(request.known_tokens), request.options
-            ahead = int(min(lookahead, request.max_tokens - request.generated))
+            ahead = int(min(lookahead, request.reply.max_tokens - request.reply.sent))
             total += self.kv_bytes(length + ahead, options)
             total += self.activation_bytes(length, request.prefill_left, options)
         return total

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..background import clear_cache
+from ..cache import Caches
 from ..models import Target
 from .request import Request
 
@@ -19,16 +20,15 @@ SHORT_CHUNK = 64  # tokens, which are read at one go
 
 class Prefill:
     def __init__(self, target: Target, chunks: Mapping[Request, int]) -> None:
-        self._target, self._chunks = target, chunks
         self._caches = {request: request.caches for request in chunks}
         self.tokens = sum(chunks.values())
         self.longest_stage = 0.0  # seconds
-        self._stages = self._run()
+        # The generator does not hold this object, so a chunk that is given up is freed at once.
+        self._stages = _read(target, chunks, self._caches)
 
     @property
     def requests(self) -> list[Request]:
-        """Less those that have ended, or have given up their caches."""
-        return [r for r, caches in self._caches.items() if r.caches is caches and not r.finished]
+        return _still_reading(self._caches)
 
     def advance(self, seconds: float) -> bool:
         """Go on for about so long. Returns whether the chunk has been read."""
@@ -39,40 +39,50 @@ class Prefill:
                 return False
         return True
 
-    def _run(self) -> Iterator[None]:
-        segments = [request.begin_chunk(size) for request, size in self._chunks.items()]
-        layers = {layer for request in self._chunks for layer in request.layers}
-        scored = any(request.options.prompt_logits_callback for request in self._chunks)
-        results = self._target.forward(segments, layers, logits=scored)
-        outputs = dict(zip(self._chunks, results, strict=True))
-        by_layer = [*zip(*(segment.caches.state for segment in segments), strict=True)]
-        for layer in self._in_turn([*by_layer, [output.hidden for output in outputs.values()]]):
-            for caches in self._caches.values():
-                caches.reached(layer)
-            yield
-        reading = []
-        for request in self.requests:
-            with request.isolated():
-                report, logits = request.options.prompt_logits_callback, outputs[request].logits
-                if report and logits is not None:
-                    report(request.position, logits)
-                request.keep(range(self._chunks[request]))
-                request.update_drafters(outputs[request].hidden)
-                reading += [part for d in request.drafters.values() for part in d.catch_up(request)]
-        for _ in self._in_turn(reading):
-            yield
-        for request in self.requests:
-            with request.isolated():
-                request.end_chunk()
-        clear_cache()
 
-    def _in_turn(self, stages: list[Any]) -> Iterator[int]:
-        """Evaluate each, and yield its index while the device works on it."""
-        before = None
-        for index in range(len(stages)):
-            if self.tokens > SHORT_CHUNK:
-                mx.async_eval(stages[index])
-                mx.eval(before)
-                before, stages[index] = stages[index], None
-            yield index
-        mx.eval(before, stages)
+def _read(
+    target: Target, chunks: Mapping[Request, int], caches: Mapping[Request, Caches]
+) -> Iterator[None]:
+    """Yields after each layer of the model, and then of the drafters."""
+    segments = [request.begin_chunk(size) for request, size in chunks.items()]
+    layers = {layer for request in chunks for layer in request.layers}
+    scored = any(request.options.prompt_logits_callback for request in chunks)
+    outputs = dict(zip(chunks, target.forward(segments, layers, logits=scored), strict=True))
+    by_layer = [*zip(*(own.state for own in caches.values()), strict=True)]
+    short = sum(chunks.values()) <= SHORT_CHUNK
+    for layer in _in_turn([*by_layer, [output.hidden for output in outputs.values()]], short):
+        for own in caches.values():
+            own.reached(layer)
+        yield
+    drafting = []
+    for request in _still_reading(caches):
+        with request.isolated():
+            report, (logits, hidden) = request.options.prompt_logits_callback, outputs[request]
+            if report and logits is not None:
+                report(request.position, logits)
+            request.keep(range(chunks[request]))
+            request.update_drafters(hidden)
+            drafting += [part for d in request.drafters.values() for part in d.catch_up(request)]
+    for _ in _in_turn(drafting, short):
+        yield
+    for request in _still_reading(caches):
+        with request.isolated():
+            request.end_chunk()
+    clear_cache()
+
+
+def _still_reading(caches: Mapping[Request, Caches]) -> list[Request]:
+    """Less those that have ended, or have been preempted and so have new caches."""
+    return [r for r, own in caches.items() if r.caches is own and not r.finished]
+
+
+def _in_turn(stages: list[Any], at_one_go: bool) -> Iterator[int]:
+    """Evaluate each, and yield its index while the device works on it."""
+    before = None
+    for index in range(len(stages)):
+        if not at_one_go:
+            mx.async_eval(stages[index])
+            mx.eval(before)
+            before, stages[index] = stages[index], None
+        yield index
+    mx.eval(before, stages)

@@ -1,6 +1,7 @@
 """Where a request's caches come from, and where they go when it ends.
 
-That is a caller's `prompt_cache`, or a prefix cache, or nowhere.
+That is a caller's `prompt_cache`, or a prefix cache, or nowhere. Which of them it is also decides
+where `kv_bits` takes effect.
 """
 
 import math
@@ -33,11 +34,12 @@ class Reuse:
     def __init__(self, target: Target, options: Options) -> None:
         self._target, self._options, self._weights = target, options, target.weights_version
         self.tracker: PrefixTracker | None = None
-        self._hidden: Hidden = {}  # of the last token that is reused
-        self._inherited: Snapshots = {}
+        self.hidden: Hidden = {}  # of the last tokens in the caches
+        self._inherited: Snapshots = {}  # what earlier requests' drafters had read
+        self._quantised = False
 
     @property
-    def keeps_caches(self) -> bool:
+    def _keeps_caches(self) -> bool:
         given = self._options.prompt_cache is not None
         return given or bool(self.tracker and self.tracker.store.keeps_anything)
 
@@ -46,7 +48,7 @@ class Reuse:
         target, options = self._target, self._options
         stock, self.draft_caches = _stock_caches(target, options)
         caches = target.caches(stock)
-        self.quantise_at = _quantisation_point(options, caches.length, prompt_size)
+        self._quantise_at = _quantisation_point(options, caches.length, prompt_size)
         if options.prompt_cache is not None:
             note = target.attachment.cache_notes.get(stock[-1])
             if note and not caches.empty:
@@ -56,31 +58,69 @@ class Reuse:
                         "make a new one"
                     )
                 self._inherited = note.drafters
-                self._hidden = note.hidden if note.length == caches.length else {}
+                self.hidden = note.hidden if note.length == caches.length else {}
         elif options.prefix_cache is not None and self._weights:
             packing = (options.kv_bits, options.kv_group_size) if options.kv_bits else None
-            kind = self._weights, packing, self.quantise_at
+            kind = self._weights, packing, self._quantise_at
             store, breakpoints = options.prefix_cache, options.prefix_marks
             if options.images:  # the next question may be about the same images
                 breakpoints = [*breakpoints, options.images.spans[-1].end]
             self.tracker = PrefixTracker(store, kind, caches, self._keys(text), breakpoints)
         return caches
 
-    def resume(self, request: DraftRequest, others: Sequence[Prefix]) -> Hidden:
-        """Skip what is known, and start the drafters. Returns the last token's states."""
-        hidden, inherited = self._hidden, self._inherited
+    def resume(self, request: DraftRequest, others: Sequence[Prefix]) -> None:
+        """Skip what is known, and start the drafters."""
+        inherited = self._inherited
         if self.tracker:
             owners = {name: d.owner for name, d in request.drafters.items() if any(d.cost)}
-            request.position, hidden, inherited = self.tracker.resume(others, owners)
+            request.position, self.hidden, inherited = self.tracker.resume(others, owners)
+            self._quantised = request.caches.quantised
         end = request.offset + request.position
         for drafter in request.drafters.values():
-            _start(drafter, request, inherited.get(drafter.name), hidden)
+            _start(drafter, request, inherited.get(drafter.name), self.hidden)
         # Caches of drafters that this request lacks are passed on, for a later one that has them.
         spare = (
             (n, cache.until(end)) for n, cache in inherited.items() if n not in request.drafters
         )
         self._inherited = {name: cache.detached() for name, cache in spare if cache}
-        return hidden
+
+    def room_in_pass(self, request: DraftRequest) -> float:
+        """Tokens. Plain decoding quantises the caches between two passes, so none may span that."""
+        room = self._quantise_at - request.caches.length
+        return room if room > 0 else math.inf
+
+    def room_in_chunk(self, request: DraftRequest) -> float:
+        """A chunk of the prompt also ends where the prefix cache wants a snapshot."""
+        end = self.tracker.next_breakpoint(request.position) if self.tracker else math.inf
+        return min(end - request.position, self.room_in_pass(request))
+
+    def end_chunk(self, request: DraftRequest) -> None:
+        self.quantise_if_due(request)
+        if self.tracker:
+            self.tracker.take_snapshot(request.position, self._last_states())
+
+    def quantise_if_due(self, request: DraftRequest) -> None:
+        if request.caches.length >= self._quantise_at and not self._quantised:
+            self._quantised = True
+            if self.tracker:  # a prompt that parts before this token needs the plain caches
+                self._save(request, self.snapshots(request))
+            request.caches.quantise(self._options.kv_bits or 0, self._options.kv_group_size)
+
+    def share(self, request: DraftRequest) -> Prefix:
+        """The caches as they are now, for another request to go on from."""
+        self.quantise_if_due(request)
+        return self._prefix(request, self.snapshots(request))
+
+    def close(self, request: DraftRequest, end: int) -> None:
+        """If anyone wants the caches, leave them as mlx-lm would after the first `end` tokens."""
+        if not self._keeps_caches:
+            return
+        snapshots = self.snapshots(request)
+        self.hidden, request.position = self._last_states(request.position - end), end
+        request.caches.cut(request.offset + end)
+        if self._options.prompt_cache is not None:
+            self.quantise_if_due(request)
+        self._save(request, snapshots)
 
     def snapshots(self, request: DraftRequest) -> Snapshots:
         own = {
@@ -88,22 +128,27 @@ class Reuse:
         }
         return {**self._inherited, **own}
 
-    def prefix(self, request: DraftRequest, hidden: Hidden, snapshots: Snapshots) -> Prefix:
+    def _prefix(self, request: DraftRequest, snapshots: Snapshots) -> Prefix:
         assert self.tracker is not None
-        quantised_at = int(self.quantise_at) if request.caches.quantised else 0
+        quantised_at = int(self._quantise_at) if request.caches.quantised else 0
         tokens = self._keys(request.known_tokens[: request.position])
-        return self.tracker.prefix(tokens, hidden, snapshots, quantised_at)
+        return self.tracker.prefix(tokens, self._last_states(), snapshots, quantised_at)
 
-    def save(self, request: DraftRequest, hidden: Hidden, snapshots: Snapshots) -> None:
+    def _save(self, request: DraftRequest, snapshots: Snapshots) -> None:
         if (given := self._options.prompt_cache) is not None:
             request.caches.settle()
             given[:] = *request.caches.layers, *self.draft_caches
-            hidden = {layer: mx.contiguous(states) for layer, states in hidden.items()}
+            hidden = {layer: mx.contiguous(states) for layer, states in self._last_states().items()}
             mx.eval(hidden, [cache.arrays for cache in snapshots.values()])
             note = CacheNote(self._weights, request.caches.length, hidden, snapshots)
             self._target.attachment.cache_notes[request.caches.layers[-1]] = note
-        elif self.keeps_caches and self.tracker and request.position >= MIN_HIT:
-            self.tracker.store.put(self.prefix(request, hidden, snapshots))
+        elif self._keeps_caches and self.tracker and request.position >= MIN_HIT:
+            self.tracker.store.put(self._prefix(request, snapshots))
+
+    def _last_states(self, skipped: int = 0) -> Hidden:
+        """Of the last token, or of the one so far before it."""
+        rows = {layer: states.shape[1] - skipped for layer, states in self.hidden.items()}
+        return {n: self.hidden[n][:, row - 1 : row] for n, row in rows.items() if row > 0}
 
     def _keys(self, tokens: list[int]) -> list[int]:
         """What the prefix cache knows a text by. The ids alone are the same for any image."""

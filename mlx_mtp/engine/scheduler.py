@@ -4,8 +4,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain, islice
 from operator import attrgetter
+from traceback import clear_frames
 
 from mlx_lm.generate import BatchStats
 
@@ -78,7 +80,7 @@ class Scheduler:
         """Read some of a prompt, and run one cycle. Yields the responses, and any errors."""
         self._admit()
         self._top_up()
-        began = time.perf_counter()
+        members, began = [*self.running], time.perf_counter()
         if prefilled := self._prefill():
             self._last_cycle = None
             self._stats.prompt_time += time.perf_counter() - began
@@ -90,19 +92,19 @@ class Scheduler:
             yield from self._decode(batch)
         elif not prefilled:
             time.sleep(0.002)  # all wait for another thread, which reads the disk or an image
-        failed = [(request, request.error) for request in self.running if request.error]
         self.running = self._live
         if not self.running:
             self._forget_batch()
-        yield from failed
+        yield from ((request, request.error) for request in members if request.error)
 
     def close(self) -> None:
         """End every request at the last token that it handed over."""
         requests = [*self.running, *self.waiting]
         self.running, self.waiting, self._unmade, self._awaited = [], deque(), iter(()), {}
         self._forget_batch()
-        for request in requests:
-            request.close()
+        with ExitStack() as closing:  # all of them, even if one raises
+            for request in reversed(requests):
+                closing.callback(request.close)
 
     @property
     def _live(self) -> list[Request]:
@@ -119,6 +121,13 @@ class Scheduler:
         self._prefills, self._last_cycle = {}, None
         self._controller.release()
 
+    def _fail(self, requests: Iterable[Request], error: Exception) -> None:
+        """An error of a pass itself is every member's."""
+        if self._memory:  # the pass's arrays count as free now, so the traceback must not hold them
+            clear_frames(error.__traceback__)
+        for request in requests:
+            request.fail(error)
+
     def _decode(self, batch: list[Request]) -> Outputs:
         """One cycle. A plain one leaves its tokens in flight, and sends those of the one before.
 
@@ -127,23 +136,22 @@ class Scheduler:
         timed, began = False, (entered := time.perf_counter())
         if self._last_cycle and self._last_cycle[0] == batch:
             timed, began = True, self._last_cycle[1]
-        in_flight = any(request.in_flight for request in batch)
+        in_flight = any(request.reply.in_flight for request in batch)
         try:
             choices = self._controller.choose(batch)
             if in_flight and _drafts(choices):  # which have to follow known tokens
-                if any(request.in_flight for request in batch):
+                if any(request.reply.in_flight for request in batch):
                     for request in batch:
-                        request.wait()
+                        request.reply.wait()
                     choices = self._controller.choose(batch)
                 # The last pass's time is no part of this cycle's.
                 began, self._pause, in_flight = time.perf_counter(), 0.0, False
             outcomes = step(self.target, batch, choices)
             responses = [request.responses(overlap=not _drafts(choices)) for request in batch]
             # A plain cycle takes a pass's time only if one was running at its start and at its end.
-            timed &= _drafts(choices) or (in_flight and any(r.in_flight for r in batch))
-        except Exception as error:  # of the pass itself, which is every member's
-            for request in batch:
-                request.fail(error)
+            timed &= _drafts(choices) or (in_flight and any(r.reply.in_flight for r in batch))
+        except Exception as error:
+            self._fail(batch, error)
             return
         self._last_cycle = batch, (ended := time.perf_counter())
         self._controller.observe(choices, outcomes, ended - began if timed else None, self._pause)
@@ -196,9 +204,8 @@ class Scheduler:
         requests, done = prefill.requests, True
         try:
             done = prefill.advance(PREFILL_SECONDS)
-        except Exception as error:  # of the pass itself, which is every member's
-            for request in prefill.requests:
-                request.fail(error)
+        except Exception as error:
+            self._fail(prefill.requests, error)
         self._prefills = {r: own for r, own in self._prefills.items() if own is not prefill}
         self._prefills |= {} if done else dict.fromkeys(requests, prefill)
         if done and self._interactive and prefill.tokens > TILE:
@@ -244,7 +251,7 @@ class Scheduler:
             self.waiting.remove(request)
             self.running.append(request)
             with request.isolated():
-                request.start([leader.prefix()] if leader else [])
+                request.start([leader.reuse.share(leader)] if leader else [])
         if memory:  # only now, or the very prefix that a request needs might go
             memory.make_way([*self.running, *fetching])
 

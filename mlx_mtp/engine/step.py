@@ -1,12 +1,11 @@
 """The one decode step, for every model, drafter, device and front end."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import mlx.core as mx
 
-from ..drafters import Draft, best_tree
+from ..drafters import Draft, Drafter, best_tree
 from ..models import Hidden, Target
 from ..sampling import Token
 from .controller import Choice, Outcome
@@ -22,18 +21,20 @@ def step(target: Target, requests: Sequence[Request], choices: Sequence[Choice])
     # Draft.
     drafts = propose(requests, choices)
 
-    # Verify: one pass over the weights scores each request's last token and its drafts.
+    # Verify: one pass over the weights scores each request's newest token and its drafts.
     segments = [
-        r.begin_pass(c.drafter, d) for r, c, d in zip(requests, choices, drafts, strict=True)
+        request.begin_pass(choice.drafter, draft)
+        for request, choice, draft in zip(requests, choices, drafts, strict=True)
     ]
-    outputs = target.forward(segments, {layer for r in requests for layer in r.layers})
-    samplers = [
-        request.sampler.sample(output.logits, draft.tokens, draft.tree)  # type: ignore[arg-type]
+    outputs = target.forward(segments, {layer for request in requests for layer in request.layers})
+    # Sampling is queued for all requests before any is waited for. `sample(row)` gives a token.
+    samples = [
+        request.sampler.sample(cast(mx.array, output.logits), draft.tokens, draft.tree)
         for request, draft, output in zip(requests, drafts, outputs, strict=True)
     ]
 
     outcomes = []
-    for request, draft, output, sample in zip(requests, drafts, outputs, samplers, strict=True):
+    for request, draft, output, sample in zip(requests, drafts, outputs, samples, strict=True):
         # Accept.
         path = accept(request, draft, sample)
         outcomes.append(Outcome(draft, accepted=len(path) - 1))
@@ -45,40 +46,50 @@ def step(target: Target, requests: Sequence[Request], choices: Sequence[Choice])
 
 
 def propose(requests: Sequence[Request], choices: Sequence[Choice]) -> list[Draft]:
-    """Each drafter runs once, for all the requests that it was chosen for."""
-    drafts, groups = dict.fromkeys(requests, Draft()), defaultdict[int, dict[Request, Choice]](dict)
+    """A tree is grown for one request. For chains, a drafter runs once for all that chose it."""
+    drafts = dict.fromkeys(requests, Draft())
+    groups: dict[int, tuple[Drafter, dict[Request, int]]] = {}  # by the drafter's weights
     for request, choice in zip(requests, choices, strict=True):
-        if choice.drafter and choice.tree:
+        if choice.drafter is None:
+            continue
+        drafter = request.drafters[choice.drafter]
+        if choice.tree:
             with request.isolated(after_its_tokens=True):
-                drafts[request] = best_tree(request.drafters[choice.drafter], request, choice.tree)
-        elif choice.drafter:
-            groups[id(request.drafters[choice.drafter].owner)][request] = choice
-    for group in groups.values():
-        [(first, choice), *_], depths = group.items(), [choice.depth for choice in group.values()]
+                drafts[request] = best_tree(drafter, request, choice.tree)
+        else:
+            _, depths = groups.setdefault(id(drafter.owner), (drafter, {}))
+            depths[request] = choice.depth
+    for drafter, depths in groups.values():
         try:
-            proposed = first.drafters[choice.drafter or ""].propose([*group], depths)
-            drafts.update(zip(group, cast(list[Draft], proposed), strict=True))
+            proposed = cast(list[Draft], drafter.propose([*depths], [*depths.values()]))
+            drafts.update(zip(depths, proposed, strict=True))
         except Exception as error:  # it ends these requests, and no others
-            for request in group:
-                request.fail_after_its_tokens(error)
+            for request in depths:
+                request.reply.fail(error)
     if queued := [draft.tokens for draft in drafts.values() if draft]:
         mx.async_eval(queued)  # the device drafts while the host builds the verify pass
     return [d if request.takes_trees else d.first_chain() for request, d in drafts.items()]
 
 
 def accept(request: Request, draft: Draft, sample: Callable[[int], Token]) -> list[int]:
-    """Walk down the draft for as long as it has the model's own token. Returns the rows passed."""
+    """Walk down the draft for as long as it has the model's own token. Returns the rows passed.
+
+    Row 0 is the request's newest token, which is no draft, so it always stays.
+    """
     path = [0]
-    while token := request.next_token(sample, path[-1]):
+    while (token := request.next_token(sample, path[-1])) is not None:
         if (row := draft.child(path[-1], token)) is None:
             break
         token.from_draft = True
         path.append(row)
+    if request.cycle:
+        request.cycle.set_drafts(draft)
     return path
 
 
 def rows_of(hidden: Hidden, path: list[int]) -> Hidden:
-    rows = slice(len(path)) if path[-1] < len(path) else mx.array(path)
+    """A chain's accepted rows are its first ones, which a slice takes without a copy."""
+    rows = slice(len(path)) if path[-1] == len(path) - 1 else mx.array(path)
     return {
         layer: states if states.shape[1] == len(path) else states[:, rows]
         for layer, states in hidden.items()

@@ -40,10 +40,10 @@ def _request(request: Request, model: Model, processor: OutputProcessor) -> Json
     running = loaded and request in [*loaded.scheduler.running]
     return {
         "model": processor.plan.model,
-        "state": "waiting" if not running else "decode" if request.generated else "prefill",
+        "state": "waiting" if not running else "decode" if request.reply.sent else "prefill",
         "prompt_tokens": len(request.prompt),
         "prompt_processed": processor.processed,
-        "generated_tokens": request.generated,
+        "generated_tokens": request.reply.sent,
         "tokens_per_second": processor.speed,
         "draft_tokens": stats.drafted,
         "accepted_tokens": stats.accepted,

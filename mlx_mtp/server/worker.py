@@ -242,7 +242,7 @@ class _ModelThread(Thread):
                 "images": images and images.copy(),
             }
             request = loaded.engine.request(plan.prompt, plan.keywords | own)
-            request.end_ids |= set(plan.end_ids)
+            request.reply.end_ids |= set(plan.end_ids)
             self.generations[request] = Generation(job, model, processor)
             loaded.scheduler.add(request)
         except Exception as error:
@@ -266,7 +266,7 @@ class _ModelThread(Thread):
         for request, (job, _, processor) in list(self.generations.items()):
             if job.ended:
                 if not request.error:
-                    _log_cancelled(processor.plan, request.generated)
+                    _log_cancelled(processor.plan, request.reply.sent)
                 with request.isolated():
                     request.close()
                 self._forget(request, "error" if request.error else "cancelled")

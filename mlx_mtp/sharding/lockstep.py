@@ -56,7 +56,7 @@ class _SharedController(Controller):
             return [PLAIN]
         if not self.listening:
             self.wake()
-        request.wait()
+        request.reply.wait()
         choice = self._announce([*request.drafters], *super().choose(requests))
         self._calling, self.listening = False, choice != PLAIN
         return [choice]
@@ -144,8 +144,8 @@ def in_lockstep(
         own = options if ranks.first else replace(options, depth=0)
         request = Request(target, tokenizer, prompt, own, broadcast=controller.broadcast)
         shared = [getattr(options, name) for name in _SHARED]
-        limits = request.max_tokens, request.offset, options.prompt_cache is None
-        notes.same = prompt, shared, limits, request.sampler.stateful, sorted(request.end_ids)
+        limits = request.reply.max_tokens, request.offset, options.prompt_cache is None
+        notes.same = prompt, shared, limits, request.sampler.stateful, sorted(request.reply.end_ids)
         notes.told = request.stats.mtp_off, [*request.drafters], sorted(request.layers)
     request.stats.mtp_off, names, layers = notes.told
     request.drafters = {name: request.drafters.get(name) or _Listener(name) for name in names}

@@ -163,7 +163,7 @@ def test_a_batch_goes_on_while_an_entry_is_read(llama, tmp_path, monkeypatch):
     slow.set()
     batch.finish()
     assert [response.token for response in batch.responses[warm]] == expected.tokens
-    assert warm.cached_tokens == len(PROMPT) - 1
+    assert batch.responses[warm][-1].cached_tokens == len(PROMPT) - 1
 
 
 def test_another_version_and_the_users_own_files_are_left_alone(llama, tmp_path, monkeypatch):

@@ -120,8 +120,8 @@ def test_a_pass_that_fails_leaves_the_cache_sound(loaded, monkeypatch, error):
     cache, real, passes = PrefixCache(), Target.forward, iter(range(5))
     run(loaded, 5, SYSTEM + QUESTION, prefix_cache=cache, prefix_marks=[40, 57])
 
-    def failing(*arguments):
-        outputs = real(*arguments)
+    def failing(*arguments, **keywords):
+        outputs = real(*arguments, **keywords)
         if next(passes) == 4:
             raise error
         return outputs

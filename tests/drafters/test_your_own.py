@@ -94,8 +94,37 @@ def test_a_drafter_reads_the_states_of_the_tokens_that_stay(loaded, stock):
 
 def test_what_is_no_drafter_is_refused(llama):
     for drafter in (Lens, 3, "lens"):
-        with pytest.raises(mlx_mtp.MTPError, match="a function or an instance of Drafter"):
+        with pytest.raises(mlx_mtp.MTPError, match="or a function or a Drafter"):
             run(llama, drafter=drafter)
-    (lens := Lens()).layers = (7,)
-    with pytest.raises(mlx_mtp.MTPError, match="use numbers from 0 to 1"):
-        run(llama, drafter=lens)
+    with pytest.raises(mlx_mtp.MTPError, match="pass it as draft_model"):
+        run(llama, drafter=llama[0])
+    for layers in ((7,), (-1,), mlx_mtp.Drafter.FINAL, None, llama[0].layers):
+        (lens := Lens()).layers = layers
+        with pytest.raises(mlx_mtp.MTPError, match=r"^.{,80}a tuple of numbers from 0 to 1"):
+            run(llama, drafter=lens)
+
+
+def test_a_drafter_may_change_what_it_is_given(llama):
+    class Appending(Lens):
+        def propose(self, requests, depths):
+            (tokens := requests.pop().tokens).extend([65] * depths.pop())
+            return [tokens[-3:]]
+
+    assert run(llama, 12, drafter=Appending()).tokens == run(llama, 12, depth=0).tokens
+
+
+@pytest.mark.parametrize(
+    ("method", "read", "sent"), [("start", 0, 0), ("update", 8, 0), ("close", len(PROMPT), 5)]
+)
+def test_a_fault_in_any_method_ends_the_call_at_once_and_loses_nothing(llama, method, read, sent):
+    caches, seen, lens, store = make_prompt_cache(llama[0]), [], Lens(), mlx_mtp.PrefixCache()
+    setattr(lens, method, lambda *_: 1 / 0)
+    options = {"drafter": lens, "prefill_step_size": 8}
+    with pytest.raises(mlx_mtp.MTPError, match="raised ZeroDivisionError"):
+        seen.extend(r.token for r in stream(llama, 5, prompt_cache=caches, **options))
+    assert len(seen) == sent
+    assert_cache_holds(caches, llama[0], PROMPT[:read] + seen)
+    run(llama, 1, prefix_cache=store)
+    with pytest.raises(mlx_mtp.MTPError, match="raised ZeroDivisionError"):
+        run(llama, 5, prefix_cache=store, **options)
+    assert run(llama, 1, prefix_cache=store).last.cached_tokens >= len(PROMPT) - 3

@@ -1,5 +1,6 @@
 """One seed gives one text, alone or in any batch."""
 
+import gc
 import itertools
 import math
 import random
@@ -149,6 +150,15 @@ def test_one_requests_error_touches_no_other(loaded):
     assert good not in batch.errors and batch.tokens(good) == run(loaded, 12, prompt).tokens
 
 
+def test_an_error_is_raised_even_in_the_step_that_ends_the_batch(llama):
+    def failing(history, logits):
+        return logits if len(history) != 8 else 1 / 0
+
+    options = {"max_tokens": [9, 4], "depth": 0, "logits_processors": [failing]}
+    with pytest.raises(ZeroDivisionError):
+        mlx_mtp.batch_generate(*llama, [text(0, 5), text(1, 9)], **options)
+
+
 @pytest.fixture
 def slow_layers(monkeypatch):
     """Each layer of a prefill takes as long as may pass between two steps."""
@@ -159,12 +169,12 @@ def slow_layers(monkeypatch):
 def test_others_go_on_between_the_layers_of_a_long_chunk(qwen, passes, slow_layers):
     batch = Batch(qwen, interactive=True)
     stream = batch.add(text(1, 5), 100)
-    while not stream.generated:
+    while not stream.reply.sent:
         batch.step()
-    long, before = batch.add(text(2, 900)), stream.generated
+    long, before = batch.add(text(2, 900)), stream.reply.sent
     for _ in range(3):
         batch.step()
-    assert [512] in passes and long.position == 0 and stream.generated >= before + 3
+    assert [512] in passes and long.position == 0 and stream.reply.sent >= before + 3
     short = batch.add(text(3, 30), 2)
     while not short.finished:
         batch.step()
@@ -221,6 +231,30 @@ def test_an_idle_scheduler_holds_no_request(llama):
     batch.scheduler.close()
     batch.responses.clear()
     assert ended() is None and left() is None
+
+
+@pytest.mark.parametrize("ending", ["limit", "hang-up in a chunk", "processor", "pass"])
+def test_a_request_frees_its_caches_without_the_garbage_collector(
+    llama, slow_layers, monkeypatch, ending
+):
+    """The server runs the collector seldom, and counts that memory as free at once."""
+    batch = Batch(llama, memory=SimpleNamespace(make_way=id))
+    if ending == "pass":
+        monkeypatch.setattr(Caches, "reached", lambda _, layer: 1 / (layer - 2))
+    processors = [lambda *_: 1 / 0] * (ending == "processor")
+    before = held_bytes()
+    gc.disable()
+    try:
+        request = batch.add(text(0, 600), 2, logits_processors=processors)
+        for _ in range(2 if ending == "hang-up in a chunk" else 20):
+            batch.step()
+        assert request.finished == (ending != "hang-up in a chunk")
+        request.close()
+        batch.step()
+        mx.synchronize()
+        assert mx.get_active_memory() - before < 50_000  # one layer's cache is 400 kB
+    finally:
+        gc.enable()
 
 
 def test_an_idle_head_does_not_hoard_a_neighbours_prompt(llama):

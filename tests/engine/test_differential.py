@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import families
 import mlx_lm
+import numpy as np
 import pytest
 from batches import Batch
 from block_drafters import KINDS, Reference
@@ -76,7 +77,7 @@ def test_nothing_changes_the_text(name, request, tmp_path, monkeypatch):
         free = {
             "drafter": drafters[len(calls) % len(drafters)],
             "depth": draw.choice([2, 4, 4, "auto"]),
-            "tree": len(calls) % 2 or None,
+            "tree": bool(len(calls) % 2) or None,
         }
         count = draw.choice([1, 6, 12, 20])
         calls[batch.add(prompt, count, **fixed, **free, **cache)] = count, fixed, sampling, cache
@@ -99,6 +100,9 @@ def test_nothing_changes_the_text(name, request, tmp_path, monkeypatch):
         else:
             expected = run_mlx_lm(stock, count, own.prompt)
         assert ours == expected.tokens[: len(ours)]
+        if "kv_bits" not in options:  # a tiny model's tokens hardly show a wrong entry in a cache
+            logprobs = Run(batch.responses[own]).logprobs
+            np.testing.assert_allclose(logprobs, expected.logprobs[: len(ours)], atol=5e-3)
         if batch.responses[own][-1].finish_reason:
             assert Run(batch.responses[own]).text == expected.text
     ends = [own[-1] for own in batch.responses.values() if own]
