@@ -140,8 +140,8 @@ def overlap(loaded):
     begin_pass, waited = Request.begin_pass, []
 
     def noting(self, *drafts):
-        if self.generated:
-            waited.append(not self.in_flight)
+        if self.reply.sent:
+            waited.append(not self.reply.in_flight)
         return begin_pass(self, *drafts)
 
     def choose(self, batch):
