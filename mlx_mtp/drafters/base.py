@@ -15,6 +15,8 @@ from .draft import Branches, Draft
 
 class DraftRequest(Protocol):
     target: Target
+    tokenizer: Any
+    prompt: list[int]
     sampler: Sampler
     caches: Caches
     drafters: dict[str, "Drafter"]

@@ -46,7 +46,7 @@ class Request:
         options: Options,
         **sampler_options: Any,
     ) -> None:
-        self.target, self.prompt, self.options = target, prompt, options
+        self.target, self.tokenizer, self.prompt, self.options = target, tokenizer, prompt, options
         self.known_tokens = list(prompt)  # and the reply, less what the device is still computing
         self.stats = Stats(target.kernels.name)
         self._open_caches()

@@ -2,8 +2,9 @@
 
 import click
 
+from .copies import copies
 from .gguf import gguf
 from .limits import limits
 
 if __name__ == "__main__":
-    click.Group(commands=[limits, gguf], help=__doc__)()
+    click.Group(commands=[limits, gguf, copies], help=__doc__)()
