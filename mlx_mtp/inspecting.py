@@ -7,6 +7,7 @@ from typing import Any
 import mlx.nn as nn
 
 from .checkpoints import (
+    Config,
     Folder,
     Found,
     GgufModel,
@@ -21,6 +22,7 @@ from .checkpoints import (
     published_drafter,
     read_layout,
     role_of,
+    sort_drafters,
     weight_bytes,
     weight_files,
 )
@@ -28,6 +30,7 @@ from .engine import MemoryBudget, Options
 from .errors import MTPError
 from .files import readable_size
 from .kernels import Kernels
+from .loading.drafter import vet_drafter
 from .loading.load import find_head, why_no_own_head, why_unsupported
 from .loading.memory import too_large, usable_bytes
 from .loading.target import check_gguf, model_class, weightless_model
@@ -63,6 +66,9 @@ def inspect(name: str, head: str | None = None, context: int | None = None) -> R
         check_model_folder(source.path)
     config = source.json("config.json")
     kind = model_class(name, config)
+    command = ["mlx_mtp", "generate", "--model", name, *(["--head", head] if head else [])]
+    if drafter := head and _named_drafter(head, config):
+        head = None  # the model's own stays loaded beside it
     context = context or min(CONTEXT, context_size(config) or CONTEXT)
     if kind in (None, VlmModel):  # a repo's own code is never run, and mlx-vlm's may compute
         found = None if head is None else Found("named", named_head(head))
@@ -76,8 +82,8 @@ def inspect(name: str, head: str | None = None, context: int | None = None) -> R
         found = _find_head(model, source, head)
         why_none = None if found else model.mtp.why_no_head
     weights = _weight_bytes(source, found)
+    weights = weights and weights + (drafter["bytes"] if drafter else 0)
     needed = weights and weights + (kv_cache or 0)
-    command = ["mlx_mtp", "generate", "--model", name, *(["--head", head] if head else [])]
     command += ["--prompt", "Hello", *["--trust-remote-code"] * (kind is None)]
     block = published_drafter(source)
     return {
@@ -90,6 +96,7 @@ def inspect(name: str, head: str | None = None, context: int | None = None) -> R
         "why_no_head": why_none,
         "block_drafter": block
         and {"repo": block.repo, "bytes": block.size, "downloaded": block.folder is not None},
+        "named_drafter": drafter or None,
         "context": context,
         "memory_weights": weights,
         "memory_kv_cache": kv_cache,
@@ -118,7 +125,7 @@ def _model_rows(report: Report) -> dict[str, Any]:
         "Family": report["family"],
         "Quantisation": ", ".join(quantisation) or "none",
         "Head": where or f"none: {report['why_no_head']}",
-        "Drafter": (block := report["block_drafter"]) and _described_drafter(block),
+        "Drafter": _described_drafter(report["named_drafter"], report["block_drafter"]),
         "Memory": f"{readable_size(needed) if needed else 'unknown'} needed, {present} present",
         "KV cache": kv_cache
         and f"{readable_size(kv_cache)} of that, at {report['context']:,} tokens",
@@ -135,7 +142,22 @@ def _head_rows(report: Report) -> dict[str, Any]:
     }
 
 
-def _described_drafter(block: Report) -> str:
+def _named_drafter(name: str, model: Config) -> Report | None:
+    """None unless it is a drafter that reads the model's layers. One that cannot fit is refused."""
+    if not sort_drafters(name, None, model).drafter:
+        return None
+    source = Folder(own.parent) if isinstance(own := preview(name), Path) else own
+    if isinstance(source, Repo):
+        source.require_weights()
+    kind, _ = vet_drafter(source.json("config.json"), name, model)
+    return {"source": name, "kind": kind, "bytes": weight_bytes(source)}
+
+
+def _described_drafter(named: Report | None, block: Report | None) -> str | None:
+    if named:
+        return f"{named['source']}, {readable_size(named['bytes'])}; {named['kind']}"
+    if not block:
+        return None
     size = f", {readable_size(block['bytes'])}" if block["bytes"] else ""
     use = "it is downloaded" if block["downloaded"] else "--draft-model auto fetches it"
     return f"{block['repo']}{size}; {use}"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .defaults import MAX_DEPTH
 from .errors import Kind, number
 
-DRAFTERS = ("auto", "mtp", "block", "model", "ngram")
+DRAFTERS = ("auto", "mtp", "block", "eagle3", "model", "ngram")
 PENALTIES = ("repetition", "presence", "frequency")
 ONLY_THE_BEST = 1e-6  # a top-p that the best token always exceeds
 WHOLE_TEXT = 2**31 - 1  # tokens; no window needs to be wider

@@ -43,7 +43,7 @@ def measure_drafters(model: nn.Module, tokenizer: Any, rounds: int = 7) -> dict[
     if target.fresh_caches().without_rollback:
         return {}
     attachment = target.attachment
-    loaded = {"mtp": attachment.head, "block": attachment.block, "model": attachment.draft_model}
+    loaded = {"mtp": attachment.head, **attachment.drafters, "model": attachment.draft_model}
     for name in (name for name, weights in loaded.items() if weights):
         request = make_request(target, tokenizer, [0], {"drafter": name, "max_tokens": -1})
         request.start()

@@ -82,9 +82,10 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def _describe_drafter(name: str, forecast: dict[str, Any]) -> list[str]:
+    title = DRAFTER_NAMES.get(name, f"{name}, measured")
     start, step, even = forecast["draft_start"], forecast["draft_step"], forecast["break_even"]
     lines = [
-        f"{DRAFTER_NAMES[name]}: {start:.1%} of a pass, and {step:.1%} for each draft",
+        f"{title}: {start:.1%} of a pass, and {step:.1%} for each draft",
         "Forecast, modelled from those costs:",
         "  it never pays" if even is None else f"  it pays from {even:.0%} acceptance",
     ]

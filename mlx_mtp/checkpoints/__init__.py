@@ -2,9 +2,10 @@
 
 # ruff: noqa: F401 (these are the names that the rest of the package uses)
 
-from .block_config import BlockConfig, LayerMask, is_block_drafter
-from .block_files import Published, published_drafter, read_block_drafter
-from .config import context_size, is_head_only
+from .block_config import BlockConfig, LayerMask, read_block_config
+from .config import Config, context_size, is_head_only, target_sizes, text_config
+from .drafter_config import Keys, architecture, is_drafter
+from .drafter_files import Published, StoredDrafter, published_drafter, read_drafter
 from .folder import Folder, check_model_folder, literally, target_tensors, weight_files
 from .gguf.file import Gguf, read_gguf
 from .gguf.find import find_gguf, names_gguf, preview_gguf

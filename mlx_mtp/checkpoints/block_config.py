@@ -1,15 +1,14 @@
 """A block drafter's config.json, read into one form from each publisher's.
 
 z-lab and SpecForge nest some keys in `dflash_config`, DeepSpec keeps all at the top, and
-speculators nests the layers' in `transformer_layer_config`. A key that is misread changes no
-text and raises no error. It only lowers the acceptance.
+speculators nests the layers' in `transformer_layer_config`.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import MTPError, first_line
-from .config import Config, is_head_only, section
+from .config import Config
+from .drafter_config import Keys, architecture
 
 MAX_BLOCK, MAX_LAYERS = 256, 64
 
@@ -72,53 +71,24 @@ class BlockConfig:
     def max_drafts(self) -> int:
         return self.block_size - self.first_draft
 
-
-def is_block_drafter(config: Config) -> bool:
-    """Whether it is a drafter that reads a target's layers, of a known variant or not."""
-    marks = ("dflash_config", "speculators_model_type", "target_layer_ids")
-    named = any(word in _architecture(config) for word in ("DFlash", "DSpark", "Eagle"))
-    return not is_head_only(config) and (named or any(key in config for key in marks))
+    @property
+    def kv_width(self) -> int:
+        return len(self.masks) * self.kv_heads * self.head_size
 
 
 def read_block_config(config: Config, source: str) -> BlockConfig:
-    keys = config | section(config, "transformer_layer_config") | section(config, "dflash_config")
-    keys = {key: value for key, value in keys.items() if value is not None}
-    if variant := _unknown_variant(_architecture(config), keys):
-        raise MTPError(
-            f"{source} is a kind of drafter that is not supported ({variant}); "
-            "name a DFlash, DFlash 2 or DSpark drafter"
-        )
-    try:
-        return _read(_architecture(config), keys)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise MTPError(
-            f"the config.json of {source} does not describe a block drafter ({cause}); "
-            "fix or fetch it again"
-        ) from None
+    keys = Keys(source, config, "transformer_layer_config", "dflash_config")
+    keys.require(_VARIANTS | {key: () for key in keys if key.startswith("selected_prefix_")})
+    name = architecture(config)
+    renamed = "DSpark" in name and "dflash_config" in keys  # an exporter's own name for it
+    if name not in _ARCHITECTURES and not renamed:
+        raise keys.unsupported(name or "it names no architecture")
+    with keys.reading():
+        return _read(name, keys)
 
 
-def _architecture(config: Config) -> str:
-    names = config.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else ""
-
-
-def _unknown_variant(architecture: str, keys: Config) -> str | None:
-    for key, value in keys.items():
-        if key.startswith("selected_prefix_") or value not in _VARIANTS.get(key, (value,)):
-            return f"{key} is {value!r}"
-    if "DSpark" in architecture and "dflash_config" in keys:  # an exporter's own name for it
-        return None
-    return None if architecture in _ARCHITECTURES else architecture or "it names no architecture"
-
-
-def _read(architecture: str, keys: Config) -> BlockConfig:
-    def count(key: str, default: int | None = None, low: int = 1, high: int = 2**24) -> int:
-        value = keys[key] if default is None else keys.get(key, default)
-        if type(value) is not int or not low <= value <= high:
-            raise ValueError(f"{key} is {value!r}")
-        return value
-
+def _read(architecture: str, keys: Keys) -> BlockConfig:
+    count = keys.count
     speculators = "speculators_model_type" in keys
     dspark = "DSpark" in architecture or keys.get("projector_type") == "dspark"
     second = architecture == "DFlash2DraftModel"
@@ -136,17 +106,14 @@ def _read(architecture: str, keys: Config) -> BlockConfig:
     if heads % kv_heads or (second and width % conv_group):
         raise ValueError("its sizes do not divide each other")
     size = count("block_size", low=2, high=MAX_BLOCK)
-    # speculators numbers the states that enter the layers, and the others those that leave them.
-    taps = keys["aux_hidden_state_layer_ids" if speculators else "target_layer_ids"]
-    if not taps or not all(type(tap) is int and tap - speculators >= -1 for tap in taps):
-        raise ValueError(f"its tapped layers are {taps!r}")
+    taps = "aux_hidden_state_layer_ids" if speculators else "target_layer_ids"
     output_size = count("draft_vocab_size", vocab, high=vocab)
     return BlockConfig(
         name="DSpark" if dspark else "DFlash 2" if second else "DFlash",
         block_size=size,
         first_draft=0 if _first_position_drafts(keys, dspark, size) else 1,
         mask_token=count("mask_token_id", low=0, high=vocab - 1),
-        taps=tuple(tap - speculators for tap in taps),
+        taps=keys.taps(taps, entering=speculators),
         masks=_masks(keys, count("num_hidden_layers", high=MAX_LAYERS), architecture),
         style=style,
         width=width,
@@ -157,7 +124,7 @@ def _read(architecture: str, keys: Config) -> BlockConfig:
         eps=float(keys.get("rms_norm_eps", 1e-6)),
         attention_bias=bool(keys.get("attention_bias")),
         values_from_keys=shared_kv,
-        rope=_rope(keys, style, head_size),
+        rope=keys.rope(head_size, partial=style == "qwen3_5"),
         vocab_size=vocab,
         output_size=output_size,
         has_frozen_copies=architecture in _DEEPSPEC and output_size == vocab,
@@ -197,17 +164,3 @@ def _masks(keys: Config, layers: int, architecture: str) -> tuple[LayerMask, ...
     else:
         sliding = LayerMask(causal is None or bool(causal), window)
     return tuple(sliding if "sliding" in kind else LayerMask(bool(causal)) for kind in kinds)
-
-
-def _rope(keys: Config, style: str, head_size: int) -> dict[str, Any]:
-    scaling = section(keys, "rope_scaling") | section(keys, "rope_parameters")
-    scaling = section(scaling, "full_attention") or scaling
-    # Elsewhere this factor is only inherited from the target's config, and the whole head turns.
-    share = (keys | scaling).get("partial_rotary_factor", 1)
-    return {
-        "dims": int(head_size * share) if style == "qwen3_5" else head_size,
-        "base": float(scaling.get("rope_theta") or keys["rope_theta"]),
-        "traditional": not keys.get("rope_is_neox_style", True),
-        "scaling_config": scaling or None,
-        "max_position_embeddings": keys.get("max_position_embeddings"),
-    }

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..errors import MTPError
 from ..files import fingerprint, weights_fingerprint
-from .block_config import is_block_drafter
 from .config import Config, is_head_only, text_config
+from .drafter_config import is_drafter
 from .folder import Folder, check_weights, weight_files
 from .gguf.file import read_gguf
 from .gguf.find import names_gguf, preview_gguf
@@ -42,15 +42,15 @@ def preview(name: Name) -> Source | Path:
 
 
 def role_of(source: Source | Path) -> str:
-    """One of "model", "head", "drafter" (a block drafter) and "other"."""
+    """One of "model", "head", "drafter" (a block drafter or EAGLE-3) and "other"."""
     if isinstance(source, GgufModel):
         return source.file.role
     if isinstance(source, Path):
-        if is_block_drafter(_owner(source)[2]):
+        if is_drafter(_owner(source)[2]):
             return "drafter"
         with source.open("rb") as file:  # a safetensors file has a length, and then JSON
             return "head" if file.read(9).endswith(b"{") else "other"
-    if is_block_drafter(config := source.json("config.json")):
+    if is_drafter(config := source.json("config.json")):
         return "drafter"
     if "model_type" in config:
         return "head" if is_head_only(config) else "model"
@@ -86,7 +86,7 @@ def read_head(name: Name) -> StoredHead:
 
 class NamedDrafters(NamedTuple):
     head: Name | None = None
-    block: Name | None = None
+    drafter: Name | None = None
     model: Name | None = None
 
 
@@ -94,7 +94,7 @@ def sort_drafters(head: Name | None, draft_model: Name | None, target: Config) -
     """Either option takes any kind of drafter."""
     kinds = {} if head is None else {_kind_of_head(head, target): head}
     if draft_model is not None:
-        kind = {"head": "head", "drafter": "block"}.get(role_of(preview(draft_model)), "model")
+        kind = role if (role := role_of(preview(draft_model))) != "other" else "model"
         if kind in kinds:
             raise MTPError("--head and --draft-model name the same kind of drafter; leave one out")
         kinds[kind] = draft_model
@@ -106,7 +106,7 @@ def _kind_of_head(name: Name, target: Config) -> str:
     if _held_head(name):
         return "head"
     if (role := role_of(source := preview(name))) != "model" or isinstance(source, Path):
-        return "block" if role == "drafter" else "head"
+        return role if role == "drafter" else "head"
     smaller = (0, 0) < _sizes(source.json("config.json")) < _sizes(target)
     return "model" if smaller and not first_in(source) else "head"
 
@@ -136,7 +136,7 @@ def _owner(path: Path) -> tuple[Folder, str, Config]:
         file, config = path.relative_to(folder.path).as_posix(), {}
         with suppress(MTPError, OSError):  # it may be any program's config.json
             config = folder.json("config.json")
-        describes = "model_type" in config or is_block_drafter(config)
+        describes = "model_type" in config or is_drafter(config)
         if describes and (is_shard(file) or file in side_files(config)):
             return folder, file, config
     return Folder(path.parent), path.name, {}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..drafters import FORMATS
 from ..errors import MTPError
 from ..loading.load import load
 from ..loading.target import model_folder
@@ -44,7 +45,7 @@ def load_model(
         name = _named_by(presets[0], trusted)
     if loading["draft_model"] is None:
         loading["draft_model"] = next((p.draft_model for p in presets if p.draft_model), None)
-    if loading["draft_model"] is None and not any(map(_may_use_block, options)):
+    if loading["draft_model"] is None and not any(map(_may_use_published, options)):
         loading["draft_model"] = "none"
     model, tokenizer = load(
         name, tokenizer_config, model_config, memory_limit=memory_limit, **loading
@@ -55,8 +56,8 @@ def load_model(
     return model, tokenizer
 
 
-def _may_use_block(options: dict[str, Any]) -> bool:
-    return options.get("depth") != 0 and options.get("drafter") in (None, "auto", "block")
+def _may_use_published(options: dict[str, Any]) -> bool:
+    return options.get("depth") != 0 and options.get("drafter") in (None, "auto", *FORMATS)
 
 
 def _named_by(preset: Preset, trust_remote_code: bool) -> str:

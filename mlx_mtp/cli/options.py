@@ -143,7 +143,7 @@ model_options = together(
         "-md",
         "draft_model",
         metavar="PATH|REPO|auto|none",
-        help="A block drafter or a smaller model; auto fetches the published block drafter.",
+        help="A block drafter, EAGLE-3 or a smaller model; auto fetches the published one.",
     ),
     click.option("--trust-remote-code", is_flag=True, help="Let the repo's own code run."),
     device_option,

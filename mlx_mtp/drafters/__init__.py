@@ -3,10 +3,11 @@
 from .base import Drafter, DraftRequest, TreeBudget
 from .draft import Draft
 from .model import require_same_vocabulary
-from .select import select_drafters
+from .select import FORMATS, select_drafters
 from .trees import best_tree
 
 __all__ = [
+    "FORMATS",
     "Draft",
     "DraftRequest",
     "Drafter",

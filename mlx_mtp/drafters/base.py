@@ -1,14 +1,17 @@
 """What the engine asks of a drafter, and what a drafter may use of a request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..cache import Caches, DrafterCache
+from ..checkpoints import Config, StoredHead
 from ..estimates import DraftCost
 from ..models import EMBEDDING, FINAL, Hidden, Target
+from ..models.family import Family
 from ..sampling import Sampler
 from .draft import Branches, Draft
 
@@ -111,3 +114,18 @@ class Drafter:
 
     def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
         """After `start`: go on from a snapshot, which ends before the next `update`'s rows."""
+
+
+class Format(NamedTuple):
+    """How to load a kind of drafter that has a checkpoint of its own, and reads the model's layers.
+
+    Its config has the `taps` that it reads, their `width`, the `vocab_size` and `output_size` of a
+    `DraftNetwork`, and `kv_width`, the size of a token's keys in all its layers.
+    """
+
+    # From its config.json, its name and the model's config. None if it is of another kind.
+    read_config: Callable[[Config, str, Config], Any]
+    # From that config, its tensors, the model and the model's config: a lazy `DraftNetwork`.
+    build: Callable[[Any, StoredHead, Target, Config], nn.Module]
+    family: Family  # puts the network on the kernels
+    drafter: Any  # a class of `Drafter`, which takes the network

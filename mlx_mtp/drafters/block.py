@@ -7,12 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from ..cache import DrafterCache, detached
+from ..checkpoints import BlockConfig, Config, StoredHead, read_block_config
 from ..estimates import DraftCost
-from ..models import BlockModel, Hidden
-from ..models.block import BlockContext
+from ..models import BlockModel, Hidden, Target, build_block
+from ..models.block import BLOCK, BlockContext
 from ..sampling import Sampler
 from .backlog import Backlog
-from .base import Drafter, DraftRequest, TreeBudget
+from .base import Drafter, DraftRequest, Format, TreeBudget
 from .draft import Branches, Draft, Path
 from .trees import CANDIDATES, grow, top_candidates
 
@@ -130,3 +131,12 @@ class BlockDrafter(Drafter):
                 contexts.append(context)
         if taps:
             self._model.read(taps, contexts)
+
+
+def _build(config: BlockConfig, stored: StoredHead, target: Target, model: Config) -> BlockModel:
+    scale = config.width**0.5 if model["model_type"].startswith("gemma") else 1
+    mask_row = target.embed(mx.array([config.mask_token], mx.uint32))
+    return build_block(config, stored, mask_row, scale)
+
+
+FORMAT = Format(lambda own, name, _: read_block_config(own, name), _build, BLOCK, BlockDrafter)

@@ -6,13 +6,14 @@ from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 
 from ..cache import DrafterCache, detached
 from ..checkpoints import COPY_ROWS
 from ..estimates import DraftCost
 from ..kernels import PackedCache, TailCache
-from ..models import FINAL, DraftOutput, Head, Hidden, Target, weight_of
+from ..models import FINAL, DraftOutput, Hidden, Target, weight_of
 from .backlog import Backlog
 from .base import Drafter, DraftRequest
 from .copying import Copier
@@ -40,11 +41,11 @@ class _State:
 
 class HeadDrafter(Drafter):
     name = "mtp"
-    layers = (FINAL,)
+    layers: Sequence[int] = (FINAL,)
     cost = DraftCost(per_token=0.06)
     can_score = True
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: nn.Module) -> None:
         self._head = head
 
     @property
@@ -56,7 +57,7 @@ class HeadDrafter(Drafter):
 
     def update(self, request: DraftRequest, hidden: Hidden) -> None:
         own = request.state[self.name]
-        own.backlog.add(hidden[FINAL])
+        own.backlog.add(mx.concatenate([hidden[layer] for layer in self.layers], axis=-1))
         if own.backlog.full:  # the newest two tokens may still be on their way
             self._read(request, leave=2)
             mx.async_eval(own.cache.state)
@@ -65,7 +66,7 @@ class HeadDrafter(Drafter):
         """Each step runs the head once, for all the requests that draft so deep."""
         target, owns = requests[0].target, [request.state[self.name] for request in requests]
         inputs = [*map(self._first_step, requests)]
-        output = _output(target, owns)
+        output = self._output(target, owns)
         offers = [
             own.copier.offers(request.tokens, output, depth) if own.copier and output else None
             for request, own, depth in zip(requests, owns, depths, strict=True)
@@ -74,7 +75,7 @@ class HeadDrafter(Drafter):
         drafts: list[list[mx.array]] = [[] for _ in requests]
         for step in range(max(depths)):
             active = [index for index, depth in enumerate(depths) if step < depth]
-            states = _run_head(target, self._head, [inputs[index] for index in active])
+            states = self._run(target, [inputs[index] for index in active], first=step == 0)
             joined = _logits(target, self._head.mixed(mx.concatenate(states, axis=1))[0], output)
             rows = mx.split(joined, len(active)) if len(active) > 1 else [joined]
             for index, state, logits in zip(active, states, rows, strict=True):
@@ -92,7 +93,7 @@ class HeadDrafter(Drafter):
         self._read(request, leave=count + 1)
         if (states := self._read(request, leave=1)) is None:
             return mx.array([])
-        output = _output(target, [own])
+        output = self._output(target, [own])
         logits = _logits(target, self._head.mixed(states)[0], output)
         return request.sampler.guesses(logits, output.ids if output else None, -len(logits))
 
@@ -120,7 +121,7 @@ class HeadDrafter(Drafter):
         if request.state[self.name].backlog.rows <= leave:
             return None
         tokens, states, cache = self._take(request, leave)
-        return self._head(request.target.embed(tokens), states, cache)
+        return self._head(self._embed(request.target, tokens), self._project(states), cache)
 
     def _take(self, request: DraftRequest, leave: int) -> _Step:
         own, end = request.state[self.name], request.position + 1
@@ -129,38 +130,49 @@ class HeadDrafter(Drafter):
             own.rare_share += ((token >= COMMON_TOKENS) - own.rare_share) / RARE_SHARE_MEMORY
         return mx.array(tokens, mx.uint32), own.backlog.take(leave), own.cache
 
+    def _run(self, target: Target, steps: Sequence[_Step], first: bool) -> list[mx.array]:
+        """Each request's last state, as `[1, 1, width]`. The `first` step reads the model's."""
+        if len(steps) > 1 and not target.packs:
+            return [self._run(target, [step], first)[0] for step in steps]
+        tokens, states, caches = zip(*steps, strict=True)
+        embeddings = self._embed(target, mx.concatenate([*tokens]))
+        joined = mx.concatenate([*states], axis=1)
+        inputs = embeddings, self._project(joined) if first else joined
+        if len(steps) == 1:
+            out = self._head(*inputs, caches[0])
+            return [out if out.shape[1] == 1 else out[:, -1:]]
+        lengths = [*map(len, tokens)]
+        masks = ["causal" if length > 1 else None for length in lengths]
+        out = self._head(*inputs, PackedCache(caches, lengths), masks)
+        parts = mx.split(out, out.shape[1], axis=1)
+        return [parts[end - 1] for end in accumulate(lengths)]
 
-def _run_head(target: Target, head: Head, steps: Sequence[_Step]) -> list[mx.array]:
-    """Each request's last state, as `[1, 1, width]`."""
-    if len(steps) == 1 or not target.packs:
-        outputs = [head(target.embed(tokens), states, cache) for tokens, states, cache in steps]
-        return [out if out.shape[1] == 1 else out[:, -1:] for out in outputs]
-    tokens, states, caches = zip(*steps, strict=True)
-    lengths = [*map(len, tokens)]
-    masks = ["causal" if length > 1 else None for length in lengths]
-    embeddings, packed = target.embed(mx.concatenate([*tokens])), PackedCache(caches, lengths)
-    out = head(embeddings, mx.concatenate([*states], axis=1), packed, masks)
-    parts = mx.split(out, out.shape[1], axis=1)
-    return [parts[end - 1] for end in accumulate(lengths)]
+    # What other heads of this kind do differently
+
+    def _embed(self, target: Target, tokens: mx.array) -> mx.array:
+        return target.embed(tokens)
+
+    def _project(self, states: mx.array) -> mx.array:
+        """From the model's states, those that the head's layer reads."""
+        return states
+
+    def _output(self, target: Target, owns: Sequence[_State]) -> DraftOutput | None:
+        """The output features to score, or None if the output layer is not a plain matrix."""
+        if trimmed := target.attachment.draft_output:
+            return trimmed
+        weight = weight_of(target.output_layer)
+        common = all(own.rare_share < MAX_RARE_SHARE for own in owns)
+        if weight and common and len(weight.matrix) > COMMON_TOKENS:
+            weight = weight.rows(slice(COMMON_TOKENS))
+        return DraftOutput(weight) if weight else None
 
 
 def _logits(target: Target, states: mx.array, output: DraftOutput | None) -> mx.array:
     return target.kernels.matmul(states, output.weight) if output else target.logits(states)
 
 
-def _copier(target: Target, head: Head, prompt: Sequence[int]) -> Copier | None:
+def _copier(target: Target, head: nn.Module, prompt: Sequence[int]) -> Copier | None:
     output = weight_of(target.output_layer)
     if output is None or COPY_ROWS not in head:
         return None
     return Copier(target, output, head[COPY_ROWS], prompt)
-
-
-def _output(target: Target, requests: Sequence[_State]) -> DraftOutput | None:
-    """The output features to score, or None if the output layer is not a plain matrix."""
-    if trimmed := target.attachment.draft_output:
-        return trimmed
-    weight = weight_of(target.output_layer)
-    common = all(own.rare_share < MAX_RARE_SHARE for own in requests)
-    if weight and common and len(weight.matrix) > COMMON_TOKENS:
-        weight = weight.rows(slice(COMMON_TOKENS))
-    return DraftOutput(weight) if weight else None

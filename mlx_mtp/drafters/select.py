@@ -5,15 +5,17 @@ from typing import Any
 
 from ..errors import MTPError
 from ..models import Assistant, Target
+from . import block, eagle
 from .assistant import AssistantDrafter
 from .base import Drafter, DraftRequest
-from .block import BlockDrafter
 from .forced import ForcedDrafter, Forcing
 from .model import ModelDrafter
 from .mtp import HeadDrafter
 from .ngram import NgramDrafter
 from .user import UserDrafter
 
+# A drafter's checkpoint is of the first of these that knows it. The last refuses what none does.
+FORMATS = {own.drafter.name: own for own in (eagle.FORMAT, block.FORMAT)}
 LONG_MATCH = 6  # tokens; under `auto`, shorter n-gram matches are left alone
 
 
@@ -63,16 +65,19 @@ def _networks(target: Target, draft_model: Any, draft_caches: list[Any]) -> Iter
     attachment = target.attachment
     if draft_model is not None:
         yield ModelDrafter(target, Target(draft_model), draft_caches)
-    # The user may have removed layers that it reads.
-    if (block := attachment.block) and max(block.config.taps) < len(target.model.layers):
-        yield BlockDrafter(block)
+    for name, network in attachment.drafters.items():
+        if max(network.config.taps) < len(target.model.layers):  # the user may have removed some
+            yield FORMATS[name].drafter(network)
     if (head := attachment.head) is not None:
         yield AssistantDrafter(head) if isinstance(head, Assistant) else HeadDrafter(head)
 
 
 _MISSING = {
     "mtp": "cannot draft with MTP: {}",
-    "block": "no block drafter is loaded that can read this model; name one with --draft-model",
+    **{
+        name: f"no {name} drafter is loaded that can read this model; name one with --draft-model"
+        for name in FORMATS
+    },
     "model": "cannot draft with a model, since none is given; name one with --draft-model",
 }
 

@@ -27,8 +27,8 @@ from ..errors import MTPError
 from ..kernels import select_kernels
 from ..models import FAMILIES, attach, attach_head, can_take_head
 from ..sharding import group_of, launched, output_head, scoring_on, split
-from .block import attach_block, offer_published
 from .draft_model import attach_draft_model
+from .drafter import attach_drafter, offer_published
 from .head_choice import settle_head
 from .memory import MemoryWatch, evaluate_gradually, weight_bytes
 from .origin import record_origin
@@ -70,10 +70,10 @@ def load(
     Args:
         head: The head's file, folder or Hub repo. By default it is looked for in and beside the
             checkpoint, then in mlx_mtp's cache, then on the Hub. `False` loads none.
-        draft_model: A block drafter, or a smaller model with the same vocabulary. `"auto"` fetches
-            the block drafter that is published for the model. By default that is used only if it
-            is downloaded already, and with `"none"` not even then. This and `head` each take any
-            kind of drafter.
+        draft_model: A block drafter, an EAGLE-3 head, or a smaller model with the same vocabulary.
+            `"auto"` fetches the drafter that is published for the model. By default that is used
+            only if it is downloaded already, and with `"none"` not even then. This and `head` each
+            take any kind of drafter.
         memory_limit: The bytes that such a downloaded drafter must fit in, beside the model.
         dtype: `"float16"`, `"bfloat16"` or `"float32"`, for all that is not quantised.
         kernels: `"stock"` uses none of mlx_mtp's kernels.
@@ -125,8 +125,8 @@ def load(
                 attach_draft_model(
                     model, load(named.model, lazy=True, head=False, dtype=dtype, **own)[0]
                 )
-            if named.block is not None:
-                attach_block(model, config, named.block)
+            if named.drafter is not None:
+                attach_drafter(model, config, named.drafter)
             if head is not False or named.head is not None:
                 with scoring_on(whole_output, model):
                     found = give_head(model, folder, config, named.head, watch)
@@ -139,7 +139,8 @@ def load(
             settle_head(model, tokenizer, config, found)
     check_passes(model, name, model.mtp.check_tokens)
     if not (model_config or dtype or ranks):
-        drafts = draft_model or ("auto" if published and model.mtp.block and head is None else None)
+        offered = published and model.mtp.drafters and head is None
+        drafts = draft_model or ("auto" if offered else None)
         keywords = {"head": head, "draft_model": drafts, "adapter_path": adapter_path}
         record_origin(model, folder, **keywords, trust_remote_code=trust_remote_code)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
@@ -149,7 +150,7 @@ def draft_model_name(given: str | Path | None, published: Published | None) -> s
     if given != "auto":
         return None if given == "none" else given
     if published is None:
-        raise MTPError("no block drafter is known for this model; name one with --draft-model")
+        raise MTPError("no drafter is known for this model; name one with --draft-model")
     return published.repo
 
 

@@ -17,7 +17,7 @@ from ..checkpoints import (
     GgufModel,
     check_model_folder,
     find_gguf,
-    is_block_drafter,
+    is_drafter,
     is_head_only,
     literally,
     locate,
@@ -48,7 +48,7 @@ _AGAIN = "download or convert the model again"
 
 def model_class(name: str | Path, config: Config) -> type | None:
     """mlx-lm's class for `config`, or our adapter for mlx-vlm's. None if it brings its own code."""
-    if is_block_drafter(config):
+    if is_drafter(config):
         raise MTPError(
             f"{name} is a drafter, not a model; give it as --draft-model beside its model"
         )

@@ -3,11 +3,11 @@
 from .assistant import Assistant
 from .batch import Forward, Hidden, Segment
 from .block import BlockModel
-from .block_weights import build_block, quantise_block
+from .block_weights import build_block
 from .families import FAMILIES
 from .head import COPY_LENGTHS, Head, quantise_head
 from .layers import weight_of
-from .output import DraftOutput
+from .output import DraftNetwork, DraftOutput
 from .taps import EMBEDDING, FINAL
 from .target import (
     Target,
@@ -25,6 +25,7 @@ __all__ = [
     "FINAL",
     "Assistant",
     "BlockModel",
+    "DraftNetwork",
     "DraftOutput",
     "Forward",
     "Head",
@@ -36,7 +37,6 @@ __all__ = [
     "build_block",
     "can_take_head",
     "put_on_kernels",
-    "quantise_block",
     "quantise_head",
     "resident_bytes",
     "weight_of",

@@ -22,6 +22,7 @@ from ..kernels.moe import geglu
 from .family import Family
 from .frozen import Run
 from .layers import norm_of, required, weight_of
+from .output import DraftNetwork
 
 # Layers with full attention were trained on short texts, and draft worse if they see more.
 MAX_CONTEXT = 4096
@@ -247,23 +248,14 @@ class Markov(nn.Module):
         return self.markov_w1(previous) @ rows.swapaxes(1, 2)
 
 
-class BlockModel(nn.Module):
-    """It embeds and scores with the target's matrices, unless it is given its own."""
-
+class BlockModel(DraftNetwork):
     def __init__(self, config: BlockConfig, own_embedding: bool, own_output: bool) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, config.width, own_embedding, own_output)
         self.fc = nn.Linear(len(config.taps) * config.width, config.width, bias=False)
         self.hidden_norm = nn.RMSNorm(config.width, config.eps)
         self.layers = [_Layer(config, mask) for mask in config.masks]
         self.norm = nn.RMSNorm(config.width, config.eps)
         self.mask_embedding = mx.zeros(config.width)
-        if own_embedding:
-            self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
-        if own_output:
-            self.lm_head = nn.Linear(config.width, config.output_size, bias=False)
-        if config.output_size < config.vocab_size:
-            self.d2t = mx.zeros(config.output_size, mx.int32)  # each output's token, less its index
         if config.selector_rank:
             self.candidate_selector = _Selector(config)
         if config.markov_rank:
@@ -272,11 +264,6 @@ class BlockModel(nn.Module):
     @property
     def dtype(self) -> mx.Dtype:
         return self.norm.weight.dtype
-
-    @property
-    def token_ids(self) -> mx.array | None:
-        """The token of each output, or None if that is its index."""
-        return (self.d2t + mx.arange(len(self.d2t))).astype(mx.uint32) if "d2t" in self else None
 
     def new_context(self) -> BlockContext:
         return BlockContext([KVCache() for _ in self.layers])

@@ -23,7 +23,6 @@ from ..estimates import History
 from ..kernels import Kernels
 from .assistant import Assistant, build_assistant
 from .batch import Batch, Forward, Hidden, Segment
-from .block import BlockModel
 from .families import FAMILIES
 from .family import Family
 from .frozen import FastPath, Frozen, install, is_fused, stock_type
@@ -52,7 +51,8 @@ class Attachment:
     family: Family | None = None
     head: Head | Assistant | None = None
     draft_output: DraftOutput | None = None  # set if the head names the tokens that it drafts
-    block: BlockModel | None = None
+    # The networks of drafters that have a checkpoint of their own, by the drafter's name.
+    drafters: dict[str, nn.Module] = field(default_factory=dict)
     whole_output: nn.Module | None = None  # for the head to score, if `lm_head` is split
     why_no_head: str = ""
     draft_model: nn.Module | None = None
@@ -80,7 +80,7 @@ def attach(model: nn.Module, kernels: Kernels, context_size: int | None) -> Atta
 def resident_bytes(model: nn.Module) -> int:
     """Of an attached model's arrays, and its drafters'."""
     own = model.mtp
-    leaves: Any = tree_flatten([model, own.head, own.block, own.whole_output, own.draft_output])
+    leaves: Any = tree_flatten([model, own.head, own.drafters, own.whole_output, own.draft_output])
     arrays = {id(leaf): leaf for _, leaf in leaves if isinstance(leaf, mx.array)}
     drafts = resident_bytes(own.draft_model) if own.draft_model else 0
     return drafts + sum(array.nbytes for array in arrays.values())
@@ -139,7 +139,7 @@ def attach_head(model: nn.Module, stored: StoredHead) -> None:
         mx.eval(parameter)
     mx.eval(head.state, output)
     if isinstance(head, DSpark):
-        model.mtp.block = model.mtp.block or head
+        model.mtp.drafters.setdefault("block", head)
         model.mtp.why_no_head = "the checkpoint has a block drafter in its place"
     else:
         model.mtp.head, model.mtp.draft_output = head, output

@@ -11,7 +11,7 @@ from .templates import read_template
 
 Values = dict[str, Any]
 
-_DRAFTERS = {"draft-mtp": "mtp", "draft-simple": "model"}
+_DRAFTERS = {"draft-mtp": "mtp", "draft-simple": "model", "draft-eagle3": "eagle3"}
 _DRAFTERS |= dict.fromkeys(("draft-dflash", "draft-dflash2", "draft-dspark"), "block")
 _WINDOW = 64  # tokens that llama.cpp's penalties count by default
 

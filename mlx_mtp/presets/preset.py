@@ -44,9 +44,7 @@ class Preset:
     @property
     def draft_model(self) -> str | None:
         """The drafter that the section names, of whatever kind, unless it asks for no drafts."""
-        name, kinds = self.values.get("spec-draft-model"), self.values.get("spec-type", ())
-        foreign = "draft-eagle3" in kinds  # which does not load here, so it is left to llama.cpp
-        return None if foreign or self.options.get("depth") == 0 else name
+        return None if self.options.get("depth") == 0 else self.values.get("spec-draft-model")
 
     @property
     def chat_template(self) -> str | None:

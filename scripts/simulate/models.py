@@ -9,8 +9,8 @@ from mlx.utils import tree_map
 
 from mlx_mtp.checkpoints.block_config import read_block_config
 from mlx_mtp.kernels import select_kernels
-from mlx_mtp.loading.block import install_block
-from mlx_mtp.models import Assistant, BlockModel, attach, quantise_block, quantise_head
+from mlx_mtp.loading.drafter import install_drafter, quantise_drafter
+from mlx_mtp.models import Assistant, BlockModel, attach, quantise_head
 from mlx_mtp.models.head import new_head
 from mlx_mtp.models.target import put_on_kernels
 
@@ -42,8 +42,8 @@ def our_model(name: str, drafter: str = "") -> nn.Module:
     if drafter == "block":
         block = BlockModel(read_block_config(SHAPES[name].block, name), False, False)
         block.set_dtype(mx.bfloat16)
-        quantise_block(block, 4)
-        install_block(model, _zeroed(block))
+        quantise_drafter(block, 4)
+        install_drafter(model, "block", _zeroed(block))
     elif drafter:
         head = new_head(family, text) if family.head_layer else Assistant(ASSISTANT, text)
         head.set_dtype(mx.bfloat16)

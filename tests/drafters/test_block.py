@@ -179,11 +179,11 @@ def test_beside_gemma_the_embeddings_are_scaled(tmp_path, monkeypatch):
 def test_each_flag_takes_each_kind(llama_folder, fitted, tmp_path):
     bare = tiny.write_llama(tmp_path / "bare", head=False)
     small = tiny.write_llama(tmp_path / "small", head=False, num_hidden_layers=1)
-    kinds = {"head": llama_folder / "mtp.safetensors", "block": fitted, "draft_model": small}
+    kinds = {"head": llama_folder / "mtp.safetensors", "drafters": fitted, "draft_model": small}
     for option in ("head", "draft_model"):
         for kind, name in kinds.items():
             attachment = load(bare, **{option: name})[0].mtp
-            assert [each for each in kinds if getattr(attachment, each) is not None] == [kind]
+            assert [each for each in kinds if getattr(attachment, each)] == [kind]
     with pytest.raises(MTPError, match="the same kind"):
         load(bare, head=fitted, draft_model=fitted)
     (tmp_path / "a.ini").write_text(f"model-draft = {fitted}\nspec-type = draft-dflash\nn = 9")
@@ -194,7 +194,7 @@ def test_each_flag_takes_each_kind(llama_folder, fitted, tmp_path):
 
 def test_beside_a_quantised_model_it_is_quantised(llama_folder, fitted, tmp_path):
     loaded = load(tiny.convert(llama_folder, tmp_path / "model", bits=8, head=False), head=fitted)
-    assert loaded[0].mtp.block.layers[0].mlp.up_proj.bits == 8
+    assert loaded[0].mtp.drafters["block"].layers[0].mlp.up_proj.bits == 8
     result = drafting(loaded, 13)
     assert result.stats.accepted >= 5 and result.tokens == run(loaded, 13, depth=0).tokens
 
@@ -202,7 +202,8 @@ def test_beside_a_quantised_model_it_is_quantised(llama_folder, fitted, tmp_path
 def test_it_never_runs_in_float16(stock, tmp_path):
     folder = tiny.write_llama(tmp_path / "model", dtype=mx.float16, head=False)
     loaded = load(folder, head=reference("dflash2", stock).write(tmp_path / "drafter"))
-    assert {a.dtype for _, a in tree_flatten(loaded[0].mtp.block.parameters())} == {mx.bfloat16}
+    parameters = tree_flatten(loaded[0].mtp.drafters["block"].parameters())
+    assert {a.dtype for _, a in parameters} == {mx.bfloat16}
     assert drafting(loaded, 8).stats.drafted
 
 
@@ -266,12 +267,10 @@ def test_a_published_drafter_is_named_then_fetched_then_used(known, hub, fitted)
 
 def test_a_downloaded_drafter_gives_way_to_the_context(known, caplog):
     load(known, draft_model="auto")
-    assert load(known)[0].mtp.block is not None
+    assert load(known)[0].mtp.drafters
     with caplog.at_level(logging.INFO, "mlx_mtp"):
-        assert (
-            load(known, memory_limit=5_000_000)[0].mtp.block is None
-            and "little memory" in caplog.text
-        )
+        assert not load(known, memory_limit=5_000_000)[0].mtp.drafters
+    assert "little memory" in caplog.text
 
 
 def test_a_misfit_is_not_downloaded_and_an_unknown_model_has_none(
@@ -281,5 +280,5 @@ def test_a_misfit_is_not_downloaded_and_an_unknown_model_has_none(
     with pytest.raises(MTPError, match="width of 128"):
         load(llama_folder, head="some/drafter")
     assert "model.safetensors" not in hub.fetched
-    with pytest.raises(MTPError, match="no block drafter is known"):
+    with pytest.raises(MTPError, match="no drafter is known"):
         load(llama_folder, draft_model="auto")

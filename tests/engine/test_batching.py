@@ -15,7 +15,7 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny
-from batches import Batch
+from batches import Batch, NeverDrafts
 from mlx_lm.models.cache import make_prompt_cache
 from scripted import Run, assert_cache_holds, held_bytes, run, text
 
@@ -259,9 +259,8 @@ def test_a_request_frees_its_caches_without_the_garbage_collector(
 
 def test_an_idle_head_does_not_hoard_a_neighbours_prompt(llama):
     def growth(prompt):
-        batch = Batch(llama)
+        batch = Batch(llama, controller=NeverDrafts(Target(llama[0])))
         idle = batch.add(text(1, 5), 99)
-        idle.options.depth = 0  # as when the controller finds that drafts do not pay
         batch.step()
         before, neighbour = held_bytes(), batch.add(prompt, 1, depth=0, prefill_step_size=256)
         while not neighbour.finished:
@@ -269,6 +268,7 @@ def test_an_idle_head_does_not_hoard_a_neighbours_prompt(llama):
         del neighbour
         batch.responses.clear()
         batch.step()
+        assert not idle.finished
         return held_bytes() - before
 
     assert growth(text(2, 1000)) < growth(text(2, 2)) + 1000 * tiny.WIDTH

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from batches import Batch
 from block_drafters import KINDS, Reference
+from eagle import Eagle
 from mlx_lm.models.cache import make_prompt_cache
 from scripted import Run, assert_cache_holds, run, run_mlx_lm, text
 
@@ -31,7 +32,7 @@ SAMPLERS = [
 
 
 def with_every_drafter(name, draw, request, tmp_path):
-    """The model with its head, a block drafter and a draft model; and as mlx-lm loads it."""
+    """The model with a head, a drafter of its layers and a draft model; and as mlx-lm loads it."""
     if name in ("llama", "qwen"):
         folder, head = request.getfixturevalue(f"{name}_folder"), None
     else:
@@ -39,7 +40,9 @@ def with_every_drafter(name, draw, request, tmp_path):
     stock = mlx_lm.load(str(folder))
     language = stock[0].get("language_model", stock[0])
     table, block = language.model.embed_tokens.weight, "none"
-    if name != "gemma4":  # which is wider than the tiny block drafters
+    if name == "qwen":
+        block = Eagle("speculators, 3.1", taps=(0, 2)).write(tmp_path)
+    elif name != "gemma4":  # which is wider than the tiny block drafters
         block = Reference(draw.choice([*KINDS]), table, language.lm_head.weight).write(tmp_path)
     loaded = mlx_mtp.load(folder, head=None if head == folder else head, draft_model=block)
     loaded[0].mtp.draft_model = draft = mlx_mtp.load(folder, head=False)[0]
@@ -51,7 +54,7 @@ def with_every_drafter(name, draw, request, tmp_path):
 def test_nothing_changes_the_text(name, request, tmp_path, monkeypatch):
     draw = random.Random(name)
     loaded, stock = with_every_drafter(name, draw, request, tmp_path / "block")
-    drafters = ["auto", "mtp", "model", "ngram", *["block"] * bool(loaded[0].mtp.block)]
+    drafters = ["auto", "mtp", "model", "ngram", *loaded[0].mtp.drafters]
     # The controller's choices are then the same in every run.
     clock = SimpleNamespace(perf_counter=itertools.count().__next__, sleep=time.sleep)
     monkeypatch.setattr(scheduler, "time", clock)

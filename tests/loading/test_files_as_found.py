@@ -124,7 +124,7 @@ def test_so_it_does_on_the_hub(harbour, qwen, hub):
     report = json.loads(command("inspect", "some/harbour-GGUF:F32", "--json").out)
     assert report["head"]["source"].endswith("extra-F32.GGUF")
     loaded = load("some/harbour-GGUF", draft_model="some/harbour-GGUF:Q4_K_M")
-    assert loaded[0].mtp.block and run(loaded, 8, drafter="mtp").drafts == run(qwen, 8).drafts
+    assert loaded[0].mtp.drafters and run(loaded, 8, drafter="mtp").drafts == run(qwen, 8).drafts
 
 
 @pytest.mark.parametrize("name", ["m-00001-of-00002.gguf", "sha256-0123"])

@@ -102,10 +102,10 @@ def test_reasoning_reaches_the_template(written, line, name, value):
 
 
 def test_what_mlx_cannot_honour_is_named_once(written, caplog):
-    extra = "no-mmap = 1\nctk = q8_0\nspec-type = draft-eagle3\ntop-pp = 1\n"
+    extra = "no-mmap = 1\nctk = q8_0\nspec-type = draft-medusa\ntop-pp = 1\n"
     with caplog.at_level(logging.WARNING):
         read_presets(written(FILE + extra))
-    for word in ("flash-attn", "no-mmap", "differ", "eagle3", "top-pp"):
+    for word in ("flash-attn", "no-mmap", "differ", "medusa", "top-pp"):
         assert caplog.text.count(word) == 1, word
     assert "top-k" not in caplog.text
 

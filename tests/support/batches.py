@@ -3,8 +3,15 @@
 from collections import defaultdict
 
 from mlx_mtp.api import make_request
-from mlx_mtp.engine import Scheduler
+from mlx_mtp.engine import PLAIN, Controller, Scheduler
 from mlx_mtp.models import Target
+
+
+class NeverDrafts(Controller):
+    """As when the controller finds that drafts do not pay."""
+
+    def choose(self, requests):
+        return [PLAIN] * len(super().choose(requests))
 
 
 class Batch:

@@ -35,12 +35,12 @@ def target_logits(model, text):
     return np.array(target(mx.array(text), target.caches(make_prompt_cache(model)))[0])
 
 
-def draft_logits(model, text, last):
+def draft_logits(model, text, last, drafter="mtp"):
     """As in the engine: a prompt, then a pass to `last` with two rejected drafts."""
     target, split = Target(model), max(0, last - 2)
     teacher, caches = Teacher(target, [*text[last + 2 :], 0]), target.fresh_caches()
     request = SimpleNamespace(target=target, sampler=teacher, caches=caches, state={}, offset=0)
-    [drafter], _ = select_drafters(request, "mtp", STEPS, None, [])
+    [drafter], _ = select_drafters(request, drafter, STEPS, None, [])
     request.tokens = request.known_tokens = text[: split + 1]
     drafter.start(request)
     for start, end, wrong in [(0, split, [])] * bool(split) + [(split, last + 1, [7, 8])]:

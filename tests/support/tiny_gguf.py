@@ -374,6 +374,23 @@ def block_drafter(reference):
     return "dflash", values, tensors, {"tokenizer.ggml.mask_token_id": keys["mask_token_id"]}
 
 
+def eagle_head(eagle):
+    """The arguments of `write` for an `eagle.Eagle`."""
+    keys = eagle.keys
+    values = {key: keys[ours] for key, ours in COMMON.items() if keys.get(ours)}
+    values |= {"context_length": 4096, "block_count": 1, "rope.freq_base": keys["rope_theta"]}
+    values |= {"target_layers": [tap + 1 for tap in eagle.taps], "target_hidden_size": tiny.WIDTH}
+    values["norm_before_residual"] = keys["norm_before_residual"]
+    tensors = {"d2t": eagle.ids}
+    for name, tensor in eagle.weights.items():
+        if re.search("[qk]_proj", name):  # each row is followed by the one that RoPE pairs it with
+            halves = tensor.reshape(-1, 2, keys["head_dim"] // 2, tensor.shape[1])
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        name = name.replace("layers.0.hidden_norm", "blk.0.attn_norm_2")
+        tensors[re.sub("^(layers|embed|norm)", r"model.\1", name)] = tensor
+    return "eagle3", values, _named("llama", tensors)
+
+
 @contextmanager
 def llama_server(path, template="chatml"):
     """Yields a function that posts JSON to one of its routes."""

@@ -19,7 +19,7 @@ KINDS = {
     MTP: ("MTP", "mtp", (1, 2, 3, 4)),
     DRAFT_MODEL: ("draft model", "model", (2, 3, 5, 8)),
     BLOCK: ("block drafter", "block", (3, 7, 15)),
-    EAGLE: ("EAGLE-3", "model", (2, 3, 4)),
+    EAGLE: ("EAGLE-3", "eagle3", (2, 3, 4)),
 }
 BLOCK_KINDS = {"dflash": BLOCK, "eagle3": EAGLE}  # by the architecture of the GGUF
 USUAL_DEPTH = 3

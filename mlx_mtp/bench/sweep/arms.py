@@ -150,7 +150,7 @@ class Arms:
             self._note(f"llama.cpp ran without {named}; name the model's own GGUF with --gguf.")
         elif ours.model and not own and can_write(open_model(ours.model).json("config.json")):
             return read_gguf(gguf_for(ours.model, self._subject.ends, build.server, drafts=True))
-        elif ours.model or ours.block:
+        elif ours.model or ours.drafter:
             cure = "name its GGUF with --gguf-draft" + ", and the model's with --gguf" * (not own)
             self._note(f"llama.cpp ran without the drafter that mlx_mtp had; {cure}.")
         beside = heads_beside(own.path) if own and not own.has_head else []

@@ -94,7 +94,7 @@ def _options(preset: Preset, vocab_size: int) -> dict[str, Any]:
 def _described(given: dict[str, Any], matrix: Matrix, subject: Subject, preset: Preset) -> str:
     """The `options` column: the sampling, and what else sets these runs apart."""
     drafters = subject.drafters(preset) if any(matrix.depths) else None
-    draft = drafters and (drafters.model or drafters.block)
+    draft = drafters and (drafters.model or drafters.drafter)
     race = {"draft_model": draft and short_name(draft), "prompt_tokens": matrix.prompt_tokens}
     race |= {"clients": matrix.clients * (matrix.clients > 1), "restart": matrix.restart}
     shown = {name: value for name, value in given.items() if _matters(name, given)}

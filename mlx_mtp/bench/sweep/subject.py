@@ -1,7 +1,7 @@
 """The model that a sweep measures and its drafters, as far as they can be known unloaded."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,14 @@ from ...checkpoints import (
     named_head,
     names_gguf,
     open_model,
-    preview_gguf,
     published_drafter,
-    read_block_drafter,
+    read_drafter,
     repo_of,
     sort_drafters,
 )
 from ...errors import MTPError, first_line
 from ...files import fingerprint
+from ...loading.drafter import vet_drafter
 from ...loading.load import draft_model_name
 from ...loading.target import load_tokenizer, model_class, model_folder, require_adapters
 from ...models import FAMILIES
@@ -39,17 +39,17 @@ class Drafters(NamedTuple):
 
     name: str | None  # as `load` takes it in `draft_model`
     head: list[Path]
-    block: Path | None
+    drafter: Path | None  # a block drafter or EAGLE-3
     model: Path | None
 
     @property
     def fingerprint(self) -> list[str]:
-        whole = filter(None, (self.block, self.model))
+        whole = filter(None, (self.drafter, self.model))
         return [fingerprint(self.head), *map(model_fingerprint, whole)]
 
     @property
     def size(self) -> int:
-        return sum(map(_loaded_bytes, filter(None, (self.block, self.model))))
+        return sum(map(_loaded_bytes, filter(None, (self.drafter, self.model))))
 
 
 class Subject:
@@ -78,21 +78,21 @@ class Subject:
         """Any on the Hub are fetched now, so that they are the same files on every rerun."""
         name, shared = self._matrix.draft_model, self._matrix.gguf_draft
         if not name and shared and self.gguf:
-            name = None if preview_gguf(shared)[0].architecture == "eagle3" else shared
+            name = shared
         return self._drafters(name or preset.draft_model)
 
     def _fetch_drafters(self, given: str | None) -> Drafters:
         name = draft_model_name(given, published_drafter(self._files))
-        named, block, model = sort_drafters(self._matrix.head, name, self.config), None, None
-        if named.block:
-            read_block_drafter(named.block, self.config)
-            found = local_path(named.block) or downloaded(str(named.block))
-            block = found.parent if found and found.is_file() else found
-            block = find_gguf(named.block) if names_gguf(named.block) else block
+        named, own, model = sort_drafters(self._matrix.head, name, self.config), None, None
+        if named.drafter:
+            read_drafter(named.drafter, partial(vet_drafter, name=named.drafter, model=self.config))
+            found = local_path(named.drafter) or downloaded(str(named.drafter))
+            own = found.parent if found and found.is_file() else found
+            own = find_gguf(named.drafter) if names_gguf(named.drafter) else own
         if named.model:
             model = model_folder(named.model, None, self._matrix.trust_remote_code).absolute()
         head = local_files(named_head(named.head)) if named.head else self._own_head()
-        return Drafters(str(name) if name else None, head, block, model)
+        return Drafters(str(name) if name else None, head, own, model)
 
     def _own_head(self) -> list[Path]:
         if model_class(self.name, self.config) in FAMILIES:

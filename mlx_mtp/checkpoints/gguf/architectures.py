@@ -257,6 +257,15 @@ def _drafter(file: Gguf, config: Config) -> Config:
     }
 
 
+def _eagle(file: Gguf, config: Config) -> Config:
+    outputs = file.tensors.get("d2t")
+    return _llama(file, config) | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "eagle_aux_hidden_state_layer_ids": file["target_layers"],
+        "draft_vocab_size": outputs.shape[0] if outputs else None,
+    }
+
+
 _WINDOW: Keys = {"sliding_window": "attention.sliding_window"}
 _EXPERTS: Keys = {
     "num_experts_per_tok": "expert_used_count",
@@ -326,6 +335,9 @@ _DRAFTER: Keys = {
     "input_embedding_scale": ("embedding_scale", None),
     "output_multiplier": ("logit_scale", None),
 }
+_EAGLE: Keys = {
+    key: (key, None) for key in ("target_hidden_size", "norm_before_residual", "norm_before_fc")
+}
 
 # fmt: off
 _QWEN3_5 = Architecture(
@@ -368,5 +380,8 @@ ARCHITECTURES = {
     "dflash": Architecture(
         "qwen3", names.DRAFTER, _DRAFTER, _drafter, edits.drafter,
         top=names.DRAFTER_TOP, layers="layers", dtype="bfloat16"),
+    "eagle3": Architecture(
+        "llama", names.LLAMA | {"attn_norm_2": "hidden_norm"}, _EAGLE, _eagle, edits.eagle,
+        top=names.DRAFTER_TOP | {"enc.output_norm": "input_norm"}, layers="layers"),
 }
 # fmt: on

@@ -131,3 +131,7 @@ def gemma4(config: Config, layer: int) -> Edits:
 def drafter(config: Config, layer: int) -> Edits:
     """The file has the token of each output, and the publishers its distance from the index."""
     return {"d2t": lambda ids: ids - mx.arange(len(ids))}
+
+
+def eagle(config: Config, layer: int) -> Edits:
+    return llama(config, layer) | drafter(config, layer)

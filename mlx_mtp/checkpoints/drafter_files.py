@@ -1,15 +1,15 @@
-"""Finds, fetches and reads a block drafter's files."""
+"""Finds, fetches and reads the files of a drafter that has a checkpoint of its own."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..errors import MTPError
 from ..files import atomic_path, readable_size
-from .block_config import BlockConfig, read_block_config
-from .config import Config, target_sizes, text_config
+from .config import Config
 from .fetch import folder_for
 from .folder import Folder, check_weights, read_tensors, target_tensors
 from .gguf.architectures import config_of
@@ -24,6 +24,7 @@ from .opening import weight_bytes
 from .repo import Repo
 
 MASK_FILE = "mask_embedding.safetensors"
+T = TypeVar("T")
 
 # By the name of the model that each was trained for. Where there are several, the one that is
 # reported to accept the most.
@@ -41,6 +42,7 @@ PUBLISHED = {
     "Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
     "gemma-4-12B-it": "deepseek-ai/dspark_gemma4_12b_block7",
     "Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "MiniMax-M3": "Inferact/MiniMax-M3-EAGLE3",
     "MiniCPM5-2B": "openbmb/MiniCPM5-2B-DSpark",
 }
 # What a conversion adds to a model's name.
@@ -98,24 +100,13 @@ def published_drafter(model: Source) -> Published | None:
     return None
 
 
-def read_block_drafter(name: str | Path, model: Config) -> tuple[BlockConfig, StoredDrafter]:
-    """The tensors are lazy. One that cannot fit the `model` is refused before its download."""
-
-    def vet(config: Config, size: int = 0) -> BlockConfig:
-        own, sizes = read_block_config(config, str(name)), target_sizes(model)
-        for what, theirs, ours in (
-            ("width", own.width, sizes.get("hidden_size")),
-            ("vocabulary", own.vocab_size, sizes.get("vocab_size")),
-            ("depth", config.get("num_target_layers"), text_config(model).get("num_hidden_layers")),
-        ):
-            if theirs and ours and theirs != ours:
-                raise StoredDrafter.misfit_of(name, f"it is for a {what} of {theirs!r}, not {ours}")
-        return own
-
+def read_drafter(name: str | Path, vet: Callable[[Config], T]) -> tuple[T, StoredDrafter]:
+    """What `vet` makes of its config, and its lazy tensors. `vet` can refuse before a download."""
     if names_gguf(name):
         gguf = GgufModel(read_gguf(find_gguf(name, None, lambda remote: vet(config_of(remote)))))
         return vet(gguf.config), StoredDrafter(name, gguf.tensors(), None, None)
-    path = locate(name, ["config.json", "model*.safetensors", MASK_FILE], None, vet)
+    files = ["config.json", "model*.safetensors", MASK_FILE]
+    path = locate(name, files, None, lambda own, _: vet(own))
     folder = Folder(path.parent if path.is_file() else path)
     config = vet(folder.json("config.json"))
     check_weights(folder)
