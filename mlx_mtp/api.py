@@ -19,7 +19,7 @@ from .errors import MTPError
 from .loading.tuning import Usage, check_kernels
 from .models import Target
 from .sharding import group_of, in_lockstep
-from .tokenizing import encode_raw
+from .tokenizing import encode_prediction, encode_raw
 from .vision import PromptImages, place_images
 
 Prompt = str | mx.array | Sequence[int]
@@ -150,6 +150,7 @@ def _read_call(
     images = keywords.pop("images", None)
     options = Options.of(keywords)
     ids = _prompt_ids(prompt, tokenizer, target.vocab_size, options.prompt_cache)
+    options.prediction = _prediction_ids(options.prediction, tokenizer, target.vocab_size)
     if options.input_embeddings is not None:
         options.input_embeddings = _fitted(target, options.input_embeddings, ids)
         options.placeholders = 0 if ids else len(options.input_embeddings)
@@ -190,11 +191,24 @@ def _prompt_ids(
     if isinstance(prompt, str):
         continues = any(not layer.empty() for layer in cache or ())
         prompt = encode_raw(tokenizer, prompt, continues)
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    ids = list(ids) if isinstance(ids, Iterable) else [None]
-    if not all(isinstance(token, Integral) and 0 <= int(token) < vocab_size for token in ids):
+    if (ids := _token_ids(prompt, vocab_size)) is None:
         raise MTPError(
             f"the prompt is neither text nor a flat list of token ids from 0 to {vocab_size - 1}; "
             "turn chat messages into one with encode_chat or tokenizer.apply_chat_template"
         )
-    return [int(token) for token in ids]
+    return ids
+
+
+def _prediction_ids(prediction: Any, tokenizer: TokenizerWrapper, vocab_size: int) -> list[int]:
+    if isinstance(prediction, str):
+        return encode_prediction(tokenizer, prediction)
+    if (ids := _token_ids(prediction, vocab_size)) is None:
+        raise MTPError("the prediction is neither text nor a list of token ids; pass its text")
+    return ids
+
+
+def _token_ids(given: Any, vocab_size: int) -> list[int] | None:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    ids = list(ids) if isinstance(ids, Iterable) else [None]
+    valid = all(isinstance(token, Integral) and 0 <= int(token) < vocab_size for token in ids)
+    return [int(token) for token in ids] if valid else None

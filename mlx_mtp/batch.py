@@ -48,13 +48,15 @@ def batch_generate(
     seed: int | Sequence[int] | None = None,
     images: Sequence[Sequence[ImageSource] | None] | None = None,
     input_embeddings: Sequence[mx.array | None] | None = None,
+    prediction: str | Sequence[str | None] | None = None,
     stream: Any = None,
     **kwargs: Any,
 ) -> BatchResponse:
     """Generate for all `prompts` together, as `mlx_lm.batch_generate` does, and with drafts.
 
-    It takes the keywords of `stream_generate`. `max_tokens` and `seed` may be lists, with one for
-    each prompt, as `images` and `input_embeddings` are. Each text is its prompt's alone.
+    It takes the keywords of `stream_generate`. `max_tokens`, `seed` and `prediction` may be lists,
+    with one for each prompt, as `images` and `input_embeddings` are. Each text is its prompt's
+    alone.
     """
     require_number("completion_batch_size", completion_batch_size, 1, whole=True)
     require_number("prefill_batch_size", prefill_batch_size, 1, whole=True)
@@ -71,7 +73,7 @@ def batch_generate(
         size = kwargs.pop("max_kv_size", None)
         caches = [cache or make_prompt_cache(model, size) for cache in caches]
     keywords = [kwargs | {"prompt_cache": cache} for cache in caches]
-    lists = {"images": images, "input_embeddings": input_embeddings}
+    lists = {"images": images, "input_embeddings": input_embeddings, "prediction": prediction}
     for name, given in (lists | {"max_tokens": max_tokens, "seed": seed}).items():
         for own, value in zip(keywords, _one_each(name, given, len(prompts)), strict=True):
             own[name] = value
@@ -176,7 +178,7 @@ def _naming(*indices: int) -> Iterator[None]:
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:
-    if not isinstance(value, Sequence):
+    if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
         raise MTPError(f"{name} has {len(value)} entries for {count} prompts; give one for each")

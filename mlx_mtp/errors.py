@@ -66,13 +66,13 @@ def require_number(
     number(low, high, whole).check(name, value)
 
 
-def require_utf8(prompt: str) -> str:
+def require_utf8(text: str, name: str = "prompt") -> str:
     """Python hands on undecodable bytes as lone surrogates, on which tokenizers fail."""
     try:
-        prompt.encode()
+        text.encode()
     except UnicodeError:
-        raise MTPError("the prompt is not UTF-8 text; save it as UTF-8") from None
-    return prompt
+        raise MTPError(f"the {name} is not UTF-8 text; save it as UTF-8") from None
+    return text
 
 
 def require_mlx() -> None:

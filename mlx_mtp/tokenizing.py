@@ -15,10 +15,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from .errors import require_utf8
+from .errors import MTPError, require_utf8
 
 # Digits pass unchanged through tojson, repr and upper, and no text can know these in advance.
 SEPARATOR = f"{secrets.randbits(64):020}"
+
+MAX_PREDICTION = 1_000_000  # characters
 
 _SYMBOL = re.compile(r"[^\w\s]")
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
@@ -34,6 +36,13 @@ def encode_raw(tokenizer: Any, text: str, continues: bool = False) -> list[int]:
     bos = tokenizer.decode(tokenizer.encode("")[:1])  # GLM's is not its `bos_token`
     has_bos = continues or (bool(bos) and text.startswith(bos))
     return tokenizer.encode(require_utf8(text), add_special_tokens=not has_bos)
+
+
+def encode_prediction(tokenizer: Any, text: str) -> list[int]:
+    """Text that the reply is expected to resemble."""
+    if len(text) > MAX_PREDICTION:
+        raise MTPError(f"the prediction has over {MAX_PREDICTION:,} characters; shorten it")
+    return tokenizer.encode(require_utf8(text, "prediction"), add_special_tokens=False)
 
 
 def encode_chat(tokenizer: Any, messages: list[dict[str, Any]], **kwargs: Any) -> list[int]:

@@ -29,6 +29,12 @@ class _Command(LlamaCommand):
 @click.option("--escape", "-e", is_flag=True, help=r"Read \n, \r, \t and \\ in the prompt.")
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--prefill-response", help="Text that the reply starts with.")
+@click.option("--prediction", help="Text that the reply should resemble, to draft from.")
+@click.option(
+    "--prediction-file",
+    type=click.Path(True, dir_okay=False, path_type=Path),
+    help="A file that holds it.",
+)
 @click.option(
     "--ignore-chat-template", is_flag=True, help="A raw prompt; it may spell special tokens."
 )

@@ -16,6 +16,7 @@ from ..api import stream_generate
 from ..checkpoints import repo_of
 from ..engine import Response
 from ..errors import MTPError, first_line, require_utf8
+from ..files import read_small_text
 from ..models import Target
 from ..presets import choose_preset
 from ..sampling import spared_by_xtc
@@ -34,6 +35,10 @@ def responses_for(flags: dict[str, Any]) -> Generator[Response, None, None]:
     preset = choose_preset(*map(flags.pop, ("models_preset", "preset", "llama_flags")))
     flags = over_preset(flags, preset.options)
     text = _prompt_text(flags.pop("prompt"), flags.pop("escape"))
+    if file := flags.pop("prediction_file"):
+        if flags["prediction"] is not None:
+            raise MTPError("both --prediction and --prediction-file are given; leave one out")
+        flags["prediction"] = read_small_text(file)
     if flags["images"] and find_spec("PIL"):  # refuse a bad one before a long load
         flags["images"] = read_images(flags["images"])
     tokenizer_config = dict[str, Any]()

@@ -20,6 +20,7 @@ class DraftRequest(Protocol):
     target: Target
     tokenizer: Any
     prompt: list[int]
+    options: Any
     sampler: Sampler
     caches: Caches
     drafters: dict[str, "Drafter"]

@@ -21,6 +21,7 @@ class Options(GenerationOptions):
     prompt_progress_callback: Callable[[int, int], None] | None = None
     prefix_cache: PrefixCache | None = None
     prefix_marks: Sequence[int] = ()
+    prediction: Sequence[int] = ()  # only to draft from; given as text, it is encoded first
     keep_leading_space: bool = False
     images: PromptImages | None = None
     input_embeddings: mx.array | None = None  # [tokens, width], in place of the prompt's own

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
@@ -29,6 +29,8 @@ class Ending(NamedTuple):
     cached_tokens: int
     output_tokens: int
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
     timings: dict[str, Any]
 
 
@@ -144,7 +146,24 @@ class OutputProcessor:
         counts = last.prompt_tokens, last.cached_tokens, last.generation_tokens
         timings = _timings(last) | (_stats(last, self._tokens) if self.plan.return_stats else {})
         at_end = last.token in self._end_ids
-        return Ending(reason, stop, at_end, *counts, self._reasoning_tokens, timings)
+        predicted = _prediction_counts(self.plan.keywords["prediction"], self._tokens)
+        return Ending(reason, stop, at_end, *counts, self._reasoning_tokens, *predicted, timings)
+
+
+def _prediction_counts(prediction: Sequence[int], reply: list[int]) -> tuple[int, int]:
+    """As OpenAI defines them: the prediction's tokens that appear in the reply, and the others.
+
+    A token has appeared if it lies in a run of three that the reply has too.
+    """
+    size = min(3, len(prediction))
+
+    def runs(tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        return zip(*(tokens[start:] for start in range(size)), strict=False)
+
+    written = set(runs(reply))
+    starts = (at for at, run in enumerate(runs(prediction)) if run in written)
+    accepted = min(len(reply), len({at + n for at in starts for n in range(size)}))
+    return accepted, len(prediction) - accepted
 
 
 def _timings(last: Response) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from ..files import readable_size
 from ..grammar.constraint import Constraint, Vocabulary
 from ..grammar.json_schema import fits
 from ..presets import Preset
+from ..tokenizing import encode_prediction
 from ..vision import PromptImages
 from .call_grammar import STYLES, CallGrammar
 from .failures import bad_field
@@ -137,6 +138,7 @@ class Planner:
         tools, prompt = _callable(request), self.prompt(request)
         opener = engine.template.encode(style.start) if request.tools and not tools else []
         given = request_keywords(engine, parameters, preset, opener if len(opener) == 1 else [])
+        given["prediction"] = encode_prediction(engine.tokenizer, request.prediction)
         if prompt.images:
             self._load_tower(prompt.images)
         keywords = engine.admit(prompt, preset, given)

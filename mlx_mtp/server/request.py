@@ -48,6 +48,7 @@ class ChatRequest:
     top_logprobs: int | None = None
     choices: int = 1
     template_defaults: dict[str, Any] = field(default_factory=dict)  # below those of the preset
+    prediction: str = ""
 
     def __post_init__(self) -> None:
         if not self.messages:

@@ -55,7 +55,7 @@ def count(tokenizer, prompt: str, reply: str, exact: bool = False) -> tuple[floa
     """The tokens in a cycle, and the drafts wasted. `exact` drafts from n-gram matches alone."""
     text = tokenizer.encode(f"{prompt}\0")
     whole, start = tokenizer.encode(f"{prompt}\0{reply}"), len(text)
-    options, target = SimpleNamespace(prediction=None), SimpleNamespace(vocab_size=2**31)
+    options, target = SimpleNamespace(prediction=()), SimpleNamespace(vocab_size=2**31)
     request = SimpleNamespace(tokenizer=tokenizer, options=options, target=target, state={})
     request.prompt, request.known_tokens = [*text], text
     drafter, matcher, cycles, wasted = NgramDrafter(), Matcher(text, 2), 0, 0

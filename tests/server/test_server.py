@@ -521,3 +521,27 @@ def test_by_default_no_page_may_use_it(server):
     for method in ("POST", "OPTIONS"):
         response = server.raw({}, method=method, headers={"Origin": "https://page.example"})
         assert response.status == 403 and not re.search("access-control", str(response.headers))
+
+
+def test_predicted_outputs(server):
+    text = "Pack my box with five dozen liquor jugs, quickly."
+
+    def counts(usage):
+        details = usage.completion_tokens_details
+        return details.accepted_prediction_tokens, details.rejected_prediction_tokens
+
+    def chat(content, **fields):
+        prediction = {"type": "content", "content": content}
+        return server.chat(say(text), prediction=prediction, **PLAIN, **fields)
+
+    alone, exact = server.chat(say(text), **PLAIN), chat(text)
+    assert exact.choices[0].message.content == alone.choices[0].message.content == text
+    assert exact.usage.total_tokens == alone.usage.total_tokens
+    assert (counts(alone.usage), counts(exact.usage)) == ((0, 0), (len(text), 0))
+    assert exact.timings["draft_n_accepted"] > 30 > alone.timings["draft_n_accepted"]
+    parts = [{"type": "text", "text": part} for part in (text[:17] + "777", text[21:])]
+    *_, last = chat(parts, n=2, stream=True, stream_options={"include_usage": True})
+    assert counts(last.usage) == (2 * (len(text) - 4), 2 * 3)
+    for bad in (5, [{"type": "image_url"}], "a" * 1_000_001):
+        with pytest.raises(openai.BadRequestError, match="prediction"):
+            chat(bad)

@@ -108,7 +108,9 @@ class NgramDrafter(Drafter):
         self._shortest = shortest_match
 
     def start(self, request: DraftRequest) -> None:
-        request.state[self.name] = Copies(request.tokenizer, request.prompt)
+        request.state[self.name] = Copies(
+            request.tokenizer, request.prompt, request.options.prediction
+        )
 
     def chances(self, request: DraftRequest) -> Sequence[float]:
         copies = request.state[self.name]

@@ -75,6 +75,17 @@ class _Tool(Fields):
         return given.as_function(given.name)
 
 
+class _Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: Parts
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        if any(part.text is None for part in self.content):
+            raise ValueError("a part of its content is not text; leave that out")
+        return self
+
+
 class ChatFields(ChatParameters, ChoicesFields):
     messages: Annotated[list[_Message], Field(max_length=MAX_MESSAGES)]
     tools: list[_Tool] = Field([])
@@ -83,6 +94,7 @@ class ChatFields(ChatParameters, ChoicesFields):
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: Top = 0
+    prediction: _Prediction = _Prediction(content=[])
 
 
 def _tool_choice(choice: Any, parallel: bool | None) -> ToolChoice:
@@ -133,6 +145,7 @@ class ChatCompletions(Choices):
             fields.thinking_budget,
             fields.top_logprobs if fields.logprobs else None,
             fields.n,
+            prediction="".join(part.text or "" for part in fields.prediction.content),
         )
         if request.begun is None and not fields.add_generation_prompt:
             raise bad_field("add_generation_prompt", "there is no reply to continue; leave it out")

@@ -11,6 +11,8 @@ from ..output import Ending, Output
 from ..planner import Plan
 from .base import Json, Protocol, new_id
 
+_DETAILS = "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"
+
 
 class _StreamOptions(Fields):
     include_usage: bool = False
@@ -84,6 +86,6 @@ class Choices(Protocol):
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(e.cached_tokens for e in firsts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(e.reasoning_tokens for e in endings)
+                name: sum(getattr(ending, name) for ending in endings) for name in _DETAILS
             },
         }
