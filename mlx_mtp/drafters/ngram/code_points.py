@@ -5,6 +5,7 @@ import re
 from .form import Rule
 
 _WIDE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")  # up to U+FFFF
+_OPENING = re.compile(rb"[!-/:-@\\]+[A-Za-z]?\{?")
 _HEX, _DECIMAL = rb"([\da-fA-F]{4})", rb"(\d{1,5})"
 _NOTATIONS = (b"%04x", 16, _HEX), (b"%04X", 16, _HEX), (b"%d", 10, _DECIMAL)
 
@@ -15,9 +16,9 @@ def by_code_point(source: bytes, copy: bytes) -> Rule | None:
         return None
     spelt = copy if wide.string is source else source
     for digits, base, pattern in _NOTATIONS:
-        code = rb"(\W+[A-Za-z]?)%s([;}]|(?=.))" % (digits % _code(wide))
-        if found := re.match(code, spelt, re.DOTALL):
-            before, after = found.groups()
+        before, _, rest = spelt.partition(digits % _code(wide))
+        if rest and _OPENING.fullmatch(before):
+            after = rest[:1] if rest[0] in b";}" else b""
             if spelt is copy:
                 return _spelling(before.replace(b"%", b"%%") + digits + after)
             return _reading(before, pattern + re.escape(after), base)

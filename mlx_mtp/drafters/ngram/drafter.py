@@ -18,7 +18,7 @@ from .cursor import MOST_CREDIT, Cursor, ink
 from .spelling import Spelling
 
 SHORTEST_MATCH, SHORTEST_CURSOR = 2, 3  # tokens
-LEAST_INK = 8  # of a match that a cursor is moved to
+LEAST_INK = 10  # of a match that a cursor is moved to
 TRUSTED = 48  # the credit of a cursor that is right, beside which no other is needed
 
 # Matches are grouped by length. Each group starts at a guess of how often a match goes on for one

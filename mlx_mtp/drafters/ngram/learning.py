@@ -161,11 +161,8 @@ def _margin(line: Edit, ahead: bytes = b"", level: bytes = b"", new_level: bytes
 
 def _renumbered(number: re.Match[bytes], written: bytearray) -> bytes:
     """The margin that `number` was found in, for the line after the last one written."""
-    before, digits, after = (
-        number.string[: number.start()],
-        number[0],
-        number.string[number.end() :],
-    )
+    margin, digits = number.string, number[0]
+    before, after = margin[: number.start()], margin[number.end() :]
     pattern = re.escape(before) + _NUMBER.pattern + re.escape(after[:1])
     if found := re.findall(pattern, written[-LONGEST_LINE:]):
         width, padding = (len(digits), digits[:1]) if digits[:1] in b"0 " else (0, b" ")

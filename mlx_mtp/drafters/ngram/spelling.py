@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,11 +20,16 @@ _KNOWN = WeakKeyDictionary[Any, dict[int, bytes]]()  # by tokenizer
 
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._known = tokenizer, _KNOWN.setdefault(tokenizer, {})
+        """`tokenizer` is mlx-lm's wrapper."""
+        self._tokenizer = inner = tokenizer._tokenizer
+        self._known = _KNOWN.setdefault(inner, {})
+        self._decode = partial(inner.decode, clean_up_tokenization_spaces=False)
+        # At the start of a text, a decoder may drop a space.
+        self._lead = inner.encode("a", add_special_tokens=False)
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
-        if new := set(tokens).difference(self._known):
-            self._look_up(new)
+        for token in set(tokens).difference(self._known):
+            self._known[token] = self._spell(token)
         return [*map(self._known.__getitem__, tokens)]
 
     def tokens(self, text: bytes, before: Sequence[int], count: int) -> list[int]:
@@ -46,18 +52,14 @@ class Spelling:
                 return tokens[ends.index(start + len(lead)) + 1 :]
         return []
 
-    def _look_up(self, tokens: set[int]) -> None:
-        # At the start of a text, a decoder may drop a space.
-        lead = self._tokenizer.encode("a", add_special_tokens=False)
-        options = {"clean_up_tokenization_spaces": False}
-        start, size = len(self._tokenizer.decode(lead, **options)), len(self._tokenizer._tokenizer)
-        for token in tokens:
-            text = self._tokenizer.decode([*lead, token], **options)[start:] if token < size else ""
-            piece = text.encode()
-            if "\ufffd" in text:  # part of a character
-                name = self._tokenizer.convert_ids_to_tokens(token)
-                if byte := re.fullmatch("<0x(..)>", name):
-                    piece = bytes.fromhex(byte[1])
-                elif set(name) <= _BYTES.keys():
-                    piece = bytes(map(_BYTES.__getitem__, name))
-            self._known[token] = piece or NO_TEXT
+    def _spell(self, token: int) -> bytes:
+        if token >= len(self._tokenizer):  # an output layer may be padded
+            return NO_TEXT
+        text = self._decode([*self._lead, token]).removeprefix(self._decode(self._lead))
+        if "\ufffd" in text:  # part of a character
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch("<0x(..)>", name):
+                return bytes.fromhex(byte[1])
+            if set(name) <= _BYTES.keys():
+                return bytes(map(_BYTES.__getitem__, name))
+        return text.encode() or NO_TEXT
