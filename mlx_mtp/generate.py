@@ -19,8 +19,11 @@ class _NoText:
     """A tokenizer and its detokenizer, with no end token and no text."""
 
     eos_token_ids, last_segment = (), ""
-    detokenizer = property(lambda self: self)
-    add_token = finalize = staticmethod(lambda *_: None)
+    detokenizer = _tokenizer = property(lambda self: self)
+    add_token = finalize = encode = decode = staticmethod(lambda *_, **__: None)
+
+    def __len__(self) -> int:
+        return 0
 
 
 def generate_step(
@@ -35,9 +38,10 @@ def generate_step(
 
     It takes the keywords of `stream_generate`. With `max_tokens=0` it only fills `prompt_cache`.
     """
-    if isinstance(prompt, str) or kwargs.keys() & {"stop", "json_schema", "keep_leading_space"}:
+    of_text = {"stop", "json_schema", "keep_leading_space", "prediction"}
+    if isinstance(prompt, str) or kwargs.keys() & of_text:
         raise MTPError(
-            "generate_step has no tokenizer; for text, stops or JSON, use stream_generate"
+            "generate_step has no tokenizer; for anything to do with text, use stream_generate"
         )
     stream, keywords = device_stream(stream), kwargs | {"max_tokens": max_tokens or 1}
     scheduler, request = schedule_one(model, _NoText(), prompt, stream, keywords)

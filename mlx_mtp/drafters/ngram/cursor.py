@@ -6,6 +6,7 @@ from bisect import bisect_left
 from .code_points import by_code_point
 from .form import BREAK, Form, shared
 from .learning import Edit, learn
+from .spelling import NO_TEXT
 
 # In bytes. These bound the work for a token, however long the text is.
 BEHIND, AHEAD, AHEAD_PER_CREDIT = 600, 96, 8  # what the cursor holds of the source
@@ -20,7 +21,7 @@ _WORD = re.compile(rb" ?\w+|.|", re.DOTALL)
 
 def ink(text: bytes | bytearray) -> int:
     """The bytes that are not white space, which alone say much about a place in a text."""
-    return len(text.translate(None, b" \t\r\n"))
+    return len(text.translate(None, b" \t\r\n" + NO_TEXT))
 
 
 class Cursor:
