@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from ..cache import Caches, DrafterCache
 from ..errors import MTPError
@@ -14,7 +13,7 @@ from ..kernels import Tree
 from ..models import Segment, Target, resident_bytes
 from .base import Drafter, DraftRequest, TreeBudget
 from .draft import Branches, Draft, Path
-from .trees import CANDIDATES, grow, top_candidates
+from .trees import grow, read_candidates
 
 MAX_STEP_TOKENS = 8  # beyond this, the unread tokens get a pass of their own, without logits
 LEAD_IN = 16  # tokens that are read before those that are scored
@@ -72,14 +71,12 @@ class ModelDrafter(Drafter):
                 if step == 0 and depths[index] > 1:
                     caches = caches.fork(self._draft.takes_tails)
                 segments[index] = Segment(token, caches)
-            mx.async_eval(
-                [drafts[index][-1] for index in active]
-            )  # it runs while the next is built
+            mx.async_eval([drafts[i][-1] for i in active])  # it runs while the next is built
         return [Draft.chain(mx.concatenate(tokens)) for tokens in drafts]
 
     def branches(self, request: DraftRequest, budget: TreeBudget) -> Branches:
         """Each step is one pass for a few nodes, which join the tree's rows in the caches."""
-        sampler, first = request.sampler, self._first_step(request)
+        first = self._first_step(request)
         caches, rows = first.caches, dict[Path, int]()
         length = caches.length + len(first.tokens)
 
@@ -91,14 +88,7 @@ class ModelDrafter(Drafter):
                 tree = Tree(tuple(rows.get(path[:-1], -1) for path in rows))
                 tokens = mx.array([path[-1] for path in paths], mx.uint32)
                 [logits] = self._run([Segment(tokens, caches, tree)])
-            if sampler.processors:
-                pairs = zip(mx.split(logits, len(paths)), paths, strict=True)
-                logits = mx.concatenate(
-                    [sampler.penalised(x, None, [mx.array(p)]) for x, p in pairs]
-                )
-            ids, logits = top_candidates(logits, None, CANDIDATES)
-            mx.eval(scores := sampler.with_noise(logits, ids, [*map(len, paths)]), ids)
-            return np.array(ids), np.array(scores)
+            return read_candidates(request.sampler, logits, None, paths)
 
         try:
             return grow(children, budget)

@@ -15,9 +15,10 @@ from ..estimates import DraftCost
 from ..kernels import PackedCache, TailCache
 from ..models import FINAL, DraftOutput, Hidden, Target, weight_of
 from .backlog import Backlog
-from .base import Drafter, DraftRequest
+from .base import Drafter, DraftRequest, TreeBudget
 from .copying import Copier
-from .draft import Draft
+from .draft import Branches, Draft, Path
+from .trees import grow, read_candidates
 
 MAX_STEP_TOKENS = 4  # beyond this, only the last token goes through the whole layer
 
@@ -43,7 +44,7 @@ class HeadDrafter(Drafter):
     name = "mtp"
     layers: Sequence[int] = (FINAL,)
     cost = DraftCost(per_token=0.06)
-    can_score = True
+    can_score = can_branch = True
 
     def __init__(self, head: nn.Module) -> None:
         self._head = head
@@ -86,6 +87,26 @@ class HeadDrafter(Drafter):
                 drafts[index].append(token)
                 inputs[index] = token, state, tails[index]
         return [Draft.chain(mx.concatenate(tokens)) for tokens in drafts]
+
+    def branches(self, request: DraftRequest, budget: TreeBudget) -> Branches:
+        """A chain that ends where the head grows unsure, with its runners-up as leaves."""
+        target, own, drafts = request.target, request.state[self.name], list[mx.array]()
+        (tokens, state, cache), output = self._first_step(request), self._output(target, [own])
+        tail, most = TailCache(cache), len(budget.prices)
+        offers = own.copier.offers(request.tokens, output, most) if own.copier and output else None
+
+        def children(paths: list[Path]) -> Any:
+            nonlocal state
+            drafts.extend(mx.array([token], mx.uint32) for token in paths[0][-1:])
+            step = (drafts[-1], state, tail) if drafts else (tokens, state, cache)
+            [state] = self._run(target, [step], first=not drafts)
+            logits = _logits(target, self._head.mixed(state)[0], output)
+            ids = output.ids if output else None
+            if offers:
+                logits, ids = offers.scores(state[0], logits, drafts)
+            return read_candidates(request.sampler, logits, ids, paths)
+
+        return grow(children, budget, one_path=True)
 
     def guesses(self, request: DraftRequest, count: int) -> mx.array:
         """The newest state is left, since it guesses the token that is yet to come."""

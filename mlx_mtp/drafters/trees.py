@@ -12,10 +12,12 @@ from operator import mul
 import mlx.core as mx
 import numpy as np
 
+from ..sampling import Sampler
 from .base import Drafter, DraftRequest, TreeBudget
 from .draft import Branches, Draft, Path
 
 CANDIDATES, CHILDREN = 16, 5  # of a node: the tokens that are scored, and those that may join
+FARTHEST = 7.0  # a candidate's logit, below the best one
 WIDTH, MAX_EXPANDED = 4, 64  # the nodes that get children in one step, and in all
 CHUNK = 128  # logits
 BEST_CHILD = 0.8  # its usual chance, by which a node is judged if finding its children costs time
@@ -39,20 +41,49 @@ def top_candidates(logits: mx.array, ids: mx.array | None, count: int) -> list[m
     return [best if ids is None else ids[best], mx.take_along_axis(logits, best, axis=-1)]
 
 
-def grow(children: Children, budget: TreeBudget, max_depth: int | None = None) -> Branches:
-    """Give children to the likeliest nodes, for as long as those are likely to make the tree."""
+def read_candidates(
+    sampler: Sampler, logits: mx.array, ids: mx.array | None, paths: list[Path]
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The children of `paths`, from a row of logits for each. This waits for the device."""
+    if sampler.processors:
+        rows = zip(mx.split(logits, len(paths)), paths, strict=True)
+        logits = mx.concatenate([sampler.penalised(x, ids, [mx.array(path)]) for x, path in rows])
+    mx.eval(logits := logits.astype(mx.float32), ids)
+    tokens, scores = [], []
+    for row, path in zip(np.asarray(logits), paths, strict=True):
+        near = np.flatnonzero(~(row < row.max() - FARTHEST))  # far quicker than a partial sort
+        best = near[np.argsort(-row[near])[:CANDIDATES]]
+        # A head may score a token twice, and then the higher score counts.
+        own, first = np.unique(best if ids is None else np.asarray(ids)[best], return_index=True)
+        tokens.append(own)
+        scores.append(row[best[first]])
+        if sampler.temp:
+            noisy = sampler.with_noise(mx.array(scores[-1]), mx.array(own, mx.uint32), [len(path)])
+            scores[-1] = np.array(noisy)[0]
+    return tokens, scores
+
+
+def grow(
+    children: Children, budget: TreeBudget, max_depth: int | None = None, one_path: bool = False
+) -> Branches:
+    """Give children to the likeliest nodes, for as long as those are likely to make the tree.
+
+    With `one_path` only first choices get children, so the drafter runs as it does for a chain.
+    """
     size = len(budget.prices)
     least_price = min(price / count for count, price in enumerate(budget.prices, 1))
     best_child = BEST_CHILD if budget.step_price else 1 - SURPRISE
     chances: Branches = {(): 1.0}
-    leaves, chosen = set[Path](), list[Path]([()])
-    while len(chances) - len(leaves) <= MAX_EXPANDED:
+    leaves, chosen, expanded = set[Path](), list[Path]([()]), 0
+    while expanded < MAX_EXPANDED:
         for path, tokens, scores in zip(chosen, *children(chosen), strict=True):
             shares = np.exp(budget.sharpness * (scores - scores.max()))
             shares = np.nan_to_num(shares * chances[path] * (1 - SURPRISE) / shares.sum())
-            for index in np.argsort(-shares)[:CHILDREN]:
+            for rank, index in enumerate(np.argsort(-shares)[:CHILDREN].tolist()):
                 chances[child := (*path, int(tokens[index]))] = float(shares[index])
-                leaves |= {child} if len(child) < (max_depth or size) else set()
+                if len(child) < (max_depth or size) and not (one_path and rank):
+                    leaves.add(child)
+        expanded += len(chosen)
         floor = max([least_price, *nlargest(1 + size, chances.values())[size:]])
         gains = {path: gain for path in leaves if (gain := best_child * chances[path] - floor) > 0}
         chosen = nlargest(WIDTH, gains, key=lambda path: (gains[path], path))

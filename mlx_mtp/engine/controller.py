@@ -77,15 +77,16 @@ class Controller:
         """It may be asked again before the step, once the tokens in flight are known."""
         if requests != self._batch:
             self._begin(requests)
-        offers = {r: own for r in requests if (own := self._offers(r))}
-        fixed = {
-            r: _at_fixed_depth(r, offers.pop(r)) for r in [*offers] if r.options.depth != "auto"
-        }
-        self._probe, chosen = None, dict(fixed)
-        if offers and self._costs and self._costs.cycles >= WARM_UP and not self._resting(offers):
-            room = self._costs.max_drafts - sum(choice.depth for choice in fixed.values())
-            room = min(room, self._costs.reach)
-            chosen |= self._fastest(offers, self._costs, room).choices if room > 0 else {}
+        offers = {request: own for request in requests if (own := self._offers(request))}
+        fixed = [request for request in offers if request.options.depth != "auto"]
+        chosen = {request: _at_fixed_depth(request, offers.pop(request)) for request in fixed}
+        self._probe, costs = None, self._costs
+        if offers and costs and costs.cycles >= WARM_UP and not self._resting(offers):
+            room = min(costs.reach, costs.max_drafts - sum(c.depth for c in chosen.values()))
+            best = self._fastest(offers, costs, room)
+            if (plan := self._probed(best, offers, costs, room)) is None:
+                return self.choose(requests)  # with what scoring has shown
+            chosen |= plan.choices
         return [chosen.get(request, PLAIN) for request in requests]
 
     def observe(
@@ -163,22 +164,24 @@ class Controller:
         # Plain decoding hides the consumer's time behind the next pass, and drafting does not.
         plain = np.exp(PLAIN_OPTIMISM * doubt) / (1 - min(0.9, median(self._pauses)))
         best = _Plan(plain * MARGIN if self._plain_run else plain)
-        plans = {
-            kind: self._plan(offers, kind, likely, room) for kind in self._kinds if not kind.tree
-        }
-        for kind, plan in plans.items():
-            best = max(best, self._as_tree(plan, kind, costs), key=lambda plan: plan.speed)
+        for kind in self._kinds:
+            if not kind.tree:
+                plan = self._as_tree(self._plan(offers, kind, likely, room), kind, costs)
+                best = plan if plan.speed > best.speed else best
+        return best
+
+    def _probed(
+        self, best: _Plan, offers: Mapping[Request, _Offers], costs: Costs, room: int
+    ) -> _Plan | None:
+        """The best plan, or a cycle that tries an idle drafter. None if one has been scored."""
         unpaid, self._unpaid = self._unpaid, 0
         used = {choice.drafter for choice in best.choices.values()}
-        for kind in plans:
-            users = [request for request, own in offers.items() if kind.drafter in own]
-            if not users or kind.drafter in used:
+        for kind in self._kinds:
+            name, users = kind.drafter, [r for r, own in offers.items() if kind.drafter in own]
+            if kind.tree or name in used or not users:
                 continue
-            request = max(users, key=lambda request: request.acceptance[kind.drafter].untried)
-            drafter, record = (
-                request.drafters[kind.drafter],
-                request.acceptance[kind.drafter].record,
-            )
+            request = max(users, key=lambda request: request.acceptance[name].untried)
+            drafter, record = request.drafters[name], request.acceptance[name].record
             hopeful = costs.at_best(HOPE, 0)
             gain = self._plan(offers, kind, hopeful, room, HOPE).speed / best.speed - 1
             share = min(MOST_SHARE, max(LEAST_SHARE, PROBE_SHARE * gain))
@@ -192,7 +195,7 @@ class Controller:
                     self._probe = record, loss
                     return probe
             if drafter.can_score and self._score(request, drafter, costs):
-                return self._fastest(offers, costs, room)
+                return None
         return best
 
     def _plan(
@@ -212,7 +215,7 @@ class Controller:
                 name = max(gains, key=lambda name: gains[name][0])
                 drafts += [(request, name)] * len(gains[name])
                 chances.append(gains[name])
-        if not any(kind is FREE or name == kind.drafter for _, name in drafts):
+        if room <= 0 or not any(kind is FREE or name == kind.drafter for _, name in drafts):
             return _Plan(0)
         # Chances fall along a chain, so each request's drafts are taken from its first on.
         order = np.argsort(-(joined := np.concatenate(chances)), kind="stable")[:room]
@@ -246,9 +249,8 @@ class Controller:
         read = SCORED_TOKENS * (1 if drafter.layers else 3)  # a draft model needs a lead-in
         cost = WAIT_COST + drafter.cost.per_token * costs.relative[costs.of(FREE)][:read][-1]
         first = record.trials < FIRST_TRIALS
-        if untried < (SCORED_TOKENS if record.trials else 1) or not (
-            first or cost <= record.credit
-        ):
+        affordable = first or cost <= record.credit
+        if not affordable or untried < (SCORED_TOKENS if record.trials else 1):
             return False
         record.credit -= 0 if first else cost
         self._plain_run = 0  # the next cycle has no pass to overlap with
@@ -258,8 +260,9 @@ class Controller:
                 guesses = np.array(drafter.guesses(request, count))
                 truth = request.tokens[len(request.tokens) - len(guesses) :]
                 estimate.observe(int((guesses == truth).sum()), len(guesses))
+        estimate.untried = 0
         self._warn_of_misfit(drafter, record)
-        return not request.ended and record.trials > 0
+        return True
 
     # Learning
 

@@ -71,7 +71,7 @@ class Sampler:
     ) -> None:
         self._settings, self._kernels, self._broadcast = settings, kernels, broadcast
         self.processors = settings.processors
-        self.stateful = settings.stateful
+        self.stateful, self.temp = settings.stateful, settings.params.temp
         self._pure = tuple(filter(is_pure, settings.processors))
         self._position = cached + len(prompt)
         self._history = mx.array(prompt if settings.processors else [], mx.int32)
@@ -128,26 +128,32 @@ class Sampler:
     def guesses(self, logits: mx.array, ids: mx.array | None, ahead: int) -> mx.array:
         """For consecutive positions, the first of which is so far `ahead` of the next one."""
         keys = [self._key(ahead + at) for at in range(len(logits))]
+        if self._pure and ahead < 0:
+            rows = enumerate(mx.split(logits, len(logits)), ahead)
+            logits = mx.concatenate([self.penalised(row, ids, [], end) for end, row in rows])
         return self._kernels.sample(logits, self._settings.params, keys, ids)[0]
 
     def with_noise(self, logits: mx.array, ids: mx.array, depths: Sequence[int]) -> mx.array:
         """Scores for `[rows, candidates]` tokens, each row so far ahead of the next position."""
-        logits, temp = logits.astype(mx.float32), self._settings.params.temp
-        if not temp:
+        logits = logits.astype(mx.float32)
+        if not self.temp:
             return logits
-        noise = NOISE_WEIGHT * gumbel(ids, [*map(self._key, depths)])
-        return logits + temp * noise
+        return logits + self.temp * NOISE_WEIGHT * gumbel(ids, [*map(self._key, depths)])
 
     def penalised(
-        self, logits: mx.array, ids: mx.array | None, drafts: Sequence[mx.array]
+        self,
+        logits: mx.array,
+        ids: mx.array | None,
+        drafts: Sequence[mx.array],
+        end: int | None = None,
     ) -> mx.array:
-        """Rows of logits, with the penalties and biases that hold after `drafts`."""
+        """Rows of logits, with the penalties that hold after `drafts`, or at the text's `end`."""
         if not self._pure:
             return logits
         columns = slice(logits.shape[-1]) if ids is None else ids  # processors index by token id
         whole = mx.full((len(logits), self._settings.vocab_size), -math.inf, logits.dtype)
         whole = whole.at[:, columns].maximum(logits)  # of a token that comes twice
-        return self._process(self._pure, whole, drafts)[:, columns]
+        return self._process(self._pure, whole, drafts, end)[:, columns]
 
     def _call_users_code(self, logits: mx.array) -> Token:
         """The caller's own callables run once for each token, in order, as in plain decoding."""
@@ -170,9 +176,14 @@ class Sampler:
         return tokens, logprobs
 
     def _process(
-        self, processors: Sequence[Processor], logits: mx.array, drafts: Sequence[mx.array]
+        self,
+        processors: Sequence[Processor],
+        logits: mx.array,
+        drafts: Sequence[mx.array],
+        end: int | None = None,
     ) -> mx.array:
-        history = mx.concatenate([self._history, *(d.astype(mx.int32) for d in drafts)])
+        text = self._history if end is None else self._history[:end]
+        history = mx.concatenate([text, *(d.astype(mx.int32) for d in drafts)])
         for processor in processors:
             logits = processor(history, logits)
         return logits

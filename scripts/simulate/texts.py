@@ -11,7 +11,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from mlx_mtp.drafters import block
+from mlx_mtp.drafters import block, mtp
 from mlx_mtp.sampling import Sampler
 
 from .stand_ins import scripted
@@ -73,6 +73,7 @@ class Script:
             return branches(drafter, request, budget)
 
         block.BlockDrafter.branches = scripted_branches
+        mtp.HeadDrafter.can_branch = False  # no figures are published for how sure a head is
 
     def _drafts(self, sampler: Any, ahead: int, tokens: mx.array) -> mx.array:
         first = sampler._position + ahead

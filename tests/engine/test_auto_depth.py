@@ -106,3 +106,12 @@ def test_an_idle_head_does_not_hoard_log_probabilities(tmp_path, clock):
         stats = response.stats
     assert stats.depths[0] > 130
     assert max(used[20:]) - used[20] < 10 * 4 * vocab
+
+
+def test_a_drafter_is_scored_with_the_requests_biases_and_penalties(llama_folder, clock):
+    """They decide this text, so even a head that is otherwise never right guesses it."""
+    loaded = mlx_mtp.load(llama_folder)
+    loaded[0].mtp.head.norm.weight *= -1
+    steering = {"logit_bias": {65: 3000, 66: 2000}, "presence_penalty": 1500}
+    _, stats = run(loaded, clock, presence_context_size=1, **steering)
+    assert stats.accepted > 150

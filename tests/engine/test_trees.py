@@ -189,3 +189,12 @@ def test_a_copy_joins_a_tree_as_one_more_branch(llama, llama_folder):
     ours = run(llama, 50, prompt, draft_model=draft, **options)
     assert {cycle.drafter for cycle in ours.stats.trace if cycle.drafts} == {"model"}
     assert ours.stats.accepted > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"temp": 1.0, "seed": 1, "presence_penalty": 0.5}])
+def test_a_heads_runners_up_are_leaves_beside_its_chain(loaded, options):
+    chains, trees = run(loaded, depth=3, **options), run(loaded, depth=12, tree=True, **options)
+    assert trees.tokens == chains.tokens and trees.stats.cycles < chains.stats.cycles
+    first = trees.stats.trace[0]
+    assert options or first.drafts[: min(3, first.depth)] == chains.drafts[0][: first.depth]
+    assert all(parent < first.depth for parent in first.parents or ())

@@ -195,7 +195,7 @@ def test_slow_planning_holds_up_nobody_and_sigterm_ends_everything_cleanly(serve
         (["--prompt-cache-bytes", "much"], "not a size", "4GB"),
         (["--host", ""], "--host is empty", "127.0.0.1"),
         (["--allow-origin", "page.example"], "not an origin", "http://"),
-        (["--temp", -1], "temp", "0 or more"),
+        (["--top-p", 2], "top", "1"),
         (["--preset", "fast"], "no file", "--models-preset"),
     ],
 )
