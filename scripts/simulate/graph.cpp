@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -40,17 +41,20 @@ struct Opaque : mx::Primitive {
 
 auto& written_by = *new std::unordered_map<const void*, int>;  // each live buffer's evaluation
 size_t active = 0, peak = 0;                                   // bytes
+auto& books = *new std::mutex;  // for those, since MLX's own thread may be the last to hold a buffer
 int evaluation = 0;
 std::vector<std::string> launches;
 
 // MLX's CPU buffers begin with their size. Large ones are never written, so they can be used again.
 mx::allocator::Data zeros(size_t bytes) {
   static auto& spare = *new std::unordered_multimap<size_t, void*>;
+  const std::lock_guard lock(books);
   auto used = spare.extract(bytes);
   auto* buffer = static_cast<size_t*>(used ? used.mapped() : calloc(bytes + sizeof(size_t), 1));
   peak = std::max(peak, active += *buffer = bytes);
   written_by[buffer] = evaluation;
   return {mx::allocator::Buffer(buffer), [bytes](mx::allocator::Buffer b) {
+            const std::lock_guard lock(books);
             active -= bytes, written_by.erase(b.ptr());
             if (bytes > 8 * FEW && bytes < 1 << 22) spare.emplace(bytes, b.ptr());
             else free(b.ptr());
@@ -112,9 +116,7 @@ void evaluate(mx::array& node) {
     memcpy(out.data<char>(), inputs.back().data<char>(), out.nbytes());
   } else if (!opaque && are_ids(inputs) && are_ids(outputs)) {
     launches.push_back(name + "||");
-    const mx::Stream stream = op.stream();
     mx::eval(node);
-    mx::synchronize(stream);  // or its thread might free one of our buffers at any time
     const mx::array real(out.shape(), out.dtype(), nullptr, {});
     const_cast<mx::array&>(real).copy_shared_buffer(out);
     const size_t bytes = out.data_size() * out.itemsize();
@@ -157,6 +159,7 @@ std::tuple<std::vector<std::string>, int, int> run(Arrays wanted) {
     stack.pop_back();
   }
   int last = 0;
+  const std::lock_guard lock(books);
   for (auto& a : wanted)
     if (auto found = written_by.find(a.buffer().ptr()); found != written_by.end()) last = std::max(last, found->second);
   return {std::exchange(launches, {}), evaluation, last};
