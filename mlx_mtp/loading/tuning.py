@@ -29,6 +29,7 @@ log = logging.getLogger("mlx_mtp")
 
 MARGIN = 1.01  # a smaller gain is noise
 QUICK_PASS = 0.02  # seconds; a shorter one is noisy, and cheap to time again
+SMALL_PASS = 0.006
 TIMED_CONTEXT = 4 * LONG_CONTEXT
 # How far rounding may move a deep model's logits, as a share of their norm.
 TOLERANCE = {mx.bfloat16: 0.1, mx.float16: 0.03, mx.float32: 0.005}
@@ -174,6 +175,10 @@ class _Search:
             for op in filter(self._settings.get, ops) if self._thorough else ():
                 for index in (None, *range(self._settings[op])):
                     yield self._changed([op], index)
+        # A small model waits for the host, so there a fusion may cost more than it saves.
+        if self._timed.seconds < SMALL_PASS and tokens <= 4 and not context:
+            for op in filter(self._settings.get, reversed(self._kernels.group(FUSIONS))):
+                yield self._changed([op], None if op in self._plan else 0)
 
     def consider(self, plan: Plan) -> None:
         if plan == self._plan:

@@ -166,7 +166,8 @@ def _attention(chip: Chip, launch: Launch) -> Work:
     (_, heads, tokens, size), (_, kv_heads, length, _) = (a.shape for a in launch.inputs[:2])
     queries, masked = heads // kv_heads * tokens, len(launch.inputs) > 3
     products, passes = heads * length * size, 1 + (length >= 1024)
-    if tokens <= 8 and size in _HEAD_SIZES:
+    wide = (size, tokens, queries) == (512, 1, 8) and length >= 1024 and not masked  # Gemma 4's
+    if tokens <= 8 and (size in _HEAD_SIZES or wide):
         packs = chip.mlx >= (0, 32, 5) and not masked and length >= 128
         if packs and 32 < queries <= 128:
             return Work(2, launch.nbytes, products * tokens * PACKED_ATTENTION)

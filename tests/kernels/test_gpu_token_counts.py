@@ -15,7 +15,7 @@ CALLS = {
 }
 TAKEN = {
     ("metal", "matmul"): range(2, 9),
-    ("metal", "attend"): range(1, 17),
+    ("metal", "attend"): range(2, 17),
 }
 if sys.platform == "linux":
     TAKEN |= {

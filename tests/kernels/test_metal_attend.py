@@ -94,7 +94,7 @@ def test_a_row_has_the_same_bits_whatever_follows_it():
     with metal_backend() as kernels:
         four = kernels.attend(queries, *cache.keys_and_values(), cache, scale, mask)
         cache.trim(3)
-        one = kernels.attend(queries[:, :, :1], *cache.keys_and_values(), cache, scale, None)
+        one = kernels.attend(queries[:, :, :1], *cache.keys_and_values(), None, scale, None)
         assert mx.array_equal(four[:, :, :1], one)
         assert len(kernels.log) == 4
 

@@ -198,6 +198,18 @@ def test_a_timing_beside_another_threads_work_is_dropped(load_on, clock, monkeyp
     assert launches_used(loaded) == {(1,)}
 
 
+def test_a_small_models_fusions_are_judged_one_by_one(load_on, qwen_folder, monkeypatch):
+    def time(passes, tokens, count=1):
+        plan = passes._target.kernels.plan_for(tokens)
+        seconds = 1e-3 * (1 - 0.2 * ("gated_delta" in plan) + 0.5 * ("costly" in plan))
+        return timed(passes, tokens)._replace(seconds=seconds)
+
+    timed = Passes.time
+    monkeypatch.setattr(Passes, "time", time)
+    monkeypatch.setattr(Fake, "switches", ("costly",))
+    assert launches_used(load_on(Fake(), qwen_folder)) == {"gated_delta"}
+
+
 def test_tuning_finds_the_fastest_setting_and_keeps_it(load_on):
     tuning.tune_kernels(load_on(Fake())[0])
     assert launches_used(load_on(Fake())) == {(2,)}

@@ -9,13 +9,35 @@ import mlx.core as mx
 
 from ..backend import Backend
 from ..cases import token_bucket, tokens_of
-from ..operands import Norm, Weight, merged_start
+from ..operands import DecoderLayers, Norm, Weight, merged_start
 from ..reference import Kernels, T
 from .linear import Program
 from .sources import Sources
 from .tracing import traced
 
 SUBMIT_EVERY = 4  # layers
+
+
+def _project(kernels: Kernels, x: mx.array, norm: Norm, *weights: Weight) -> list[mx.array]:
+    return kernels.linear(x, weights, norm)
+
+
+def _between_attentions(
+    kernels: Kernels,
+    x: mx.array,
+    out: mx.array,
+    norm: Norm,
+    next_norm: Norm | None,
+    *weights: Weight,
+) -> list[mx.array]:
+    """The rest of a Llama layer. Returns its output, and any next one's three projections."""
+    projection, gate, up, down, *qkv = weights
+    x, normed = kernels.add_norm(x, kernels.matmul(out, projection), norm)
+    y = kernels.matmul(kernels.swiglu(normed, gate, up), down)
+    if next_norm is None:
+        return [x + y]
+    x, normed = kernels.add_norm(x, y, next_norm)
+    return [x, *kernels.linear(normed, qkv)]
 
 
 class GpuKernels(Backend):
@@ -67,6 +89,18 @@ class GpuKernels(Backend):
             else:
                 outputs.append(self.matmul(x, rest[0]))
         return outputs
+
+    def decoder_layers(
+        self, x: mx.array, layers: DecoderLayers, caches: Sequence[Any], mask: Any
+    ) -> mx.array:
+        """A small model waits for the host, so all that lies between two attentions is a trace."""
+        heads = self.compiled(_project, x, layers[0].norms[0], *layers[0].weights[:3])
+        for layer, cache, following in zip(layers, caches, [*layers[1:], None], strict=True):
+            out = self.attention(*heads, cache, *layer[2:], mask)  # type: ignore[call-arg]
+            norm, weights = (following.norms[0], following.weights[:3]) if following else (None, ())
+            operands = layer.norms[1], norm, *layer.weights[3:], *weights
+            x, *heads = self.compiled(_between_attentions, x, out, *operands)
+        return x
 
     def add_feed_forward(
         self, x: mx.array, norm: Norm, gate: Weight, up: Weight, down: Weight

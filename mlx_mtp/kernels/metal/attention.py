@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import KVCache
 
 from .. import examples
 from ..backend import ATTENTION, Launch, Op
@@ -27,8 +28,12 @@ _MOST_ROWS = 32  # of a tree, as a path is a word
 _MOST_VECTOR_QUERIES = 24  # for a KV head. With more, an M5's matrix units win, through stock MLX
 
 
-def _case(queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask) -> Case:
+def _case(
+    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
+) -> Case | None:
     (batch, heads, length, size), dtype = queries.shape, queries.dtype
+    if length == 1 and type(cache) is KVCache and cache.offset <= LONG_CONTEXT:
+        return None  # MLX does that well in one launch, and a small model feels every microsecond
     (bits, group_size), tail = packing_of(keys, size), type(cache) is TailCache
     taken = dtype == (keys[1] if bits else keys).dtype == (values[1] if bits else values).dtype
     if tail:

@@ -45,7 +45,7 @@ class MetalKernels(GpuKernels):
     def attend(
         self, queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
     ) -> mx.array:
-        if type(cache) is TailCache:
+        if type(cache) is TailCache or (queries.shape[2] == 1 and type(keys) is mx.array):
             return super().attend(queries, keys, values, cache, scale, mask)
         mask = stock_mask(mask, keys)
         if most := stock_attention.most_tokens(queries, keys, values, mask):

@@ -28,7 +28,7 @@ def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str 
         most = min(_MOST_TOKENS, most // group)
         if most >= length or (most and not masked):
             return most
-    return length if plain and 1 in (length, group) else 0
+    return length if plain and group == 1 else 0
 
 
 def by_products(
@@ -41,7 +41,9 @@ def by_products(
 
     def product(x: mx.array, stored: Any, transpose: bool = False) -> mx.array:
         if bits:
-            return mx.quantized_matmul(x, *stored, transpose, group_size, bits)  # type: ignore[call-arg]
+            return mx.quantized_matmul(
+                x, stored[0], stored[1], stored[2], transpose, group_size, bits
+            )
         return x @ (stored.swapaxes(-1, -2) if transpose else stored)
 
     # Like MLX's, it rounds the scores to the queries' type, unless widening the cache costs little.
