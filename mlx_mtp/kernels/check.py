@@ -61,7 +61,7 @@ class Checker:
             except ValueError:
                 raise Undecided from None
             with _marked(self.profile.path, op.name):
-                own_case = op.case(*example)
+                own_case = op.case(*example) or case
                 mx.eval(outputs := op.run(self.backend, own_case, launch, *renewed(example)))
             right = op.agrees(op.reference, listed(outputs), example)
         except (RuntimeError, MemoryError) as error:

@@ -96,7 +96,8 @@ class GpuKernels(Backend):
         """A small model waits for the host, so all that lies between two attentions is a trace."""
         heads = self.compiled(_project, x, layers[0].norms[0], *layers[0].weights[:3])
         for layer, cache, following in zip(layers, caches, [*layers[1:], None], strict=True):
-            out = self.attention(*heads, cache, *layer[2:], mask)  # type: ignore[call-arg]
+            (queries, keys, values), (_, _, size, rope, scale) = heads, layer
+            out = self.attention(queries, keys, values, cache, size, rope, scale, mask)
             norm, weights = (following.norms[0], following.weights[:3]) if following else (None, ())
             operands = layer.norms[1], norm, *layer.weights[3:], *weights
             x, *heads = self.compiled(_between_attentions, x, out, *operands)
