@@ -117,6 +117,12 @@ def test_a_file_is_copied_from_one_form_into_another(byte_level):
         assert tokens > 11, (read, written)
 
 
+@pytest.mark.parametrize("margins", [("a/b/c.py:{}:", "// "), (">> ", "{}→"), ("log: ", "x:{}:")])
+def test_margins_may_share_characters_and_be_shorter_on_blank_lines(byte_level, margins):
+    read, written = (margin(each)(CODE).replace(" \n", "\n") for each in margins)
+    assert count(byte_level, read, written)[0] > 12
+
+
 def test_an_edit_costs_few_cycles_and_a_new_name_is_learnt(byte_level):
     lines = CODE.replace("self", "this").splitlines(True)
     lines[120:123], lines[90:90] = [], ["        assert this.state\n"]

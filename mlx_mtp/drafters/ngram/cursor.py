@@ -135,8 +135,9 @@ class Cursor:
     def _settle(self, parted: int, at: int) -> None:
         """If enough bytes bear out the guessed place, keep it, and learn from the difference."""
         origins, low, since = self._origins, self._step_at(parted), at - len(self._agreed)
-        # A margin that only the copy has says nothing about the place in the source.
-        agreed = min(ink(self._agreed), ink(self._text[origins[since] : origins[at]]))
+        # What a rule writes, such as a margin, says nothing about the place in the source.
+        pairs = zip(self._agreed, origins[since:at], strict=True)
+        agreed = ink(bytes(byte for byte, origin in pairs if self._text[origin] == byte))
         needed = 2 + ink(self._expected[parted:since]) // 5  # the further on, the more
         if agreed < needed or self._step_at(at) != at:
             return

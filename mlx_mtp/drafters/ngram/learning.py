@@ -104,6 +104,8 @@ def _spellings(gap: Edit) -> Iterator[Rule]:
     old, new = gap.sides
     if max(len(old), len(new)) > LONGEST_SPELLING or b" " in old or old.isdigit():
         return
+    if _line_number(gap.text, gap.old, old) or _line_number(gap.text, gap.new, new):
+        return
     # What is only added or only dropped belongs to a neighbour, as a backslash does to a quote.
     for edit in [gap] if old and new else [gap.widened(0, 1), gap.widened(1, 0)]:
         a, b = edit.sides
@@ -124,9 +126,8 @@ def _repeats(text: bytes, times: int) -> bool:
 def _margins(line: Edit) -> Iterator[list[Rule]]:
     """Rules for a line break and the margin after it: first for all lines, then for some."""
     text, (old, new) = line.text, line.sides
-    for side, start in ((old, line.old), (new, line.new)):
-        if _WORD.search(side) and not _line_number(text, start, side):
-            return
+    if not (_is_margin(text, line.old, old) and _is_margin(text, line.new, new)):
+        return
     rules = [_margin(line.widened(0, -shared(BREAK.split(old)[-1][::-1], new[:0:-1])))]
     for level in (levels := dict.fromkeys([*LEVELS, *re.findall(rb"\\+t", old + b" " + new)])):
         count = max(n for n in range(len(old)) if old.endswith(n * level))
@@ -139,6 +140,13 @@ def _margins(line: Edit) -> Iterator[list[Rule]]:
     # Only blank lines, or only those with this very indentation.
     blank = BREAK.match(text, line.old_end)
     yield [_margin(line, b"(?=%s)" % re.escape(blank[0]) if blank else rb"(?!\s|\\+[trn])")]
+
+
+def _is_margin(text: bytearray, start: int, side: bytes) -> bool:
+    """Words are part of the line itself, unless they have a line number or have come before."""
+    words = [*_WORD.finditer(side)]
+    before = text[max(0, start - LONGEST_LINE) : start]
+    return not words or side[: words[-1].end()] in before or bool(_line_number(text, start, side))
 
 
 def _margin(line: Edit, ahead: bytes = b"", level: bytes = b"", new_level: bytes = b"") -> Rule:
@@ -163,8 +171,7 @@ def _renumbered(number: re.Match[bytes], written: bytearray) -> bytes:
     """The margin that `number` was found in, for the line after the last one written."""
     margin, digits = number.string, number[0]
     before, after = margin[: number.start()], margin[number.end() :]
-    pattern = re.escape(before) + _NUMBER.pattern + re.escape(after[:1])
-    if found := re.findall(pattern, written[-LONGEST_LINE:]):
+    if found := re.findall(re.escape(before) + _NUMBER.pattern, written[-LONGEST_LINE:]):
         width, padding = (len(digits), digits[:1]) if digits[:1] in b"0 " else (0, b" ")
         digits = (b"%d" % (int(found[-1]) + 1)).rjust(width, padding)
     return before + digits + after
