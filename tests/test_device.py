@@ -66,20 +66,21 @@ def test_cuda_gets_its_settings_unless_the_user_has_others(machine):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "forms", "attends"),
+    ("architecture", "forms", "attention"),
     [
-        ("applegpu_g13s", {VECTOR, MATRIX}, True),
-        ("applegpu_g16g", {MATRIX}, True),
-        ("applegpu_g17g", set(), False),
-        ("air64_v27", {VECTOR, MATRIX}, True),  # a virtual GPU, on which the workflow tries all
+        ("applegpu_g13s", {VECTOR, MATRIX}, MATRIX),
+        ("applegpu_g16g", {MATRIX}, MATRIX),
+        ("applegpu_g17g", set(), VECTOR),
+        ("air64_v27", {VECTOR, MATRIX}, MATRIX),  # a virtual GPU, on which the workflow tries all
     ],
 )
-def test_each_chip_is_offered_its_kernels(monkeypatch, architecture, forms, attends):
+def test_each_chip_is_offered_its_kernels(monkeypatch, architecture, forms, attention):
     monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
     kernels, product = MetalKernels(), (mx.float16, 4, 64, 1024, 1024, True)
     assert {launch[0] for launch in kernels.launches(Case("matmul", product, 4))} == forms
-    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, False, (64,), True), 4)
-    assert bool(kernels.launches(heads)) == attends != bool(kernels.withheld)
+    heads = Case("attend", (mx.float16, 0, 0, 4, 2, 64, False, False, (64,), True), 4)
+    assert {MATRIX if tiles else VECTOR for _, tiles in kernels.launches(heads)} == {attention}
+    assert bool(kernels.withheld) == (attention == VECTOR)
 
 
 @pytest.mark.parametrize(
