@@ -149,6 +149,7 @@ QWEN3_5 = Family(
     fusers={qwen3_5.DecoderLayer: _fuse_layer, qwen3_5.MLP: fuse_swiglu},
     gated_delta=True,
     # One cut-off for all would be wrong both ways: the official means run from -0.7 to 1.9.
+    # These come from the means that others have reported for the 27B and 35B models.
     unshifted_below={
         "pre_fc_norm_embedding.weight": 0.0,
         "pre_fc_norm_hidden.weight": 0.0,

@@ -32,14 +32,14 @@ class Row:
     first_token_ms: float = 0.0
     drafted: int = 0
     accepted: int = 0
-    peak_mb: float = 0.0
+    peak_mb: float = 0.0  # the process's resident memory, or MLX's own peak if that is higher
     mlx_peak_mb: float = 0.0
-    weights_mb: float = 0.0
+    weights_mb: float = 0.0  # without the drafters
     weights: str = ""
     error: str = ""
     acceptance: list[tuple[int, int]] = field(default_factory=list)  # accepted, drafted
     verify_ms: list[tuple[int, float]] = field(default_factory=list)  # a cycle, by its tokens
-    first_tokens: list[int] = field(default_factory=list)
+    first_tokens: list[int] = field(default_factory=list)  # the reply's first few ids
     options: str = ""
     threads: int = 0  # 0 leaves it to each engine
     system: str = ""
