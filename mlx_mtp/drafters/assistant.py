@@ -35,6 +35,7 @@ class AssistantDrafter(Drafter):
         shared = self._assistant.shared_kv(request.caches, length)
         token, state = mx.array(request.tokens[-1:], mx.uint32), request.state[self.name][:, -1:]
         drafts: list[mx.array] = []
+        # In every step the query stays at the last position that the model has read.
         for _ in range(depth):
             scored, state = self._assistant(request.target.embed(token), state, shared, length - 1)
             ids = self._assistant.candidates(scored)
