@@ -9,6 +9,7 @@ from emulator.calls import Call, assert_close, attend, check, in_tree, normal, w
 from mlx_lm.models.cache import KVCache
 
 from mlx_mtp.kernels import Kernels
+from mlx_mtp.kernels.metal import stock_attention
 
 F16, BF16, F32 = mx.float16, mx.bfloat16, mx.float32
 QWEN, GEMMA_SLIDING, GEMMA_FULL = (24, 4, 256), (32, 16, 256), (32, 4, 512)
@@ -136,4 +137,27 @@ def test_stock_calls_are_those_that_mlx_runs_best(heads, length, kind, expected)
         with patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock:
             found = call.on(kernels)
     assert [each.args[1].shape[2] for each in stock.call_args_list] == expected
+    assert_close(found, call.expected(), stock=True)
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "expected"),
+    [
+        (256, "causal", [(18, 48), (19, 67)]),
+        (256, "window", [(18, 26), (19, 27)]),
+        (64, "quantised", [(18, 48), (19, 67)]),
+        (64, "causal", [(37, 67)]),  # which MLX fuses
+    ],
+)
+def test_a_prompt_goes_in_blocks_that_read_only_the_keys_they_see(size, kind, expected):
+    call = attend(F32, 8 * (kind == "quantised"), 64, 37, (4, 2, size), 67)
+    call = windowed(F32, 37, (4, 2, size), 67, 9) if kind == "window" else call
+    with (
+        metal_backend() as kernels,
+        patch.object(stock_attention, "BLOCK", 20),
+        patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock,
+    ):
+        found = call.on(kernels)
+    calls = [each.args for each in stock.call_args_list]
+    assert [(args[1].shape[2], args[2][0].shape[-2]) for args in calls] == expected
     assert_close(found, call.expected(), stock=True)

@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from ..backend import Backend
 from ..cases import token_bucket, tokens_of
-from ..operands import DecoderLayers, Norm, Weight, merged_start
+from ..operands import DecoderLayers, Norm, Weight, WindowMask, merged_start, stock_mask
 from ..reference import Kernels, T
 from .linear import Program
 from .sources import Sources
@@ -111,17 +113,19 @@ class GpuKernels(Backend):
     def attend_in_parts(
         self, queries: mx.array, keys: Any, values: Any, scale: float, mask: Any, most: int
     ) -> mx.array:
-        """Stock attention, in equal calls of at `most` so many tokens."""
-        length = queries.shape[2]
+        """Stock attention, in equal calls of at `most` so many tokens, on the keys they can see."""
+        length, window = queries.shape[2], isinstance(mask, WindowMask) and mask.window
         if length <= most:
             return Kernels.attend(self, queries, keys, values, None, scale, mask)
-        count, outputs = -(-length // most), []
+        count, outputs, mask = -(-length // most), [], stock_mask(mask, keys)
+        earlier = (keys if isinstance(keys, mx.array) else keys[0]).shape[2] - length
         for start, stop in pairwise(length * index // count for index in range(count + 1)):
-            end, own = keys.shape[2], mask
+            first = max(0, earlier + start + 1 - window) if window else 0
+            seen, own = slice(first, earlier + stop if window or type(mask) is str else None), mask
             if isinstance(mask, str):  # which lines the last query up with the last key
-                end, own = end - length + stop, mask if stop - start > 1 else None
+                own = mask if stop - start > 1 else None
             elif mask is not None and mask.ndim > 1 and mask.shape[-2] > 1:
-                own = mask[..., start:stop, :]
-            part = queries[:, :, start:stop], keys[:, :, :end], values[:, :, :end]
-            outputs.append(Kernels.attend(self, *part, None, scale, own))
+                own = mask[..., start:stop, seen]
+            k, v = tree_map(itemgetter((..., seen, slice(None))), (keys, values))
+            outputs.append(Kernels.attend(self, queries[:, :, start:stop], k, v, None, scale, own))
         return mx.concatenate(outputs, axis=2)

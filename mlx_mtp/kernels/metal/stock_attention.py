@@ -1,4 +1,4 @@
-"""Calls MLX's attention for a few tokens so that it reads the cache as few times as it can."""
+"""Calls MLX's attention so that it reads the cache as few times, and as little, as it can."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 
-from ..operands import packing_of
+from ..operands import Mask, WindowMask, packing_of
 
 # MLX has two fused kernels for up to 8 tokens. One takes up to 32 queries for each KV head, with
 # any mask. The other packs up to 128, but takes no mask array, and needs two KV heads.
@@ -14,6 +14,18 @@ _FUSED_HEAD_SIZES = (64, 96, 128, 256)
 _MOST_TOKENS, _MOST_QUERIES, _MOST_PACKED = 8, 32, 128
 _MOST_WIDENED = 1 << 20  # elements of the keys
 _SPAN = 2048  # tokens
+BLOCK = 512  # tokens of a prompt, which still fill the largest GPU
+
+
+def wastes_work(queries: mx.array, keys: Any, mask: Mask, generation: int) -> bool:
+    """Whether MLX would compute a prompt's every score, even those that the mask then drops.
+
+    Its fused kernel skips those, but takes no quantised cache, and wide heads only on an M5.
+    """
+    _, _, length, size = queries.shape
+    fused = size <= 128 or (size == 256 and generation >= 17 and length >= 1024)
+    causal = isinstance(mask, str | WindowMask)
+    return length > BLOCK and causal and not (fused and isinstance(keys, mx.array))
 
 
 def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> int:
