@@ -1,4 +1,7 @@
-"""Forecast this package's speed against mlx-lm's on Macs. Every figure is modelled."""
+"""Forecast this package's speed against mlx-lm's on Macs. Every figure is modelled.
+
+Each chip takes about a minute of one core.
+"""
 
 import json
 from concurrent.futures import ProcessPoolExecutor
@@ -13,15 +16,17 @@ from .report import simulate
 from .shapes import SHAPES
 
 
-def _choice(flag: str, *values: str) -> Any:
-    return click.option(flag, type=click.Choice(values), multiple=True, default=values)
+def _choice(flag: str, *values: str, on_request: str = "") -> Any:
+    default = [value for value in values if value != on_request]
+    words = f"Repeat it for several. Default: all{on_request and ' but '}{on_request}."
+    return click.option(flag, type=click.Choice(values), multiple=True, default=default, help=words)
 
 
 @click.command(help=__doc__)
 @_choice("--chip", *CHIPS)
-@_choice("--model", *SHAPES)
+@_choice("--model", *SHAPES, on_request="27B mixed")
 @_choice("--drafter", "head", "block")
-@_choice("--context", "short", "32k", "32k-8bit")
+@_choice("--context", "short", "32k", "32k-8bit", on_request="32k-8bit")
 @click.option("--no-host", is_flag=True, help="Leave out Python's time, so that a run repeats.")
 @click.option("--json", "as_json", is_flag=True)
 def main(chip: Any, as_json: bool, **choices: Any) -> None:

@@ -37,7 +37,8 @@ CONTEXTS: dict[str, tuple[int, dict[str, int]]] = {  # the prompt's tokens, and 
     "32k": (32000, {}),
     "32k-8bit": (32000, {"kv_bits": 8, "quantized_kv_start": 5000}),
 }
-REPLY, BASELINE_REPLY = 320, 8  # mlx-lm's tokens all take the same time
+REPLIES = {"code": 256, "prose": 128}  # tokens, for about as many cycles each
+BASELINE_REPLY = 8  # mlx-lm's tokens all take the same time
 TOKENIZER, SCRIPT = texts.tokenizer(), texts.Script()
 
 
@@ -181,8 +182,8 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, length: int, options: Any) -
     verify = _verifier(model)
     row["launches"] = [_cost(mac, verify) for _ in range(3)][-1][1]
     rows = {}
-    for text in ("code", "prose"):
+    for text, reply in REPLIES.items():
         SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]
-        _, token, last = _timed(served(REPLY))  # the prompt comes from the prefix cache
-        rows[text] = row | {"token": token, "tokens_per_cycle": round(REPLY / last.stats.cycles, 2)}
+        _, token, last = _timed(served(reply))  # the prompt comes from the prefix cache
+        rows[text] = row | {"token": token, "tokens_per_cycle": round(reply / last.stats.cycles, 2)}
     return rows

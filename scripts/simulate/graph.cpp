@@ -56,7 +56,7 @@ mx::allocator::Data zeros(size_t bytes) {
   return {mx::allocator::Buffer(buffer), [bytes](mx::allocator::Buffer b) {
             const std::lock_guard lock(books);
             active -= bytes, written_by.erase(b.ptr());
-            if (bytes > 8 * FEW && bytes < 1 << 22) spare.emplace(bytes, b.ptr());
+            if (bytes > 8 * FEW) spare.emplace(bytes, b.ptr());
             else free(b.ptr());
           }};
 }

@@ -17,6 +17,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta, ssm
 
 from mlx_mtp.kernels.cpu.build import load_extension
+from mlx_mtp.loading import huge_pages
 from mlx_mtp.models import changes
 
 from .mac import Mac
@@ -153,6 +154,7 @@ def install(mac: Mac) -> Process:
     mx.fast.scaled_dot_product_attention, mx.fast.gated_delta_update = _attention, _delta_rule
     # Or a model would take these for its user's patches, and leave its fused layers unused.
     changes._is_from_library = changes._is_in_place = lambda *_: True
+    huge_pages._are_on_request = lambda: False
     mx.fast.metal_kernel = process.metal_kernel
     gated_delta._gated_delta_kernel_packed = gated_delta._make_gated_delta_packed_kernel()
     ssm._ssm_kernel = ssm.make_ssm_kernel()
