@@ -24,10 +24,10 @@ ACCEPTANCE_PROMPTS, ACCEPTANCE_TOKENS = 2, 64
 
 
 @wired()
-def measure_curve(model: nn.Module, rounds: int = 5, kv_bits: int | None = None) -> Curve:
+def measure_curve(model: nn.Module, rounds: int = 5) -> Curve:
     """Medians over rounds that take the token counts in turn, so that load hits them all alike."""
     target = Target(model)
-    timer = Passes(target, CONTEXT, (kv_bits, 64) if kv_bits else None)
+    timer = Passes(target, CONTEXT)
     tokens = (1, 2) if target.fresh_caches().without_rollback else TOKEN_COUNTS
     passes: dict[int, list[float]] = {count: [] for count in tokens}
     for _ in range(rounds):

@@ -29,6 +29,7 @@ REST = 8  # in a run of plain cycles little changes, so only one in so many is l
 PROBE_SHARE, LEAST_SHARE, MOST_SHARE, MOST_CREDIT = 0.03, 0.0025, 0.012, 1.0
 SCORED_TOKENS, FIRST_TRIALS = 8, 10  # in one probe, and before any credit is needed
 MISFIT_TRIALS = 15  # before a warning, which must not come by chance
+OUTRUN = 0.75  # a cycle that takes less of its pass's stored time proves that time wrong
 WAIT_COST = 0.1  # of a probe, which ends the overlap of host and device
 
 
@@ -182,14 +183,14 @@ class Controller:
                 continue
             request = max(users, key=lambda request: request.acceptance[name].untried)
             drafter, record = request.drafters[name], request.acceptance[name].record
-            hopeful = costs.at_best(HOPE, 0)
+            hopeful = costs.hoped_for(HOPE)
             gain = self._plan(offers, kind, hopeful, room, HOPE).speed / best.speed - 1
             share = min(MOST_SHARE, max(LEAST_SHARE, PROBE_SHARE * gain))
             record.credit = min(MOST_CREDIT, record.credit + unpaid * share)
             # Scoring is far cheaper than a wide pass, but only that shows what it costs.
             costs_in_doubt = self._plan(offers, kind, hopeful, room).speed > MARGIN * best.speed
             if costs_in_doubt or not drafter.can_score:
-                probe = self._plan(offers, kind, costs.relative, room)
+                probe = self._plan(offers, kind, costs.hoped_for(0), room)
                 loss = WAIT_COST + probe.cost * (best.speed - probe.speed)
                 if probe.choices and loss <= record.credit:
                     self._probe = record, loss
@@ -311,6 +312,17 @@ class Controller:
         if drafts or pause < 0.6 * seconds:  # or else the device has waited for the consumer
             costs.observe(index, own)
             self._last = index
+        if drafts:
+            self._check_profile(len(choices) + drafts, seconds)
+
+    def _check_profile(self, tokens: int, seconds: float) -> None:
+        """Times that were stored on a busy machine would hold back the drafts of every process."""
+        kernels = self._target.kernels
+        similar = [stored for count, stored in kernels.pass_seconds.items() if 2 * count > tokens]
+        if seconds < OUTRUN * min(similar, default=0):
+            kernels.forget_times()
+            self._history.costs.clear()
+            self._begin(self._batch)
 
     def _warn_of_misfit(self, drafter: Drafter, record: Record) -> None:
         if drafter.name == "mtp" and record.hopeless and record.trials >= MISFIT_TRIALS:

@@ -56,6 +56,8 @@ class Costs:
         drafts = np.array([0, *[*range(1, self.max_drafts + 1)] * len(kinds)], float)
         verify = _pass_costs(size + drafts, profile, kernel_tokens)
         self.relative = verify / verify[0]  # each choice's cost in plain cycles
+        usual = _pass_costs(size + drafts, {}, kernel_tokens)
+        self._profile_excess = np.maximum(0, self.relative - usual / usual[0]) * (drafts <= size)
         # The depth at which a lone request's drafts would widen its pass by the same share.
         depth = drafts / (1 + TOKEN_COST * (size - 1))
         slope, doubt = depth / (1 + 0.25 * depth), 0.4 if len(profile) > 1 else 1.0
@@ -101,6 +103,13 @@ class Costs:
     def at_best(self, optimism: float, against: int) -> np.ndarray:
         """The relative costs, less so many standard deviations."""
         return np.maximum(LEAST_COST, self.relative * np.exp(-optimism * self.deviation(against)))
+
+    def hoped_for(self, optimism: float) -> np.ndarray:
+        """The profile may be from a busy moment, so it does not rule out the very first draft."""
+        costs = self.at_best(optimism, 0)
+        return (
+            costs if any(self._tried) else np.minimum(costs, self.relative - self._profile_excess)
+        )
 
     def count(self, index: int) -> None:
         """A cycle has run, whether or not it could be timed."""

@@ -53,6 +53,7 @@ class Backend(Kernels):
         self.plans: dict[tuple[int, str], Plan] = {}  # by the tokens and the context
         self.default_plan: Plan = dict.fromkeys([*(op.name for op in self.ops), *self.switches], 0)
         self.check: Callable[[Op, Case, Launch, examples.Arguments], bool] = lambda *_: True
+        self.forget_stored_times: Callable[[], None] = lambda: None
         self.chosen: dict[Case, Launch | None] = {}
         self.derived: dict[Any, Any] = {}  # what is built from those choices, such as traces
         self.undecided = 0  # calls that went to stock MLX for now
@@ -70,13 +71,17 @@ class Backend(Kernels):
     def plan_for(self, tokens: int, context: str = "") -> Plan:
         return self.plans.get((tokens, context), self.default_plan)
 
-    def follow(self, tokens: int, context: str, plan: Plan, seconds: float) -> None:
-        """Use `plan` for such passes, which take so long with it."""
+    def follow(self, tokens: int, context: str, plan: Plan, seconds: float | None) -> None:
+        """Use `plan` for such passes, which take so long with it, if that is known."""
         if self.plans.get((tokens, context)) != plan:
             self.plans[tokens, context] = plan
             self.forget_choices()
-        if not context:
+        if seconds and not context:
             self.pass_seconds[tokens] = seconds
+
+    def forget_times(self) -> None:
+        super().forget_times()
+        self.forget_stored_times()
 
     @contextmanager
     def trying(self, tokens: int, context: str, plan: Plan) -> Iterator[None]:

@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     """Of one model's pass."""
 
     plan: Plan  # the fastest that was tried
-    seconds: float
+    seconds: float | None  # None once they have proved wrong
     thorough: bool  # whether every launch setting was tried
 
 
@@ -58,6 +58,13 @@ class Profile:
         if lasting:
             self._save({key: timing})
 
+    def forget_times(self, prefix: str) -> None:
+        """Of the timings whose keys begin so. Their plans stay until a thorough search."""
+        plans = {key: own.plan for key, own in self.timings.items() if key.startswith(prefix)}
+        untimed = {key: Timing(plan, None, thorough=False) for key, plan in plans.items()}
+        self.timings |= untimed
+        self._save(untimed)
+
     def _save(self, new: dict[str, Timing] | None = None) -> None:
         """Add this process's findings to whatever others have stored meanwhile."""
         with suppress(OSError):
@@ -83,7 +90,7 @@ class Profile:
 
 
 def _timing(plan: Any, seconds: Any, thorough: Any) -> Timing:
-    if not 0 < seconds < 1e6:
+    if seconds is not None and not 0 < seconds < 1e6:
         raise ValueError(seconds)
     plan = {op: abs(int(index)) for op, index in plan.items()}
     return Timing(plan, seconds, bool(thorough))

@@ -52,6 +52,10 @@ class Kernels:
         """A copy of a model shares its kernels."""
         return self
 
+    def forget_times(self) -> None:
+        """Decoding has shown that `pass_seconds` were measured while the machine was busy."""
+        self.pass_seconds.clear()
+
     def is_on(self, name: str, tokens: int) -> bool:
         """Whether passes of so many tokens are to use the backend's own form of an operation."""
         return False

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,6 +116,7 @@ def _plan_passes(
 ) -> Iterator[None]:
     """For passes of up to `most` tokens on one kind of context."""
     kernels, model, passes = checker.backend, _model_key(target), None
+    kernels.forget_stored_times = partial(checker.profile.forget_times, model)
     plan: Plan = {}
     for tokens in TOKEN_BUCKETS[: TOKEN_BUCKETS.index(most) + 1]:
         key = f"{model} {tokens} {context}"

@@ -140,6 +140,17 @@ def test_a_profile_shows_that_more_tokens_may_cost_less():
     assert depths[4] == 7 and depths.count(7) > 0.8 * len(depths[4:])
 
 
+@pytest.mark.parametrize("can_score", [True, False])
+@pytest.mark.parametrize("slowed", [(2, 4, 8, 16), (1, 2, 4, 8, 16)], ids=["wide", "all"])
+def test_a_profile_from_a_busy_machine_does_not_end_drafting(can_score, slowed):
+    curve = Curve({1: 10, 2: 11, 4: 13, 8: 19, 16: 33}, 0.06)
+    profile = {tokens: ms * (3 if tokens in slowed else 1) for tokens, ms in curve.ms.items()}
+    for seed in range(5):
+        drafter = Guesser(can_score=can_score)
+        speed, _ = simulate([(curve, 0.75)], seed, drafter=drafter, profile=profile)
+        assert speed > 0.7 * best_possible([(curve, 0.75)])
+
+
 def test_without_a_profile_passes_widen_step_by_step():
     _, depths = simulate([(Curve({1: 20, 32: 24}, 0.001), 1.0)], seed=0)
     assert depths[4:6] == [2, 5] and max(depths) == 31

@@ -130,6 +130,17 @@ def test_a_right_and_faster_kernel_is_used_and_checked_only_once(load_on, clock,
     assert second.pass_seconds == {1: 1, 2: 0.9, 3: 0.9}
 
 
+def test_times_that_decoding_outruns_are_forgotten_but_not_their_plans(load_on, clock):
+    """The scripted clock gives a pass about a second, as a very busy machine might."""
+    loaded = load_on(Fake())
+    mlx_mtp.generate(*loaded, tiny.PROMPT, max_tokens=200, drafter=lambda ids, count: [1])
+    assert clock["timed"] and not loaded[0].mtp.kernels.pass_seconds
+    clock["timed"].clear()
+    second = Fake()
+    assert launches_used(load_on(second)) == {(1,)}
+    assert not clock["timed"] and not second.pass_seconds
+
+
 def test_new_sources_are_checked_again(load_on):
     launches_used(load_on(Fake()))
     newer = Fake(lambda y: -y)

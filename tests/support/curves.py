@@ -9,6 +9,7 @@ from mlx_mtp import Drafter
 from mlx_mtp.bench.forecast import Curve
 from mlx_mtp.engine.controller import Controller, Outcome
 from mlx_mtp.estimates import MAX_DEPTH, DraftCost, History
+from mlx_mtp.kernels import Kernels
 
 # Milliseconds of a whole pass, by tokens. Third-party measurements: docs/depth.md has the sources.
 CURVES = {
@@ -77,7 +78,8 @@ class Chain(int):
 
 
 def controller_with(history=None, profile=None):
-    kernels = SimpleNamespace(pass_seconds=profile or {}, max_decode_tokens=16)
+    kernels = Kernels()
+    kernels.pass_seconds |= {tokens: ms / 1000 for tokens, ms in (profile or {}).items()}
     attachment = SimpleNamespace(history=history or History())
     return Controller(SimpleNamespace(attachment=attachment, kernels=kernels, warn_once=id))
 
