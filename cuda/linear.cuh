@@ -1,4 +1,4 @@
-// The core of matmul.cu, swiglu.cu and draft_sample.cu.
+// The core of matmul.cu and swiglu.cu.
 #include "scalar_form.cuh"
 #include "tensor_form.cuh"
 
