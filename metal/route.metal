@@ -4,6 +4,8 @@
 // The shares are a softmax. With GROUPS they are sigmoids, experts rank by share plus `bias`, and
 // only those of the KEPT best groups count. With NORMALISE, the chosen shares add up to 1.
 //
+// It ranks logits, so it can differ from MLX where two probabilities round to the same 16 bits.
+//
 // A SIMD-group takes a token and holds its experts' ranks in registers. Each round removes the
 // largest, which lane `turn` keeps. A tie goes as in mlx-lm: to the higher index, or with GROUPS
 // to the lower, for which the slots hold the experts in reverse.

@@ -1,5 +1,6 @@
 // Loads runs of consecutive values, plain (BITS = 0) or in MLX's affine quantisation, and turns
 // them into floats eight at a time. Runs are counted in 32 bits from the start of their buffer.
+// Buffers must start on a boundary of 16 bytes, as whole arrays and slices of whole rows do.
 
 #define UNROLL _Pragma("clang loop unroll(full)")
 

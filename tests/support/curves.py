@@ -11,7 +11,9 @@ from mlx_mtp.engine.controller import Controller, Outcome
 from mlx_mtp.estimates import MAX_DEPTH, DraftCost, History
 from mlx_mtp.kernels import Kernels
 
-# Milliseconds of a whole pass, by tokens. Third-party measurements: docs/depth.md has the sources.
+# Milliseconds of a whole pass, by tokens. They are third-party measurements, from lablup/mlxcel's
+# docs/benchmark_results/qwen38-mtp-m1ultra-2026-08-16.md (M1 Ultra), lablup/mlxcel#1182 (M5 Max,
+# 27B; the chip is inferred from the thread) and ml-explore/mlx#3791 (70B).
 CURVES = {
     "M1 Ultra, 27B": Curve({1: 43.6, 2: 75.0, 3: 104.4, 4: 133.2, 8: 238.7}),
     "M1 Ultra, 27B, with rollback": Curve({1: 43.6, 2: 75.7, 3: 106.2, 4: 135.5, 8: 244.0}),
