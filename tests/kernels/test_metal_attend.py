@@ -143,9 +143,10 @@ def test_stock_calls_are_those_that_mlx_runs_best(heads, length, kind, expected)
 @pytest.mark.parametrize(
     ("size", "kind", "expected"),
     [
-        (256, "causal", [(18, 48), (19, 67)]),
-        (256, "window", [(18, 26), (19, 27)]),
-        (64, "quantised", [(18, 48), (19, 67)]),
+        (256, "causal", [(18, 48), (18, 66), (1, 67)]),
+        (256, "window", [(18, 26), (18, 26), (1, 9)]),
+        (64, "window", [(36, 44), (1, 9)]),
+        (64, "quantised", [(18, 48), (18, 66), (1, 67)]),
         (64, "causal", [(37, 67)]),  # which MLX fuses
     ],
 )
@@ -154,7 +155,7 @@ def test_a_prompt_goes_in_blocks_that_read_only_the_keys_they_see(size, kind, ex
     call = windowed(F32, 37, (4, 2, size), 67, 9) if kind == "window" else call
     with (
         metal_backend() as kernels,
-        patch.object(stock_attention, "BLOCK", 20),
+        patch.object(stock_attention, "_BLOCK", 18),
         patch.object(Kernels, "attend", autospec=True, side_effect=Kernels.attend) as stock,
     ):
         found = call.on(kernels)

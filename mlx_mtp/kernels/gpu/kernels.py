@@ -113,13 +113,16 @@ class GpuKernels(Backend):
     def attend_in_parts(
         self, queries: mx.array, keys: Any, values: Any, scale: float, mask: Any, most: int
     ) -> mx.array:
-        """Stock attention, in equal calls of at `most` so many tokens, on the keys they can see."""
+        """Stock attention, in calls of at `most` so many tokens, on the keys they can see."""
         length, window = queries.shape[2], isinstance(mask, WindowMask) and mask.window
         if length <= most:
             return Kernels.attend(self, queries, keys, values, None, scale, mask)
         count, outputs, mask = -(-length // most), [], stock_mask(mask, keys)
         earlier = (keys if isinstance(keys, mx.array) else keys[0]).shape[2] - length
-        for start, stop in pairwise(length * index // count for index in range(count + 1)):
+        starts = [length * index // count for index in range(count)]
+        if most > self.max_decode_tokens:  # a prompt is paid for by whole tiles
+            starts = [*range(0, length, most)]
+        for start, stop in pairwise([*starts, length]):
             first = max(0, earlier + start + 1 - window) if window else 0
             seen, own = slice(first, earlier + stop if window or type(mask) is str else None), mask
             if isinstance(mask, str):  # which lines the last query up with the last key

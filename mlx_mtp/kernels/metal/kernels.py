@@ -47,8 +47,9 @@ class MetalKernels(GpuKernels):
     ) -> mx.array:
         if type(cache) is TailCache or (queries.shape[2] == 1 and type(keys) is mx.array):
             return super().attend(queries, keys, values, cache, scale, mask)
-        if stock_attention.wastes_work(queries, keys, mask, self.generation):
-            return self.attend_in_parts(queries, keys, values, scale, mask, stock_attention.BLOCK)
+        block = stock_attention.prompt_block(queries, keys, mask, self.generation)
+        if block < queries.shape[2]:
+            return self.attend_in_parts(queries, keys, values, scale, mask, block)
         mask = stock_mask(mask, keys)
         if most := stock_attention.most_tokens(queries, keys, values, mask):
             return self.attend_in_parts(queries, keys, values, scale, mask, most)

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 
-from ..operands import Mask, WindowMask, packing_of
+from ..operands import Mask, WindowMask, packing_of, stock_mask
 
 # MLX has two fused kernels for up to 8 tokens. One takes up to 32 queries for each KV head, with
 # any mask. The other packs up to 128, but takes no mask array, and needs two KV heads.
@@ -14,18 +14,22 @@ _FUSED_HEAD_SIZES = (64, 96, 128, 256)
 _MOST_TOKENS, _MOST_QUERIES, _MOST_PACKED = 8, 32, 128
 _MOST_WIDENED = 1 << 20  # elements of the keys
 _SPAN = 2048  # tokens
-BLOCK = 512  # tokens of a prompt, which still fill the largest GPU
+_BLOCK = 512  # tokens of a prompt, which still fill the largest GPU
 
 
-def wastes_work(queries: mx.array, keys: Any, mask: Mask, generation: int) -> bool:
-    """Whether MLX would compute a prompt's every score, even those that the mask then drops.
+def prompt_block(queries: mx.array, keys: Any, mask: Mask, generation: int) -> int:
+    """The most tokens of a prompt for one call, so that it computes few scores that are masked.
 
-    Its fused kernel skips those, but takes no quantised cache, and wide heads only on an M5.
+    Only MLX's fused kernel skips those by itself, and only if the mask is no array. It takes no
+    quantised cache, and wide heads only on an M5, from two blocks on.
     """
     _, _, length, size = queries.shape
-    fused = size <= 128 or (size == 256 and generation >= 17 and length >= 1024)
-    causal = isinstance(mask, str | WindowMask)
-    return length > BLOCK and causal and not (fused and isinstance(keys, mx.array))
+    if not isinstance(mask, str | WindowMask):
+        return length
+    wide_fused = size == 256 and generation >= 17 and length >= 2 * _BLOCK
+    if not (isinstance(keys, mx.array) and (size <= 128 or wide_fused)):
+        return _BLOCK
+    return length if isinstance(stock_mask(mask, keys), str) else 2 * _BLOCK
 
 
 def most_tokens(queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None) -> int:
