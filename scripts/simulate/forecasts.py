@@ -71,6 +71,8 @@ def forecast(
             for _ in range(2):
                 model = our_model(name, drafter)
                 checks.append(round(_check_seconds(mac, model, drafter), 3))
+            # A machine compiles a kernel once, so later ones are counted, and slow no reply.
+            mac.compile_seconds = 0
             facts = {"chip": chip.name, "model": name, "drafter": drafter, "check_seconds": checks}
             for context in contexts:
                 reading, token, launches = baselines[context]
@@ -173,8 +175,8 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, length: int, options: Any) -
         )
         return engine.generate(Prompt(prompt), keywords)
 
-    # The first use of a kind of cache has its own check, and its own compilations.
-    mlx_mtp.generate(model, TOKENIZER, _prompt(min(length, 9000)), max_tokens=64, **options)
+    # The first use of a kind of cache has its own check.
+    mlx_mtp.generate(model, TOKENIZER, _prompt(min(length, 9000)), max_tokens=16, **options)
     row = {
         "generate": _timed(mlx_mtp.stream_generate(model, TOKENIZER, prompt, 2, **options))[0],
         "serve": _timed(served(2))[0],
@@ -184,6 +186,11 @@ def _ours(mac: Mac, model: nn.Module, drafter: str, length: int, options: Any) -
     rows = {}
     for text, reply in REPLIES.items():
         SCRIPT.acceptance = texts.ACCEPTANCE[drafter, text]
+        compiled = len(mac.compiled)
         _, token, last = _timed(served(reply))  # the prompt comes from the prefix cache
-        rows[text] = row | {"token": token, "tokens_per_cycle": round(reply / last.stats.cycles, 2)}
+        rows[text] = row | {
+            "token": token,
+            "tokens_per_cycle": round(reply / last.stats.cycles, 2),
+            "compilations": len(mac.compiled) - compiled,
+        }
     return rows

@@ -19,7 +19,7 @@ BUFFER_LAUNCHES, BUFFER_ELEMENTS, BUFFERS_IN_FLIGHT = 50, 50 << 20, 10
 
 class Mac:
     def __init__(self, chip: Chip, memory: float = 96e9, compiles: bool = True) -> None:
-        self._compiles = compiles
+        self._compiles, self.compile_seconds = compiles, COMPILE
         self.chip, self.memory = chip, memory  # the bytes that its GPU may hold
         self.now = self.host_seconds = 0.0
         self.launches: Counter[str] = Counter()
@@ -43,7 +43,7 @@ class Mac:
         for text in launches:
             name, own_count, own_seconds, own_elements, source = self._price(text)
             if source and source not in self._loaded:
-                self.now += COMPILED_BEFORE if source in self.compiled else COMPILE
+                self.now += COMPILED_BEFORE if source in self.compiled else self.compile_seconds
                 self.compiled.add(source)
                 self._loaded.add(source)
             self.work_on_host(own_count * ENCODE + CUSTOM_LAUNCH * name.islower())
