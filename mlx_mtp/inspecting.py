@@ -209,7 +209,7 @@ def _weight_bytes(source: Source, found: Found | None) -> int | None:
 
 def _quantisation(source: Source) -> dict[str, Any] | None:
     if isinstance(source, GgufModel):
-        return {"quant_method": "gguf", "mode": source.file.kind}
+        return {"quant_method": "gguf", "mode": source.file.file_type}
     config = source.json("config.json")
     stated = config.get("quantization") or config.get("quantization_config")
     if not isinstance(stated, dict):
