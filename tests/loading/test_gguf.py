@@ -299,7 +299,7 @@ def test_a_conversion_is_the_same_model_and_loads_in_mlx_lm(name, tmp_path):
     assert json.loads((out / "generation_config.json").read_text())["temperature"] == 0.6
     report = json.loads(command("inspect", path, "--json").out)
     assert report["memory_weights"] >= weight_bytes(ours[0]) * 0.999
-    assert report["quantisation"]["mode"] == "Q4_K_M"
+    assert report["quantization"]["mode"] == "Q4_K_M"
     for model in (models := [ours[0], mlx_lm.load(str(out))[0]]):
         model.set_dtype(mx.float32)  # in which no router's choice is a near tie
     np.testing.assert_allclose(*map(log_probabilities, models), atol=1e-3)
