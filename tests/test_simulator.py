@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the simulator builds on MLX's Linux wheel")
 def test_it_is_calibrated_and_finds_us_no_slower_than_mlx_lm():
-    choices = "--chip", "M3 Max", "--model", "35B-A3B", "--drafter", "block", "--context", "short"
+    choices = "--chip", "M4 Pro", "--model", "27B", "--drafter", "block", "--context", "short"
     command = [sys.executable, "-m", "scripts.simulate", *choices, "--no-host", "--json"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
@@ -20,4 +20,5 @@ def test_it_is_calibrated_and_finds_us_no_slower_than_mlx_lm():
     assert [row["text"] for row in report["forecasts"]] == ["code", "prose"]
     for row in report["forecasts"]:
         assert row["decode"] > 1 and row["prefill"] >= 0.98 and row["launches"] <= 0.45
-        assert row["check_seconds"][0] <= 6
+        assert row["check_seconds"][0] <= 6 and row["check_seconds"][1] <= 0.2
+    assert [row["launches"] <= 0.45 for row in report["passes"]] == [True]
