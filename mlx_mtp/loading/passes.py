@@ -1,7 +1,7 @@
 """Times a model's passes as decoding runs them."""
 
 import time
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -23,7 +23,7 @@ PROMPT = 32  # tokens: one tile of MLX's product
 
 class Timed(NamedTuple):
     seconds: float
-    logits: mx.array  # of the last pass
+    logits: mx.array  # of the same tokens, however many rounds are timed
 
 
 class Passes:
@@ -43,22 +43,26 @@ class Passes:
             self._caches.quantise(*kv)
         mx.eval(self._caches.state)
 
-    def time(self, tokens: int, passes: int = 1) -> Timed:
-        """The quickest of so many passes, after one that warms up.
+    def time(self, tokens: int, rounds: int = 1) -> Timed:
+        """A pass's time in the quickest of so many rounds, after one pass that warms up.
 
-        Half of each is rejected, so that the next pays for a rollback. A pass of one token is built
-        while the one before it runs, as in plain decoding.
+        Half of each is rejected, so that the next pays for a rollback. A round begins and ends on
+        an idle device. A host that is held up can then only make it seem longer.
         """
-        caches, queued, ends = self._caches.fork(False), list[mx.array](), []
-        for index in range(1 + passes + (tokens == 1)):
-            start = PROMPT + index % 2 * tokens
-            queued.append(self._run(caches, self._text[start : start + tokens], tokens > 1))
-            mx.async_eval(queued[-1])
-            if len(queued) > (tokens == 1):
-                mx.eval(logits := queued.pop(0))
-                ends.append(time.perf_counter())
-        mx.eval(queued)
-        return Timed(min(end - start for start, end in pairwise(ends)), logits)
+        caches, timings = self._caches.fork(False), []
+        texts = cycle(self._text[start : start + tokens] for start in (PROMPT, PROMPT + tokens))
+        passes = (self._run(caches, text, tokens > 1) for text in texts)
+        mx.eval(next(passes))
+        # As in plain decoding, a pass of one token is built while the one before it runs.
+        built, per_round = ([next(passes)], 2) if tokens == 1 else ([], 1)
+        for _ in range(rounds):
+            began = time.perf_counter()
+            for _ in range(per_round):
+                mx.async_eval(logits := built.pop() if built else next(passes))
+                built += islice(passes, tokens == 1)
+            mx.eval(logits)
+            timings.append(Timed((time.perf_counter() - began) / per_round, logits))
+        return timings[0]._replace(seconds=min(seconds for seconds, _ in timings))
 
     def _run(self, caches: Caches, tokens: mx.array, drafts: bool) -> mx.array:
         tree = Tree.chain(len(tokens)) if drafts and not caches.without_rollback else None

@@ -185,10 +185,10 @@ class _Search:
     def consider(self, plan: Plan) -> None:
         if plan == self._plan:
             return
-        passes = 3 if self._thorough or self._timed.seconds < QUICK_PASS else 1
-        timed, adds = self._time(plan, passes), len(plan) >= len(self._plan)
-        if passes > 1:  # the best plan is timed before and after, as a machine's speed drifts
-            again = self._time(self._plan, passes)
+        rounds = 3 if self._thorough or self._timed.seconds < QUICK_PASS else 1
+        timed, adds = self._time(plan, rounds), len(plan) >= len(self._plan)
+        if rounds > 1:  # the best plan is timed before and after, as a machine's speed drifts
+            again = self._time(self._plan, rounds)
             self._timed = min(self._timed, again, key=lambda each: each.seconds)
         wins = timed.seconds * (MARGIN if adds else 1) < self._timed.seconds
         if not _agree(timed.logits, self._timed.logits):  # each is right, but not in this model
@@ -202,10 +202,10 @@ class _Search:
         others = {op: own for op, own in self._plan.items() if op not in ops}
         return others if index is None else others | dict.fromkeys(ops, index)
 
-    def _time(self, plan: Plan, passes: int) -> Timed:
+    def _time(self, plan: Plan, rounds: int) -> Timed:
         kernels, disturbed = self._kernels, watch_others()
         with wired(), kernels.trying(*self._kind, plan):
-            timed = self._passes.time(self._kind[0], passes)
+            timed = self._passes.time(self._kind[0], rounds)
             if disturbed():
                 raise _Disturbed
             for case in kernels.chosen:

@@ -1,5 +1,6 @@
 """The first-use check. Where a result depends on time, the clock is scripted."""
 
+import itertools
 import json
 import logging
 import math
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -21,6 +23,7 @@ from mlx_mtp.kernels.backend import PRODUCTS, Backend, Op
 from mlx_mtp.kernels.cases import Case, token_bucket, tokens_of
 from mlx_mtp.kernels.profile import Profile
 from mlx_mtp.loading import load as loading
+from mlx_mtp.loading import passes as timing
 from mlx_mtp.loading import tuning
 from mlx_mtp.loading.passes import Passes
 from mlx_mtp.models import Target
@@ -139,6 +142,28 @@ def test_times_that_decoding_outruns_are_forgotten_but_not_their_plans(load_on, 
     second = Fake()
     assert launches_used(load_on(second)) == {(1,)}
     assert not clock["timed"] and not second.pass_seconds
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_host_that_is_held_up_makes_no_pass_seem_short(llama_folder, monkeypatch, tokens):
+    """On this clock a pass takes 1 s, and `async_eval` returns late every other time."""
+    monkeypatch.undo()
+    passes, late = Passes(Target(mlx_mtp.load(llama_folder)[0])), itertools.cycle([False, True])
+    device, queued = SimpleNamespace(now=0.0, free=0.0), {}
+
+    def queue(array):
+        device.free = max(device.free, device.now) + 1
+        queued[id(array)] = device.free, array
+        device.now = device.free if next(late) else device.now
+
+    def wait(array):
+        device.now = max(device.now, queued.get(id(array), [0])[0])
+
+    monkeypatch.setattr(timing, "mx", SimpleNamespace(async_eval=queue, eval=wait))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: device.now))
+    once, thrice = passes.time(tokens), passes.time(tokens, 3)
+    assert once.seconds == thrice.seconds == 1
+    assert mx.array_equal(once.logits, thrice.logits)
 
 
 def test_new_sources_are_checked_again(load_on):
