@@ -21,6 +21,7 @@ from mlx_mtp.chat import Engine
 from mlx_mtp.kernels import Kernels, check, examples, select_kernels
 from mlx_mtp.kernels.backend import PRODUCTS, Backend, Op
 from mlx_mtp.kernels.cases import Case, token_bucket, tokens_of
+from mlx_mtp.kernels.cpu import CpuKernels
 from mlx_mtp.kernels.profile import Profile
 from mlx_mtp.loading import load as loading
 from mlx_mtp.loading import passes as timing
@@ -164,6 +165,15 @@ def test_a_host_that_is_held_up_makes_no_pass_seem_short(llama_folder, monkeypat
     once, thrice = passes.time(tokens), passes.time(tokens, 3)
     assert once.seconds == thrice.seconds == 1
     assert mx.array_equal(once.logits, thrice.logits)
+
+
+def test_a_cpus_times_lose_the_bumps_that_other_programs_put_there():
+    kernels = CpuKernels()
+    for tokens, seconds in {1: 50, 2: 96, 3: 60, 4: 68, 8: 157, 16: 234, 32: 390}.items():
+        kernels.follow(tokens, "", kernels.default_plan, seconds)
+    assert kernels.pass_seconds == {1: 50, 2: 55, 3: 60, 4: 68, 8: 114, 16: 206, 32: 390}
+    kernels.follow(1, "", kernels.default_plan, 81)
+    assert kernels.pass_seconds[1] == 55
 
 
 def test_new_sources_are_checked_again(load_on):

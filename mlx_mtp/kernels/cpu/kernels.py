@@ -5,13 +5,13 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, combinations
 from typing import Any
 
 import mlx.core as mx
 
 from ...errors import MTPError
-from ..backend import Backend, Launch
+from ..backend import Backend, Launch, Plan
 from ..operands import DecoderLayer, DecoderLayers, Norm, PackedCache, Rope, Weight
 from ..tree import Tree
 from .build import NATIVE, load_bridge, load_kernels
@@ -45,6 +45,19 @@ class CpuKernels(Backend):
     def call(self, kernel: str, *arguments: Any) -> list[mx.array]:
         """Put a kernel into the graph. `call` in bridge.cpp has the arguments."""
         return self._bridge.call(self._address(kernel), *arguments)
+
+    def follow(self, tokens: int, context: str, plan: Plan, seconds: float | None) -> None:
+        """A pass is bound by memory, then by arithmetic, so its time rises along a convex curve.
+
+        A time above that curve comes from another program on the cores.
+        """
+        super().follow(tokens, context, plan, seconds)
+        times = self.pass_seconds
+        for low, high in combinations(sorted(times), 2):
+            times[low] = min(times[low], times[high])
+        for low, middle, high in combinations(sorted(times), 3):
+            line = times[low] + (times[high] - times[low]) * (middle - low) / (high - low)
+            times[middle] = min(times[middle], line)
 
     def attention(
         self,
