@@ -17,6 +17,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 from mlx_mtp.kernels import DecoderLayer, DecoderLayers, Kernels, Norm, SamplingParams, TailCache
 from mlx_mtp.kernels.cpu import CpuKernels
 from mlx_mtp.kernels.examples import renewed, widened
+from mlx_mtp.kernels.tree import Tree, TreeRope
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 # Of the largest value. A backend may round between the steps of a fused operation, as stock does.
@@ -285,7 +286,20 @@ def test_attention_leaves_a_shared_buffer_alone(backend):
     assert not mx.array_equal(cache.keys[:, :, :10], before)
 
 
-@only("metal")
+@only("cpu")
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize(("dtype", "group"), [(F32, 32), (BF16, 64), (F16, 128)], ids=str)
+def test_attend_reads_every_packing_and_a_token_keeps_its_bits(backend, dtype, group, bits):
+    cache = cache_of(150, 2, 128, dtype).to_quantized(group, bits)
+    queries = normal(0, (1, 6, 5, 128), dtype)
+    args = queries, *cache.keys_and_values(), cache, 0.09, "causal"
+    assert_close([together := launched(backend, "attend", *args)], "attend", args)
+    cache.trim(2)
+    alone = backend.attend(queries[:, :, 2:3], *cache.keys_and_values(), cache, 0.09, None)
+    assert mx.array_equal(alone, together[:, :, 2:3])
+
+
+@only("cpu", "metal")
 def test_attention_over_a_quantised_cache(backend):
     inputs = [normal(n, (1, 3, heads * 64), F32) for n, heads in enumerate((6, 2, 2))]
     ours, theirs = (
@@ -324,6 +338,18 @@ def test_router_and_experts(backend, dtype, bits):
     for tokens in (3, 40) if backend.name == "cpu" else (3,):
         conform(backend, "route", *calls.route(dtype, tokens, 70, 4, bits == 4).args)
         conform(backend, "experts", *calls.experts(dtype, bits, tokens, 4, 128, 64).args)
+
+
+@only("cpu")
+@pytest.mark.parametrize("tree", [None, Tree((-1, 0, 0, 2, 1))], ids=["chain", "tree"])
+@pytest.mark.parametrize(("dtype", "size", "turned"), [(F32, 80, 80), (BF16, 256, 64)], ids=str)
+def test_norm_rope(backend, dtype, size, turned, tree):
+    queries, keys, norms, rope, position = calls.norm_rope(dtype, 3, size, turned).args
+    rope = TreeRope(rope, tree) if tree else rope
+    for args in (None, rope, position), (norms, rope, position, -keys):
+        found = backend.norm_rope(queries, keys, *args)
+        assert_close(found, "norm_rope", (queries, keys, *args))
+    assert "append" in backend.log.kernels
 
 
 @only("cpu", "metal")

@@ -11,6 +11,7 @@
 namespace {
 
 constexpr int MAX_HEAD_SIZE = 512, TILE_QUERIES = 4;
+constexpr int CACHED_NUMBERS = 4096;  // of keys or values, which the first-level cache holds
 
 // Rotates the first `dims` numbers of a head, pairing i with i + dims / 2.
 class Rope {
@@ -43,9 +44,22 @@ class Rope {
   float* table_;
 };
 
+// A cache buffer. A quantised one has scales and biases.
+struct Buffer {
+  Tensor rows, scales = {}, biases = {};
+
+  // So many rows of `size` numbers: where they lie, or if they are quantised, as floats in `room`.
+  const char* fetch(int64_t first, int64_t count, int size, float* room) const {
+    if (!scales) return rows.at(first);
+    for (int64_t i = 0; i < count; i++)
+      read_scaled(rows, scales, first + i, size, room + i * size), add_biases(biases, first + i, size, room + i * size);
+    return reinterpret_cast<const char*>(room);
+  }
+};
+
 // The first `length` tokens of each head of a pair of cache buffers.
 struct Segment {
-  const Tensor &keys, &values;
+  Buffer keys, values;
   int64_t length;
 };
 
@@ -71,14 +85,15 @@ struct Attention {
   const Tensor &queries, &out;
   Segment segments[2];
   Rope rope;
-  int batch, kv_heads;
+  int batch, kv_heads, size;
   float scale;
   Tree tree;
   bool causal = true;
   int64_t window = INT64_MAX;
-  int size = segments[1].keys.cols;
   int group = queries.cols / size / kv_heads;
   int64_t new_tokens = queries.rows / batch;
+
+  bool quantised() const { return bool(segments[1].keys.scales); }
 
   // KV heads are numbered through the batch. The queries of one are numbered by token, then by head.
   int64_t row(int kv_head, int64_t query) const { return kv_head / kv_heads * new_tokens + query / group; }
@@ -100,12 +115,13 @@ struct Attention {
   }
 
   // Calls `run(segment, its first row to read, keys before that, keys to read)` on `count` keys
-  // after the first `skipped`.
-  template <class Function> void for_each_segment(int kv_head, int64_t skipped, int64_t count, Function run) const {
+  // after the first `skipped`, at most `step` at a time.
+  template <class Function> void for_each_run(int kv_head, int64_t skipped, int64_t count, int64_t step, Function run) const {
     int64_t before = 0;
     for (const Segment& s : segments) {
       const int64_t start = std::min(skipped, s.length), length = std::min(s.length - start, count - before);
-      if (length) run(s, s.keys.rows / (batch * kv_heads) * kv_head + start, before, length);
+      const int64_t first = s.keys.rows.rows / (batch * kv_heads) * kv_head + start;
+      for (int64_t done = 0; done < length; done += step) run(s, first + done, before + done, std::min(step, length - done));
       before += length, skipped -= start;
     }
   }
@@ -124,8 +140,10 @@ struct Attention {
     }
     for (int i = 0; i < rows * size; i++) heads[i] *= scale;
     arrange<Format>(heads, rows * size);
-    for_each_segment(kv_head, skipped, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
-      dots<Format>(heads, rows, {s.keys.at(start), size}, length, weights + before, stride);
+    alignas(64) float room[CACHED_NUMBERS];
+    const int64_t step = CACHED_NUMBERS / size;
+    for_each_run(kv_head, skipped, count, quantised() ? step : count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
+      dots<Format>(heads, rows, {s.keys.fetch(start, length, size, room), size}, length, weights + before, stride);
     });
 
     float totals[TILE_QUERIES];
@@ -146,10 +164,9 @@ struct Attention {
 
     constexpr decltype(&mix<Format, 1>) by_count[] = {mix<Format, 1>, mix<Format, 2>, mix<Format, 3>, mix<Format, 4>};
     std::fill_n(heads, rows * size, 0);
-    for_each_segment(kv_head, skipped, count, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
-      // `mix` passes over the values several times, so give it what the first-level cache holds.
-      for (int64_t done = 0, step = 4096 / size; done < length; done += step)
-        by_count[rows - 1](weights + before + done, stride, s.values.at(start + done), std::min(step, length - done), size, heads);
+    // `mix` passes over the values several times, so give it what the first-level cache holds.
+    for_each_run(kv_head, skipped, count, step, [&](const Segment& s, int64_t start, int64_t before, int64_t length) {
+      by_count[rows - 1](weights + before, stride, s.values.fetch(start, length, size, room), length, size, heads);
     });
     arrange<Format, true>(heads, rows * size);
     for (int m = 0; m < rows; m++) {
@@ -160,7 +177,7 @@ struct Attention {
 
   void run(int threads) const {
     const int64_t tiles = (new_tokens * group + TILE_QUERIES - 1) / TILE_QUERIES;
-    with_float_format(segments[1].keys.type, [&]<class Format>(Format) {
+    with_float_format(quantised() ? Type::f32 : queries.type, [&]<class Format>(Format) {
       pool().run(threads, batch * kv_heads * tiles, [&](int64_t task) { run_tile<Format>(task / tiles, task % tiles * TILE_QUERIES); });
     });
   }
@@ -168,7 +185,7 @@ struct Attention {
 
 }  // namespace
 
-// In: the buffer to update, new tokens, periods?. Arguments: the rope's four, the batch, the tokens cached,
+// In: the buffer to update (or none, for a new one), new tokens, periods?. Arguments: the rope's four, the batch, the tokens cached,
 // the tree.
 KERNEL append(const Call& call) {
   const Tensor &rows = call.in[1], &buffer = call.out[0];
@@ -190,13 +207,13 @@ KERNEL attention(const Call& call) {
   const Tensor* in = call.in;
   const double* args = call.args;
   const int batch = args[4];
-  const Attention job = {in[0], call.out[0], {{in[2], in[3], int64_t(args[5])}, {in[4], in[5], int64_t(args[6])}},
-                         Rope(args, in[1], in[0].rows / batch, {args + 9}), batch, int(args[7]), float(args[8]), {args + 9}};
+  const Attention job = {in[0], call.out[0], {{{in[2]}, {in[3]}, int64_t(args[5])}, {{in[4]}, {in[5]}, int64_t(args[6])}},
+                         Rope(args, in[1], in[0].rows / batch, {args + 9}), batch, int(args[7]), int(in[4].cols), float(args[8]), {args + 9}};
   job.run(call.threads);
 }
 
 // `attention` for queries that have been rotated, as (batch, tokens, heads, size).
-// In: queries, a prefix's keys? and values?, keys, values.
+// In: queries, a prefix's keys? and values?, then keys and values, each with scales? and biases?.
 // Arguments: the batch, heads, the two lengths, KV heads, scale, whether causal, the window or 0, the tree.
 KERNEL attend(const Call& call) {
   const Tensor* in = call.in;
@@ -204,7 +221,8 @@ KERNEL attend(const Call& call) {
   const int batch = args[0], heads = args[1];
   auto by_token = [&](const Tensor& t) { return Tensor{t.data, t.rows / heads, t.cols * heads, t.type}; };
   const Tensor queries = by_token(in[0]), out = by_token(call.out[0]);
-  const Attention job = {queries, out, {{in[1], in[2], int64_t(args[2])}, {in[3], in[4], int64_t(args[3])}}, Rope(no_rope, {}, 0, {}),
-                         batch, int(args[4]), float(args[5]), {args + 8}, bool(args[6]), args[7] ? int64_t(args[7]) : INT64_MAX};
+  const Segment prefix = {{in[1]}, {in[2]}, int64_t(args[2])}, own = {{in[3], in[4], in[5]}, {in[6], in[7], in[8]}, int64_t(args[3])};
+  const Attention job = {queries, out, {prefix, own}, Rope(no_rope, {}, 0, {}),
+                         batch, int(args[4]), int(in[0].cols), float(args[5]), {args + 8}, bool(args[6]), args[7] ? int64_t(args[7]) : INT64_MAX};
   job.run(call.threads);
 }

@@ -28,10 +28,10 @@ Tensor describe(const mx::array& a) {
 
 // Copies a strided block to `to` in row order, and returns the end of what it wrote.
 char* gather(char* to, const char* from, const int* shape, const int64_t* strides, int ndim, int item) {
-  if (ndim == 0 || (ndim == 1 && strides[0] == 1)) {
-    size_t bytes = size_t(item) * (ndim ? shape[0] : 1);
-    return static_cast<char*>(std::memcpy(to, from, bytes)) + bytes;
-  }
+  int64_t run = 1;  // items that lie together
+  int outer = ndim;
+  while (outer && (strides[outer - 1] == run || shape[outer - 1] == 1)) run *= shape[--outer];
+  if (!outer) return static_cast<char*>(std::memcpy(to, from, run * item)) + run * item;
   for (int i = 0; i < shape[0]; i++)
     to = gather(to, from + i * strides[0] * item, shape + 1, strides + 1, ndim - 1, item);
   return to;

@@ -14,8 +14,9 @@ from ...errors import MTPError
 from ..backend import Backend, Launch, Plan
 from ..operands import DecoderLayer, DecoderLayers, Norm, PackedCache, Rope, Weight
 from ..tree import Tree
+from .attention import attention_case, is_causal, is_plain_cache, is_usual_rope
 from .build import NATIVE, load_bridge, load_kernels
-from .ops import OPS, attention_case, is_causal, is_plain_cache, is_usual_rope, linear_case
+from .ops import OPS, linear_case
 from .slots import BoundLayers, advance, outgrows, tree_args, tree_of, weight_slots
 
 # A prefill's parts stay apart: some may never be wanted, and MLX can free what lies between them.

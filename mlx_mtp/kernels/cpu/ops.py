@@ -1,60 +1,27 @@
-"""The operations that the C++ kernels have, and the calls that each takes. They trust their inputs.
+"""The operations that the C++ kernels have, and the calls that each takes."""
 
-A launch is `(threads,)`. No result depends on it.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx_lm.models.cache import KVCache
-from mlx_lm.models.rope_utils import Llama3RoPE
 
 from .. import examples
-from ..backend import Op
 from ..cases import Case, token_bucket, tokens_of
 from ..moe import experts_case
 from ..operands import (
     DeltaInputs,
     DeltaWeights,
     Layout,
-    Mask,
     Norm,
-    Rope,
     SamplingParams,
-    TailCache,
     Weight,
-    WindowMask,
 )
 from ..reference import Kernels
 from ..sampling import split_key
-from ..tree import Tree, TreeMask
-from .slots import advance, own_rope, prefix_of, rope_operands, tree_args, tree_of, weight_slots
-
-FLOATS = (mx.float32, mx.float16, mx.bfloat16)
-BLOCK = 32  # what the widest vectors decode at a time
-MAX_HEAD_SIZE = 512
-
-
-def _op(
-    reference: Callable[..., Any],
-    example: Callable[..., Any],
-    case: Callable[..., Case | None],
-    takes: Callable[..., bool],
-    run: Callable[..., Any],
-    agrees: Callable[..., bool] = examples.agrees,
-) -> Op:
-    """`takes` is asked about a case's shape, and `run` is given the threads and the call."""
-    return Op(
-        reference,
-        example,
-        case,
-        lambda cpu, case: [(cpu.threads,)] * takes(*case.shape),
-        lambda cpu, case, launch, *args: run(cpu, *launch, *args),
-        agrees=agrees,
-    )
-
+from ..tree import Tree
+from .attention import ATTEND, ATTENTION, NORM_ROPE
+from .op import BLOCK, FLOATS, cpu_op, tree_context
+from .slots import tree_args, weight_slots
 
 # Products
 
@@ -124,7 +91,7 @@ def _swiglu(
     return cpu.call("swiglu", threads, inputs, _outputs(x, (gate,)), (eps,))[0]
 
 
-LINEAR = _op(
+LINEAR = cpu_op(
     Kernels.linear,
     examples.activations,
     _linear_case,
@@ -132,7 +99,7 @@ LINEAR = _op(
     _linear,
     examples.product_agrees,
 )
-MATMUL = _op(
+MATMUL = cpu_op(
     Kernels.matmul,
     examples.activations,
     lambda x, weight: _product_case("matmul", x, (weight,), None),
@@ -140,7 +107,7 @@ MATMUL = _op(
     lambda cpu, threads, x, weight: _linear(cpu, threads, x, (weight,))[0],
     examples.product_agrees,
 )
-SWIGLU = _op(
+SWIGLU = cpu_op(
     Kernels.swiglu,
     examples.activations,
     lambda x, gate, up, norm=None: _product_case("swiglu", x, (gate, up), norm),
@@ -162,7 +129,7 @@ def _experts(
     return cpu.call("experts", threads, inputs, ((x.shape, x.dtype),), ())[0]
 
 
-EXPERTS = _op(
+EXPERTS = cpu_op(
     Kernels.experts,
     examples.experts,
     experts_case,
@@ -195,7 +162,7 @@ def _route(cpu: Any, threads: int, logits: mx.array, top_k: int, normalise: bool
     return cpu.call("route", 1, (logits,), outputs, (int(normalise),))
 
 
-EMBED = _op(
+EMBED = cpu_op(
     Kernels.embed,
     examples.embed,
     lambda tokens, weight: Case("embed", (tokens.dtype, weight.layout), 1) if tokens.ndim else None,
@@ -203,14 +170,14 @@ EMBED = _op(
     _embed,
     examples.embedding_agrees,
 )
-RMS_NORM = _op(
+RMS_NORM = cpu_op(
     Kernels.rms_norm,
     examples.activations,
     lambda x, norm: Case("rms_norm", (x.dtype, x.shape[-1], norm.gain.dtype, norm.gain.shape), 1),
     _takes_norm,
     _rms_norm,
 )
-ROUTE = _op(
+ROUTE = cpu_op(
     Kernels.route,
     examples.activations,
     lambda logits, top_k, _: Case("route", (logits.dtype, logits.shape[-1], top_k), 1),
@@ -219,145 +186,13 @@ ROUTE = _op(
 )
 
 
-# Attention
-
-
-def is_plain_cache(cache: Any, dtype: mx.Dtype) -> bool:
-    kind = type(cache)
-    plain = kind is KVCache or (kind is TailCache and _holds(cache.prefix, dtype))
-    return plain and _holds(cache, dtype)
-
-
-def is_causal(mask: Any, tokens: int) -> bool:
-    """Whether each token sees all that comes before it, in a chain or in a tree."""
-    whole_tree = type(mask) is TreeMask and not mask.window
-    return whole_tree or isinstance(mask, str) or (mask is None and tokens == 1)
-
-
-def is_usual_rope(rope: Any) -> bool:
-    rope, _ = own_rope(rope)
-    return type(rope) in (nn.RoPE, Llama3RoPE) and not rope.traditional
-
-
-def _holds(cache: Any, dtype: mx.Dtype) -> bool:
-    return cache.keys is None or cache.keys.dtype == dtype
-
-
-def _takes_attention(dtype: mx.Dtype, size: int, queries: int, keys: int, values: int) -> bool:
-    fits = size % BLOCK == 0 and size <= MAX_HEAD_SIZE
-    return dtype in FLOATS and fits and keys == values and queries % keys == keys % size == 0
-
-
-def _context(tree: Tree | None) -> str:
-    """Trees are cases of their own, so that each kernel is checked on one."""
-    return "tree" if tree else ""
-
-
-def attention_case(
-    dtype: mx.Dtype, tokens: int, tree: Tree | None, head_size: int, *widths: int
-) -> Case:
-    """`widths` are those of the queries, the keys and the values."""
-    return Case("attention", (dtype, head_size, *widths), token_bucket(tokens), _context(tree))
-
-
-def _attention_case(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    cache: Any,
-    size: int,
-    rope: Rope,
-    scale: float,
-    mask: Any,
-    norms: Any = None,
-) -> Case | None:
-    dtype, tokens = queries.dtype, queries.shape[1]
-    taken = not norms and dtype == keys.dtype == values.dtype and is_usual_rope(rope)
-    if not (taken and is_plain_cache(cache, dtype) and is_causal(mask, tokens)):
-        return None
-    widths = (x.shape[-1] for x in (queries, keys, values))
-    return attention_case(dtype, tokens, tree_of(mask), size, *widths)
-
-
-def _attention(
-    cpu: Any,
-    threads: int,
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    cache: Any,
-    size: int,
-    rope: Rope,
-    scale: float,
-    mask: Mask,
-    norms: None = None,
-) -> mx.array:
-    tree = tree_args(tree_of(mask))
-    (batch, tokens, _), heads, cached = queries.shape, keys.shape[-1] // size, cache.offset
-    prefix = advance(cache, (batch, heads, tokens, size), queries.dtype)
-    periods, shift, *turning = rope_operands(rope)
-    place = prefix.offset + cached + shift, *turning, batch
-    [cache.keys] = cpu.call(
-        "append", 1, (cache.keys, keys, periods), (), (*place, cached, *tree), 1
-    )
-    unturned = 0, 0, 1, 1, batch, cached, 0
-    [cache.values] = cpu.call("append", 1, (cache.values, values, None), (), unturned, 1)
-    inputs = queries, periods, prefix.keys, prefix.values, cache.keys, cache.values
-    args = *place, prefix.offset, cache.offset, heads, scale, *tree
-    return cpu.call("attention", threads, inputs, ((queries.shape, queries.dtype),), args)[0]
-
-
-def _attend_case(
-    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Mask
-) -> Case | None:
-    """None for a quantised cache, or for a mask that is known only as an array."""
-    if isinstance(mask, mx.array) or not isinstance(keys, mx.array):
-        return None
-    (batch, heads, tokens, size), dtype = queries.shape, queries.dtype
-    _, kv_heads, length, _ = keys.shape
-    taken = (
-        keys.shape == values.shape == (batch, kv_heads, length, size)
-        and keys.dtype == values.dtype == dtype
-        and _holds(prefix_of(cache), dtype)
-        and length >= (1 if mask is None else tokens)
-    )
-    shape = dtype, size, heads * size, kv_heads * size, kv_heads * size
-    return Case("attend", shape, token_bucket(tokens), _context(tree_of(mask))) if taken else None
-
-
-def _attend(
-    cpu: Any,
-    threads: int,
-    queries: mx.array,
-    keys: Any,
-    values: Any,
-    cache: Any,
-    scale: float,
-    mask: Mask,
-) -> mx.array:
-    (batch, heads, _, _), (_, kv_heads, length, _) = queries.shape, keys.shape
-    prefix, window = prefix_of(cache), isinstance(mask, WindowMask | TreeMask) and mask.window
-    seen = mask is not None, window or 0, *tree_args(tree_of(mask))
-    args = batch, heads, prefix.offset, length, kv_heads, scale, *seen
-    queries = queries.swapaxes(1, 2)
-    inputs = queries, prefix.keys, prefix.values, keys, values
-    [out] = cpu.call("attend", threads, inputs, ((queries.shape, queries.dtype),), args)
-    return out.swapaxes(1, 2)
-
-
-ATTENTION = _op(
-    Kernels.attention, examples.attention, _attention_case, _takes_attention, _attention
-)
-ATTEND = _op(Kernels.attend, examples.attend, _attend_case, _takes_attention, _attend)
-
-
 # The gated delta rule, and sampling
 
 
 def _delta_layer_case(state: mx.array, window: mx.array, *rest: Any) -> Case:
     _, _, (qkv, *_), weights, _, tree, *_ = *rest, None
     shape = qkv.dtype, state.dtype, qkv.shape[2], weights.conv.shape, window.shape, *state.shape
-    return Case("gated_delta_layer", shape, token_bucket(qkv.shape[1]), _context(tree))
+    return Case("gated_delta_layer", shape, token_bucket(qkv.shape[1]), tree_context(tree))
 
 
 def _takes_delta_layer(dtype: mx.Dtype, state: mx.Dtype, channels: int, *shapes: Any) -> bool:
@@ -398,14 +233,14 @@ def _sample(
     return cpu.call("sample", threads, (logits, ids), outputs, (*params, *words))
 
 
-GATED_DELTA_LAYER = _op(
+GATED_DELTA_LAYER = cpu_op(
     Kernels.gated_delta_layer,
     examples.gated_delta_layer,
     _delta_layer_case,
     _takes_delta_layer,
     _delta_layer,
 )
-SAMPLE = _op(
+SAMPLE = cpu_op(
     Kernels.sample,
     examples.sample,
     lambda logits, *_: Case("sample", (logits.dtype, logits.shape[1]), tokens_of(logits)),
@@ -423,6 +258,7 @@ OPS = (
     RMS_NORM,
     ROUTE,
     ATTENTION,
+    NORM_ROPE,
     ATTEND,
     GATED_DELTA_LAYER,
     SAMPLE,
