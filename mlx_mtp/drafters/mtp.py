@@ -14,6 +14,7 @@ from ..checkpoints import COPY_ROWS
 from ..estimates import DraftCost
 from ..kernels import PackedCache, TailCache
 from ..models import FINAL, DraftOutput, Hidden, Target, weight_of
+from ..models.frozen import as_it_stands
 from .backlog import Backlog
 from .base import Drafter, DraftRequest, TreeBudget
 from .copying import Copier
@@ -47,11 +48,12 @@ class HeadDrafter(Drafter):
     can_score = can_branch = True
 
     def __init__(self, head: nn.Module) -> None:
-        self._head = head
+        # Looking for changes in every step would slow a small model, and no head changes a text.
+        self._owner, self._head = head, as_it_stands(head)
 
     @property
     def owner(self) -> object:
-        return self._head
+        return self._owner
 
     def start(self, request: DraftRequest) -> None:
         request.state[self.name] = _State(_copier(request.target, self._head, request.tokens))
@@ -127,7 +129,7 @@ class HeadDrafter(Drafter):
         # The last state waits for the token after it, which depends on who goes on from here.
         self._read(request, leave=max(1, request.position + 1 - len(request.known_tokens)))
         length = request.offset + request.position - own.backlog.rows
-        return DrafterCache(self._head, length, [detached(own.cache)], [])
+        return DrafterCache(self.owner, length, [detached(own.cache)], [])
 
     def restore(self, request: DraftRequest, cache: DrafterCache) -> None:
         [request.state[self.name].cache] = cache.kv

@@ -114,6 +114,12 @@ class FastPath:
         return frozen
 
 
+def as_it_stands(module: nn.Module) -> nn.Module:
+    """What a call of `module` would run now. Calls of that do not look for changes."""
+    path = None if module.training else getattr(module, "fast_path", None)
+    return (path and path.frozen(module).root) or module
+
+
 def install(root: nn.Module, kernels: Kernels, fusers: Fusers, ours: bool = False) -> None:
     """Make a direct call of a decoder, or of any module that has a fuser, run its frozen copy.
 
