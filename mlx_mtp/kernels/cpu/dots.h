@@ -84,12 +84,22 @@ INLINE void tile(const typename Format::Number* x, const Matrix& w, int64_t firs
   if (begin) UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) sums[m][n] = held[first + n][m];
   for (const auto *at = x + begin, *last = x + end; at < last; at += BLOCK, block += block_bytes) {
     prefetcher.advance<N * block_bytes>();
-    UNROLL for (int part = 0; part < Format::PARTS; part++) {
-      Floats weights[N];
-      UNROLL for (int n = 0; n < N; n++) weights[n] = Format::decode(block + n * row_bytes, part);
-      UNROLL for (int m = 0; m < M; m++) {
-        const Floats numbers = pinned(load(at + m * width + part * LANES));
-        UNROLL for (int n = 0; n < N; n++) sums[m][n] = Format::add_product(sums[m][n], weights[n], numbers);
+    if constexpr (M < 4) {
+      UNROLL for (int n = 0; n < N; n++) {
+        Floats weights[Format::PARTS];
+        UNROLL for (int part = 0; part < Format::PARTS; part++) weights[part] = Format::decode(block + n * row_bytes, part);
+        UNROLL for (int m = 0; m < M; m++)
+          UNROLL for (int part = 0; part < Format::PARTS; part++)
+            sums[m][n] = Format::add_product(sums[m][n], weights[part], load(at + m * width + part * LANES));
+      }
+    } else {  // the same sums, in an order that holds only one token's numbers in registers
+      UNROLL for (int part = 0; part < Format::PARTS; part++) {
+        Floats weights[N];
+        UNROLL for (int n = 0; n < N; n++) weights[n] = Format::decode(block + n * row_bytes, part);
+        UNROLL for (int m = 0; m < M; m++) {
+          const Floats numbers = pinned(load(at + m * width + part * LANES));
+          UNROLL for (int n = 0; n < N; n++) sums[m][n] = Format::add_product(sums[m][n], weights[n], numbers);
+        }
       }
     }
   }
@@ -102,11 +112,14 @@ __attribute__((noinline)) void tiles(const typename Format::Number* x, Matrix w,
                                      float* out, int64_t out_stride) {
   constexpr int N = M <= 2 ? 4 : 2 * ROOM;
   Floats held[MAX_PIECE_ROWS][M];
-  for (int64_t begin = 0; begin < w.width; begin += piece) {
-    int64_t n = 0, end = std::min(w.width, begin + piece);
+  auto run = [&](int64_t begin, int64_t end) LAMBDA_INLINE {
+    int64_t n = 0;
     for (; n + N <= count; n += N) tile<Format, M, N>(x, w, n, begin, end, held, prefetcher, out, out_stride);
     for (; n < count; n++) tile<Format, M, 1>(x, w, n, begin, end, held, prefetcher, out, out_stride);
-  }
+  };
+  // With so few tokens, the mere choice of pieces would cost a tenth.
+  if constexpr (M < 4) run(0, w.width);
+  else for (int64_t begin = 0; begin < w.width; begin += piece) run(begin, std::min(w.width, begin + piece));
 }
 
 // out[m][n] = x[m] . w[n], for `tokens` arranged rows of x and `count` rows of w.
